@@ -1,0 +1,1 @@
+"""Geometry and counterfactuals. Internal: the public names are in `knowmat`."""
