@@ -1,0 +1,56 @@
+"""Options that several commands share, as annotations: `def command(device: Device = None)`."""
+
+import json
+import math
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2 export.",
+    ),
+]
+Weights = Annotated[
+    Path | None, Option("--weights", metavar="FILE", help="Weights to load into the model.")
+]
+Rule = Annotated[
+    str, Option("--rule", metavar="chord|tangent", help="How smooth operations are frozen.")
+]
+Device = Annotated[
+    str | None, Option("--device", metavar="NAME", help="cpu (the default), cuda, cuda:1, mps, ...")
+]
+Out = Annotated[
+    Path | None,
+    Option("--out", "-o", metavar="DIR", help="Folder for the results. A second run resumes it."),
+]
+Json = Annotated[bool, Option("--json", help="Print the results as JSON, for scripts.")]
+Workers = Annotated[
+    int | None,
+    Option("--workers", metavar="N", min=1, help="Start N Dask workers on this machine."),
+]
+Scheduler = Annotated[
+    str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler.")
+]
+Shard = Annotated[
+    str | None,
+    Option("--shard", metavar="I/N", help="Do share I of N, from 0. All shards use one folder."),
+]
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON: NaN and infinity become null, arrays lists, and paths text."""
+    print(json.dumps(_plain(value), indent=1, allow_nan=False, default=str))
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
