@@ -17,6 +17,35 @@ Model = Annotated[
 Weights = Annotated[
     Path | None, Option("--weights", metavar="FILE", help="Weights to load into the model.")
 ]
+Size = Annotated[
+    str | None,
+    Option("--size", metavar="SIZE", help="The model's input size: 224, HxW or CxHxW."),
+]
+Mean = Annotated[
+    str | None,
+    Option("--mean", metavar="R,G,B", help="Subtracted from pixels in [0, 1]; one value will do."),
+]
+Std = Annotated[str | None, Option("--std", metavar="R,G,B", help="Pixels are then divided by it.")]
+Inputs = Annotated[
+    list[Path] | None,
+    Argument(
+        metavar="INPUT...",
+        help="Images, folders, arrays (.npy, .npz, .safetensors), tables (.csv) or texts (.txt).",
+        show_default=False,
+    ),
+]
+Text = Annotated[
+    list[str] | None,
+    Option("--text", metavar="TEXT", help="A text for a language model. May be repeated."),
+]
+Layout = Annotated[
+    str | None,
+    Option(
+        "--layout",
+        metavar="AXES",
+        help="The axes of arrays: NCHW, NHWC, NHW, CHW, HWC, HW, or raw for no preprocessing.",
+    ),
+]
 Rule = Annotated[
     str, Option("--rule", metavar="chord|tangent", help="How smooth operations are frozen.")
 ]

@@ -40,13 +40,13 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-class NewerFormat(StoreError):
-    """The file is not damaged as far as this version can tell, so it must not be replaced."""
+class Damaged(StoreError):
+    """The file is cut or corrupt, so a resumed run may replace it. A newer format is neither."""
 
 
 def check_version(version: int, path: Path) -> None:
     if version > VERSION:
-        raise NewerFormat(
+        raise StoreError(
             f"{path} has format version {version}, and this knowmat reads up to version "
             f"{VERSION}. Upgrade knowmat to open it."
         )
@@ -165,8 +165,8 @@ class TensorFile:
         except OSError as error:
             raise StoreError(f"Cannot read {self.path}: {error.strerror}. {self._remedy}") from None
 
-    def _damaged(self, how: str) -> StoreError:
-        return StoreError(f"{self.path} is damaged: {how}. {self._remedy}")
+    def _damaged(self, how: str) -> Damaged:
+        return Damaged(f"{self.path} is damaged: {how}. {self._remedy}")
 
 
 class _Sink:

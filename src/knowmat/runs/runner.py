@@ -11,7 +11,7 @@ from knowmat._errors import InvalidInput, KnowmatError, StoreError
 from knowmat.io import tensor_file
 from knowmat.io.atomic import remove_abandoned
 from knowmat.io.manifest import Manifest, digest, foreign
-from knowmat.io.tensor_file import NewerFormat, TensorFile
+from knowmat.io.tensor_file import Damaged, TensorFile
 from knowmat.runs.pool import Failure, Pool, Setup, Work, tasks_failed
 from knowmat.runs.progress import Progress
 from knowmat.runs.values import Packed, pack, unpack
@@ -182,12 +182,12 @@ class _Folder:
 
     def status(self, stage: str, name: str) -> bool | Failure:
         """True for a sound result, the `Failure` of the last attempt, or False."""
+        if not self._path(stage, name).exists():
+            return False
         try:
             file = self._open(stage, name)
             file.verify()
-        except NewerFormat:
-            raise
-        except StoreError:
+        except Damaged:
             return False
         ours = file.content["run"] == self._identity
         if "failure" in file.content:
