@@ -35,6 +35,8 @@ class BuiltIn(ABC):
                 wanted = "between 0 and 1 (pixels are in [0, 1]: write 8/255, not 8)"
             elif name in _AMOUNTS and not (number and 0 <= value < math.inf):
                 wanted = "a finite number, 0 or more"
+            elif name == "random_start" and not isinstance(value, bool):
+                wanted = "true or false"
             else:
                 continue
             raise InvalidInput(f"{type(self).__name__}: {name} must be {wanted}, not {value!r}.")

@@ -1,0 +1,93 @@
+"""The three representations that the detectors are compared on."""
+
+from collections.abc import Callable, Iterator
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import knowmat as km
+from knowmat._errors import InvalidInput
+from knowmat._memory import allocate
+from knowmat.attacks._pixels import require_eval
+
+REPRESENTATIONS = ("penultimate", "activations", "matrix")
+
+_ACTIVATIONS = {
+    *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
+    *("softplus", "sigmoid", "tanh", "hardtanh", "hardswish", "hardsigmoid"),
+}
+
+
+def represent(
+    model: Callable[[Tensor], Any], x: Tensor, representation: str, *, batch_size: int = 64
+) -> Tensor:
+    """One row of features for each input of the batch x: (N, ...) -> (N, p).
+
+    "penultimate" is the input of the last weight layer, "activations" the outputs of every
+    activation function, and "matrix" the flattened knowledge matrix.
+    """
+    if representation not in REPRESENTATIONS:
+        raise InvalidInput(
+            f"representation must be one of {', '.join(REPRESENTATIONS)}, not {representation!r}."
+        )
+    out, first = None, 0
+    for batch in batches(x, batch_size):
+        if representation == "activations":
+            rows = torch.cat([layer.flatten(1) for layer in activations(model, batch)], 1)
+        else:
+            rows = (km.matrices if representation == "matrix" else km.features)(model, batch)
+        if out is None:
+            like = rows.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
+            ways_out = "Use fewer inputs, or the penultimate representation."
+            out = allocate((len(x), rows[0].numel()), like, ways_out)
+        out[first : first + len(rows)] = rows.detach().flatten(1)
+        first += len(rows)
+    assert out is not None
+    return out
+
+
+def batches(x: Tensor, size: int) -> Iterator[Tensor]:
+    """x in batches. The first is one input, so that a result too large is refused at once."""
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2 or not x.numel():
+        raise InvalidInput("x must be a floating-point tensor of shape (N, ...), with N ≥ 1.")
+    if not isinstance(size, Integral) or size < 1:
+        raise InvalidInput(f"batch_size must be a whole number, 1 or more, not {size!r}.")
+    yield x[:1]
+    for first in range(1, len(x), size):
+        yield x[first : first + size]
+
+
+def activations(model: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
+    """The output of each activation function that the model calls, in order, each (N, ...)."""
+    require_eval(model)
+    with torch.no_grad(), _Recorder() as recorder:
+        model(x.clone())
+    if not recorder.outputs:
+        raise InvalidInput(
+            "The model calls no activation function that knowmat can see (ReLU, GELU, tanh and "
+            "the like; TorchScript hides them). Use the penultimate or the matrix representation."
+        )
+    if any(layer.shape[:1] != x.shape[:1] for layer in recorder.outputs):
+        # Some layer is not batch-first, so only a batch of one can be told apart.
+        if len(x) == 1:
+            return [layer if layer.shape[:1] == (1,) else layer[None] for layer in recorder.outputs]
+        singles = [activations(model, single) for single in x.split(1)]
+        return [torch.cat(layer) for layer in zip(*singles, strict=True)]
+    return recorder.outputs
+
+
+class _Recorder(TorchFunctionMode):
+    """Sees calls, not modules: `F.relu`, a module used twice and in-place forms all count."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outputs: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "").partition(".")[0].rstrip("_") in _ACTIVATIONS:
+            self.outputs.append(result.clone())
+        return result
