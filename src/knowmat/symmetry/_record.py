@@ -1,0 +1,203 @@
+"""One forward pass as a list of calls to PyTorch functions.
+
+The engine records below autograd, where the calls depend on device and memory layout. Symmetries
+record above it: these calls are the same everywhere, and `Edited` can replace them and keep
+gradients right.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from knowmat._errors import UnsupportedOperation
+
+_ESCAPES = {"bool", "item", "tolist", "numpy", "array", "dlpack", "float", "int", "index"} | {
+    "equal", "allclose", "is_nonzero", "contains",
+}  # fmt: skip
+_DATA_SHAPED = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"}
+_SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like"} | {
+    "new_zeros", "new_ones", "new_empty", "new_full",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor that depends on the input, between two writes to it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer, or a view of the whole of one such as `w.T` or `w.view(-1, 1, 1)`."""
+
+    name: str
+    shape: torch.Size
+    axes: tuple[int | None, ...]
+    """The stored tensor's axis for each axis of the view."""
+    is_view: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call that reads the input. Its tensors are `Value`s, `Weight`s or plain constants."""
+
+    index: int
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Value, ...]
+    returns_operand: bool
+    """Whether the result is the first argument itself, as after an in-place operation."""
+
+    def arg(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    @property
+    def input(self) -> Any:
+        return self.arg(0, "input")
+
+    def operands(self, kind: Any = Value) -> list[Any]:
+        return list(leaves((self.args, self.kwargs), kind))
+
+
+@dataclass(frozen=True)
+class Recording:
+    steps: list[Step]
+    outputs: list[Value]
+    opaque: set[str]
+    """Weights that are read in some way that is not a step, and so must stay as they are."""
+
+
+def leaves(tree: Any, kind: Any = Tensor) -> Iterator[Any]:
+    """The instances of `kind` in nested lists, tuples and mappings, in order."""
+    if isinstance(tree, kind):
+        yield tree
+    elif isinstance(tree, list | tuple | Mapping):
+        for item in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from leaves(item, kind)
+
+
+def replaced(tree: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
+    """A call's arguments with `change` applied to each instance of `kind`, in order."""
+    if isinstance(tree, kind):
+        return change(tree)
+    if type(tree) is dict:
+        return {key: replaced(item, change, kind) for key, item in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(replaced(item, change, kind) for item in tree)
+    return tree
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    """Every tensor that a model returned, in containers or as attributes of an object."""
+    if not isinstance(output, Tensor | list | tuple | Mapping):
+        output = getattr(output, "__dict__", None) or getattr(output, "logits", None)
+    return list(leaves(output))
+
+
+def weights_of(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """One name for `F.relu`, `Tensor.relu_` and `aten.relu.default`."""
+    name = getattr(function, "__name__", type(function).__name__)
+    if name == "__get__":
+        name = function.__self__.__name__  # type: ignore[attr-defined]
+    return name.partition(".")[0].strip("_")
+
+
+def results_of(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
+    """The tensors whose values a call computed. A call that reads the input and has any is a step."""
+    if name in _SHAPE_ONLY:
+        return []
+    return [args[0]] if name == "setitem" else list(leaves(result))
+
+
+def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
+    """Run `model` on x once; the recording, and what the model returned."""
+    x = x.clone()
+    recorder = _Recorder(model, x)
+    with recorder:
+        output = model(x)
+    tensors = output_tensors(output)
+    outputs = [recorder.values[t] for t in tensors if t in recorder.values]
+    recorder.opaque.update(recorder.weights[t].name for t in tensors if t in recorder.weights)
+    return Recording(recorder.steps, outputs, recorder.opaque), output
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, x: Tensor) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.opaque: set[str] = set()
+        self.values = WeakIdKeyDictionary({x: Value(x.shape, x.dtype)})
+        self.weights = WeakIdKeyDictionary(
+            {t: Weight(n, t.shape, tuple(range(t.ndim))) for n, t in weights_of(model).items()}
+        )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name, tensors = name_of(func), list(leaves((args, kwargs)))
+        result = func(*args, **kwargs)
+        results = results_of(name, args, result)
+        escapes = name in _ESCAPES and not results
+        if not any(t in self.values for t in tensors):
+            if results or escapes:
+                self._constant(tensors, results)
+            return result
+        if escapes or self._data_shaped(name, tensors):
+            raise UnsupportedOperation(
+                f"The model turns a value that depends on its input into a Python value or a "
+                f"shape (`{name}`, after {len(self.steps)} operations). Other inputs may take "
+                "other paths, so no change can be shown to keep the function. Write the branch "
+                "with torch.where, or transform the submodules on either side of it."
+            )
+        if results:
+            described = replaced((args, kwargs), self._describe)
+            outputs = tuple(Value(t.shape, t.dtype) for t in results)
+            same = results[0] is tensors[0]
+            self.steps.append(Step(len(self.steps), name, func, *described, outputs, same))
+            self.values.update(dict(zip(results, outputs, strict=True)))
+        return result
+
+    def _describe(self, tensor: Tensor) -> Any:
+        return self.values.get(tensor) or self.weights.get(tensor) or tensor
+
+    def _data_shaped(self, name: str, tensors: list[Tensor]) -> bool:
+        masks = (t.dtype == torch.bool and t in self.values for t in tensors[1:])
+        return name in _DATA_SHAPED or (name == "getitem" and any(masks))
+
+    def _constant(self, tensors: list[Tensor], results: list[Tensor]) -> None:
+        read = [t for t in tensors if t in self.weights]
+        if len(read) == len(results) == 1 and (view := self._view(read[0], results[0])):
+            self.weights[results[0]] = view
+        else:
+            self.opaque.update(self.weights[t].name for t in read)
+
+    def _view(self, base: Tensor, view: Tensor) -> Weight | None:
+        """`view` as a `Weight`, if it only reorders the axes of `base` or adds axes of size 1."""
+        if view is base or base.layout != torch.strided or view.layout != torch.strided:
+            return None
+        if (view.data_ptr(), view.dtype, view.numel()) != (
+            base.data_ptr(),
+            base.dtype,
+            base.numel(),
+        ):
+            return None
+        weight = self.weights[base]
+        known = dict(zip(zip(base.shape, base.stride(), strict=True), weight.axes, strict=True))
+        layout = list(zip(view.shape, view.stride(), strict=True))
+        if any(size > 1 and (size, stride) not in known for size, stride in layout):
+            return None
+        axes = tuple(known[size, stride] if size > 1 else None for size, stride in layout)
+        return Weight(weight.name, view.shape, axes, is_view=True)
