@@ -1,0 +1,105 @@
+"""What a study returns, and the three files that it writes."""
+
+import csv
+import html
+import io
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from knowmat.io.atomic import replacing
+from knowmat.stats import Estimate, Null
+from knowmat.studies._blocks import Block
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    """A finished study.
+
+    Attributes:
+        study: its name.
+        summary: its findings, as JSON values. An estimate is {"value", "low", "high", "n"}.
+        samples: the rows of samples.csv; `pandas.DataFrame(result.samples)` takes them.
+        settings: the models, seeds and options that made it.
+        versions: of Python and the packages that did the work.
+        failed: what was left out, and why.
+    """
+
+    study: str
+    summary: dict[str, Any]
+    samples: list[dict[str, Any]]
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    failed: dict[str, str]
+    _lead: str = ""
+    _blocks: Sequence[Block] = field(default=(), compare=False)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write samples.csv, summary.json and report.html into `folder`."""
+        self._write(folder, "samples.csv", _csv(self.samples))
+        self._write(folder, "summary.json", json.dumps(self._record(), indent=1) + "\n")
+        self._write(folder, "report.html", self._html())
+
+    def __repr__(self) -> str:
+        failed = f", {len(self.failed):,} failed" if self.failed else ""
+        return (
+            f"<Result of {self.study}: {len(self.samples):,} samples{failed}; "
+            f"summary has {', '.join(self.summary)}>"
+        )
+
+    def _repr_html_(self) -> str:
+        page = html.escape(self._html())
+        return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
+
+    def _record(self) -> dict[str, Any]:
+        keys = ("study", "settings", "versions", "failed", "summary")
+        return {"knowmat_format": FORMAT} | {key: getattr(self, key) for key in keys}
+
+    def _html(self) -> str:
+        from knowmat.report.study import study_html
+
+        return study_html(self._lead, self._blocks, self._record())
+
+    @staticmethod
+    def _write(folder: str | os.PathLike[str], name: str, content: str) -> None:
+        with replacing(Path(folder) / name) as file:
+            file.write(content.encode(errors="backslashreplace"))
+
+
+def plain(value: Any) -> Any:
+    """`value` as strict JSON values. NaN and infinity become None."""
+    if isinstance(value, Estimate):
+        value = asdict(value)
+    elif isinstance(value, Null):
+        value = {"value": value.value, "p_value": value.p_value, "permutations": len(value.draws)}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
+
+
+def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    file = io.StringIO()
+    writer = csv.writer(file)
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    return file.getvalue()
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula; an apostrophe marks it as text."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + cell
+    return cell

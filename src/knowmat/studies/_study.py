@@ -1,0 +1,251 @@
+"""What every study does alike: options, presets, the choice of inputs, the run and its files."""
+
+import os
+import platform
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from numbers import Integral
+from typing import Any, TypedDict
+
+import numpy as np
+
+from knowmat import __version__
+from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.io.inputs import Sample, open_inputs
+from knowmat.io.manifest import digest
+from knowmat.io.models import Model
+from knowmat.runs.pool import Setup, Work
+from knowmat.runs.runner import Run
+from knowmat.runs.workplace import Workplace
+from knowmat.studies._blocks import Block
+from knowmat.studies._result import Result, plain
+from knowmat.studies._subjects import Subject, logits, subjects
+
+_PACKAGES = "torch torchvision timm transformers torchattacks numpy scipy scikit-learn POT"
+_PAPER_CROP = {"size": (224, 224), "resize": (256, 256), "interpolation": "bilinear"}
+
+
+class Options(TypedDict, total=False):
+    """The keywords that every study takes. docs/studies.md describes them."""
+
+    out: str | os.PathLike[str] | None
+    preset: str | None
+    count: int | None
+    seed: int
+    weights: Any
+    size: Any
+    mean: Any
+    std: Any
+    layout: str | None
+    device: str | None
+    workers: int | None
+    scheduler: Any
+    shard: tuple[int, int] | str | None
+    progress: bool
+
+
+class Study:
+    """One run of a study, from its arguments to its `Result`.
+
+        study = Study("name", models, inputs, options, default={"count": 20}, paper={...})
+        with study.running({"steps": study.choose("steps", steps)}):
+            found = {s.name: study.map(s.name, work, study.tasks(), s) for s in study.subjects}
+        return study.finish(lead, samples, summary, blocks)
+
+    Args:
+        default, paper: the values of each preset. "models" stands in where the caller names none,
+            and "count" is the number of inputs to use; without one, all are used.
+
+    Attributes:
+        subjects: the models.
+        samples: the chosen inputs, in their own order. A larger count keeps those of a smaller.
+        failed: name -> reason. A study adds the inputs that it left out of a task.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        models: Any,
+        inputs: Any,
+        options: Options,
+        *,
+        default: Mapping[str, Any],
+        paper: Mapping[str, Any],
+    ) -> None:
+        given: dict[str, Any] = dict(options)
+        if unknown := sorted(given.keys() - Options.__annotations__.keys()):
+            raise InvalidInput(f"{name} has no option {unknown[0]!r}. See docs/studies.md.")
+        self.name, self.preset, self._out = name, given.get("preset"), given.get("out")
+        if self.preset not in (None, "paper"):
+            raise InvalidInput(f"The only preset is 'paper', not {self.preset!r}.")
+        self._values = {**default, **(paper if self.preset else {})}
+        self.seed = whole(given.get("seed", 0), "seed", 0)
+        self._where = Workplace(**{k: given[k] for k in Workplace.__annotations__ if k in given})
+        self.subjects = self._subjects(models, given)
+        everything = open_inputs(() if inputs is None else inputs, layout=given.get("layout"))
+        count = self.choose("count", given.get("count"))
+        count = len(everything) if count is None else whole(count, "count", 1)
+        order = np.random.default_rng(self.seed).permutation(len(everything))[:count].tolist()
+        self.samples: list[Sample] = [everything[i] for i in sorted(order)]
+        self._shuffled: list[Sample] = [everything[i] for i in order]
+        self._inputs = {
+            "used": len(order),
+            "of": len(everything),
+            "passed_over": len(everything.skipped),
+        }
+        self._digests: dict[int, tuple[Sample, str]] = {}
+        self.settings: dict[str, Any] = {"seed": self.seed, "layout": given.get("layout")}
+        self.failed: dict[str, str] = {}
+
+    def choose(self, option: str, given: Any) -> Any:
+        """The caller's value, or else the preset's."""
+        return self._values.get(option) if given is None else given
+
+    def seed_for(self, *names: Any) -> int:
+        """A seed for one task that depends on neither the shard nor the number of inputs."""
+        return int(digest([self.seed, *names])[:8], 16)
+
+    def tasks(self) -> dict[str, Sample]:
+        """One task for each input."""
+        return {sample.name: sample for sample in self.samples}
+
+    def couples(self) -> dict[str, list[Sample]]:
+        """The inputs in random twos, and one three if they are odd, for shuffled-pair controls."""
+        groups = [self._shuffled[i : i + 2] for i in range(0, len(self._shuffled), 2)]
+        if len(groups) > 1 and len(groups[-1]) == 1:
+            groups[-2:] = [groups[-2] + groups[-1]]
+        return {" and ".join(sample.name for sample in group): group for group in groups}
+
+    @contextmanager
+    def running(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """The block in which `map` works. `settings` is all else that the results depend on."""
+        models = {subject.name: self._identity(subject) for subject in self.subjects}
+        self.settings = plain({"models": models} | self.settings | dict(settings))
+        # Settings are compared without regard to the order of keys, and this order matters.
+        identity = self.settings | {"order": list(models)}
+        with Run(self._out, self.name, identity, self._where) as self._run:
+            yield
+            self.wait()
+
+    def map(
+        self,
+        stage: str,
+        work: Work,
+        tasks: Mapping[str, Any],
+        setup: Setup | None = None,
+        *,
+        depends: Any = None,
+    ) -> dict[str, Any]:
+        """name -> `work(setup(device), argument)`, for the tasks that have succeeded in any shard.
+
+        A kept result is reused only if the samples in its argument (alone, or in lists and tuples)
+        and in `depends` have the same content as before. A stage in which every task fails raises.
+        """
+        common = self._content(depends)
+        keys = {f"{n} [{digest([common, self._content(a)])[:8]}]": n for n, a in tasks.items()}
+        pending = self._run.pending
+        found = self._run.map(stage, work, {key: tasks[n] for key, n in keys.items()}, setup)
+        for key, name in keys.items():
+            if reason := self._run.failures.pop(f"{stage}: {key}", None):
+                self._run.failures[f"{stage}: {name}"] = self.failed[f"{stage}: {name}"] = reason
+        if tasks and not found and self._run.pending == pending:
+            self._run.raise_failures()
+        return {keys[key]: found[key] for key in found}
+
+    def wait(self) -> None:
+        """Call before a stage that needs every shard's results. Only the last shard gets past."""
+        self._run.require_all_shards()
+
+    def finish(
+        self,
+        lead: str,
+        samples: Sequence[Mapping[str, Any]],
+        summary: Mapping[str, Any],
+        blocks: Sequence[Block],
+    ) -> Result:
+        """The result, written to the folder if there is one.
+
+        Args:
+            lead: the report's first paragraph: the question, and how to read the answer.
+            samples: the rows of samples.csv.
+            summary: JSON values, `Estimate`s and `Null`s.
+        """
+        settings = self.settings | {"preset": self.preset, "inputs": self._inputs}
+        result = Result(
+            self.name,
+            plain(summary),
+            plain(samples),
+            settings,
+            _versions(),
+            self.failed,
+            lead,
+            blocks,
+        )
+        if self._out is not None:
+            result.save(self._out)
+        if self.failed:
+            warnings.warn(
+                f"The study leaves out {len(self.failed):,} inputs or tasks that failed.",
+                stacklevel=3,
+            )
+        return result
+
+    def _subjects(self, models: Any, given: Mapping[str, Any]) -> list[Subject]:
+        crop = None
+        if models is None or (isinstance(models, list | tuple | Mapping) and not models):
+            if "models" not in self._values:
+                raise InvalidInput(
+                    f"{self.name} needs a model, such as timm:resnet18.a1_in1k or net.py:build. "
+                    "The preset 'paper' brings the paper's networks."
+                )
+            models = self._values["models"]
+            crop = _PAPER_CROP if self.preset and given.get("size") is None else None
+        flags = {key: given.get(key) for key in ("size", "mean", "std")}
+        return subjects(models, given.get("weights"), crop, **flags)
+
+    def _identity(self, subject: Subject) -> dict[str, Any]:
+        model = subject()
+        if model.tokenizer is not None:
+            raise InvalidInput(
+                f"{subject.name} takes texts, and the studies take images, arrays and tables."
+            )
+        fingerprint = model.fingerprint or self._behaviour(model)
+        return {"fingerprint": fingerprint, "preprocessing": model.preprocessing.as_json()}
+
+    def _behaviour(self, model: Model) -> str:
+        """A bare function has no weights to hash, so its outputs on one input stand in."""
+        for sample in self._shuffled:
+            with suppress(KnowmatError):
+                outputs = logits(model.module, model.prepare(sample).x).flatten()[:16]
+                return digest([f"{value:.2e}" for value in outputs.tolist()])
+        return ""
+
+    def _content(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._content(item) for item in value]
+        if not isinstance(value, Sample):
+            return None
+        if id(value) not in self._digests:
+            content = ""
+            with suppress(KnowmatError):  # The task that reads it will fail, and say why.
+                label = value.label if value.file else value.read().label
+                content = f"{value.name} {value.label} {label} {value.digest()}"
+            self._digests[id(value)] = value, content
+        return self._digests[id(value)][1]
+
+
+def whole(value: Any, name: str, least: int) -> int:
+    """`value` if it is a whole number from `least` up, or an error that names the option."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InvalidInput(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"knowmat": __version__, "python": platform.python_version()}
+    for package in _PACKAGES.split():
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
