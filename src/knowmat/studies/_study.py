@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from numbers import Integral
+from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
@@ -14,7 +15,7 @@ import numpy as np
 from knowmat import __version__
 from knowmat._errors import InvalidInput, KnowmatError
 from knowmat.io.inputs import Sample, open_inputs
-from knowmat.io.manifest import digest
+from knowmat.io.manifest import Manifest, digest
 from knowmat.io.models import Model
 from knowmat.runs.pool import Setup, Work
 from knowmat.runs.runner import Run
@@ -128,6 +129,8 @@ class Study:
         with Run(self._out, self.name, identity, self._where) as self._run:
             yield
             self.wait()
+        if self._out is not None:
+            Manifest(self.name, identity).claim(Path(self._out))
 
     def map(
         self,
