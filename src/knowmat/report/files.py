@@ -1,0 +1,25 @@
+"""Writing a figure or a page to the path that the user named."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from knowmat._errors import InvalidInput
+from knowmat.io.atomic import replacing
+
+_FIGURES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    # The suffix also keeps a slip of the hand from replacing a result or a model.
+    if path.suffix.lower() not in _FIGURES:
+        raise InvalidInput(f"Cannot draw to {path}. End the name in one of {', '.join(_FIGURES)}.")
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
+
+
+def save_page(page: str, path: Path) -> None:
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InvalidInput(f"Cannot write a page to {path}. End the name in .html.")
+    with replacing(path) as file:
+        file.write(page.encode())

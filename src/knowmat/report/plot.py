@@ -1,0 +1,176 @@
+"""Figures of a matrix or a displacement: heat maps, coloured tokens or bars."""
+
+import io
+import math
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from torch import Tensor
+
+from knowmat._classes import Classes
+from knowmat._matrix import KnowledgeMatrix
+from knowmat.report.colours import SCALE, coloured, ink, overlay
+from knowmat.report.view import Names, Panel, View, displacement_view, largest, matrix_view, visible
+
+_MAX_BARS = 20
+_MAX_TOKENS = 400
+_LINE = 88  # Characters.
+_CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
+_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+class _Figure(Figure):
+    """Shows itself in a notebook. pyplot does not know of it, so a loop leaks no figures."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png", dpi=100)
+        return buffer.getvalue()
+
+
+def plot_matrix(
+    matrix: KnowledgeMatrix,
+    classes: Classes | str | None = None,
+    *,
+    against: int | None = None,
+    names: Names | None = None,
+    labels: Sequence[str] | None = None,
+    patch: int | None = None,
+) -> Figure:
+    """One panel for each class. Only those rows are computed.
+
+    Args:
+        classes: output indices, or "top5" and the like. By default, the top three.
+        against: an output whose row is subtracted from each of the others.
+        names: the names of the model's outputs, by index.
+        labels: the tokens of a text, or the names of a table's columns.
+        patch: the side of the squares that an image's entries are summed over.
+    """
+    return _draw(matrix_view(matrix, classes, against, names, labels, patch), signed=True)
+
+
+def plot_displacement(
+    columns: Tensor, input: Tensor, *, provenance: Mapping[str, Any] | None = None
+) -> Figure:
+    """Where two matrices differ, from the norms of their difference's columns, (d + 1,)."""
+    return _draw(displacement_view(columns, input, provenance or {}), signed=False)
+
+
+def _draw(view: View, signed: bool) -> Figure:
+    figure = _Figure(layout="compressed" if view.kind == "map" else "constrained", dpi=130)
+    meaning = f"contribution per {view.unit}" if signed else f"difference per {view.unit}"
+    if view.kind == "bars":
+        _bars(figure, view, "contribution" if signed else "norm of the difference", signed)
+        return figure
+    limit = view.limit
+    axes = _maps(figure, view, limit) if view.kind == "map" else _tokens(figure, view, limit)
+    beyond = any(np.abs(panel.values).max() > limit for panel in view.panels)
+    scale = SCALE if signed else ListedColormap(SCALE(np.linspace(0.5, 1, 128)))
+    bar = figure.colorbar(
+        ScalarMappable(Normalize(-limit if signed else 0, limit), scale),
+        ax=axes,
+        extend="neither" if not beyond else "both" if signed else "max",
+        **(
+            {"shrink": 0.8, "pad": 0.015, "aspect": 22}
+            if view.kind == "map"
+            else {"location": "bottom", "shrink": 0.45, "aspect": 35}
+        ),
+    )
+    bar.set_label(meaning, fontsize=9)
+    bar.ax.tick_params(labelsize=8)
+    bar.ax.locator_params(nbins=5)
+    return figure
+
+
+def _grid(figure: Figure, count: int, most: int, size: tuple[float, float]) -> list[Axes]:
+    """`count` axes of about `size` inches, in even rows of at most `most`."""
+    down = math.ceil(count / most)
+    across = math.ceil(count / down)
+    figure.set_size_inches(across * size[0] + 1, down * size[1])
+    return [figure.add_subplot(down, across, place + 1) for place in range(count)]
+
+
+def _title(axes: Axes, panel: Panel, longest: int) -> None:
+    axes.set_title(visible(panel.title, longest), fontsize=11, weight="bold", pad=17, **_PLAIN)
+    axes.annotate(
+        panel.caption, (0.5, 1), (0, 5), "axes fraction", "offset points", ha="center", fontsize=8.5
+    )
+
+
+def _maps(figure: Figure, view: View, limit: float) -> list[Axes]:
+    height, width = (view.panels[0].values if view.picture is None else view.picture).shape[:2]
+    ratio = min(max(height / width, 0.35), 1.6)
+    stretch = ratio * width / height if view.picture is None else 1
+    count = len(view.panels) + (view.picture is not None)
+    grid = _grid(figure, count, 4, (2.7, 2.6 * ratio + 0.8))
+    for axes, panel in zip(grid[-len(view.panels) :], view.panels, strict=True):
+        axes.imshow(overlay(view, panel.values, limit), interpolation="nearest", aspect=stretch)
+        _title(axes, panel, 28)
+    if view.picture is not None:
+        grid[0].imshow(view.picture)
+        grid[0].set_title("input", fontsize=11, pad=17)
+    for axes in grid:
+        axes.tick_params(labelsize=8)
+        axes.locator_params(integer=True, min_n_ticks=1)
+        if view.unit != "position":
+            axes.set(xticks=[], yticks=[])
+    return grid
+
+
+def _tokens(figure: Figure, view: View, limit: float) -> list[Axes]:
+    # The last tokens are the ones nearest to what a language model predicts.
+    hidden = max(0, len(view.labels) - _MAX_TOKENS)
+    texts = [visible(token, 40) or "·" for token in view.labels[hidden:]]
+    places, line, column = [], 0, 0.0
+    for text in texts:
+        width = sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in text) + 0.4
+        if column + width > _LINE:
+            line, column = line + 1, 0
+        places.append((column, line, width))
+        column += width
+    count, lines = len(view.panels), line + 1
+    figure.set_size_inches(_LINE * _CHARACTER + 0.2, count * (0.27 * lines + 0.35) + 0.65)
+    grid = [figure.add_subplot(count, 1, place + 1) for place in range(count)]
+    for axes, panel in zip(grid, view.panels, strict=True):
+        for text, value, (x, y, width) in zip(texts, panel.values[hidden:], places, strict=True):
+            colour = tuple(coloured(value, limit))
+            axes.add_artist(Rectangle((x, y + 0.06), width - 0.1, 0.88, color=colour, linewidth=0))
+            style = {"family": "DejaVu Sans Mono", "color": ink(value, limit), "va": "center"}
+            axes.text(x + 0.15, y + 0.52, text, fontsize=10, in_layout=False, **style, **_PLAIN)
+        earlier = f"; {hidden:,} earlier tokens give {panel.values[:hidden].sum():.3g}"
+        axes.set_title(visible(panel.title, 30), loc="left", fontsize=11, weight="bold", **_PLAIN)
+        axes.set_title(panel.caption + earlier * bool(hidden), loc="right", fontsize=8.5)
+        axes.set(xlim=(0, _LINE), ylim=(lines, 0))
+        axes.set_axis_off()
+    return grid
+
+
+def _bars(figure: Figure, view: View, meaning: str, signed: bool) -> None:
+    shown = largest(view, _MAX_BARS)
+    rest = len(view.labels) - len(shown)
+    labels = [visible(view.labels[i], 28) for i in shown]
+    labels += [f"the other {rest:,}"] * bool(rest) + ["bias"]
+    grid = _grid(figure, len(view.panels), 3, (3.2, 0.24 * len(labels) + 1.2))
+    for axes, panel in zip(grid, view.panels, strict=True):
+        others = np.delete(panel.values, shown)
+        total = others.sum() if signed else np.linalg.norm(others)
+        values = np.array([*panel.values[shown], *[total] * bool(rest), panel.bias])
+        colours = [*map(tuple, coloured(np.sign(values[:-1]), 1.4)), (0.55, 0.55, 0.55)]
+        axes.barh(range(len(values)), values, color=colours)
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_yticks(range(len(labels)), labels, fontsize=9, **_PLAIN)
+        axes.set_ylim(len(labels) - 0.4, -0.6)
+        axes.set_xlabel(meaning, fontsize=9)
+        axes.tick_params("x", labelsize=8)
+        axes.tick_params("y", length=0, labelleft=axes.get_subplotspec().is_first_col())  # type: ignore[union-attr]
+        axes.spines[["top", "right", "left"]].set_visible(False)
+        _title(axes, panel, 30)
+        if axes is not grid[0]:
+            axes.sharex(grid[0])
+    grid[0].autoscale(axis="x")
