@@ -1,5 +1,8 @@
 """The paper's studies. Each takes models and inputs and returns a `Result`."""
 
 from knowmat.studies._result import Result
+from knowmat.studies.coherence import coherence
+from knowmat.studies.detection import detection
+from knowmat.studies.mechanism import mechanism
 
-__all__ = ["Result"]
+__all__ = ["Result", "coherence", "detection", "mechanism"]

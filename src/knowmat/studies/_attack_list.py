@@ -1,0 +1,73 @@
+"""The attacks that a study was asked for, under the names that its report shows."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from knowmat._errors import InvalidInput
+from knowmat.attacks import TorchAttack, named
+from knowmat.attacks._base import Attack, BuiltIn
+from knowmat.attacks._names import parse
+from knowmat.io.manifest import digest
+
+Attacks = str | Attack | Sequence[str | Attack] | Mapping[str, str | Attack]
+Budgets = Mapping[str, Mapping[str, Any]]
+
+
+def choose_attacks(given: Attacks, budgets: Budgets) -> dict[str, Attack]:
+    """Name -> attack. One given as text starts from its settings in `budgets`."""
+    if isinstance(given, Mapping):
+        entries = [(str(name), attack) for name, attack in given.items()]
+    else:
+        listed: Any = [given] if isinstance(given, str) or callable(given) else list(given)
+        plain = [_name(attack) for attack in listed]
+        entries = [
+            (attack if isinstance(attack, str) and plain.count(name) > 1 else name, attack)
+            for name, attack in zip(plain, listed, strict=True)
+        ]
+    chosen: dict[str, Attack] = {}
+    for name, attack in entries:
+        if name in chosen:
+            raise InvalidInput(
+                f"Two attacks would both be named {name!r}. Drop one, or name them in a dict."
+            )
+        if isinstance(attack, str):
+            attack = named(attack, **budgets.get(parse(attack)[0], {}))
+        if isinstance(attack, type) or not callable(attack):
+            raise InvalidInput(f"An attack is a name or a callable, such as PGD(), not {attack!r}.")
+        chosen[name] = attack
+    if not chosen:
+        raise InvalidInput("Choose at least one attack, such as 'pgd'.")
+    return chosen
+
+
+def describe(attack: Attack) -> str:
+    """Text that changes with the attack's settings, and with the source of a user's own."""
+    if isinstance(attack, BuiltIn | TorchAttack):
+        return repr(attack)
+    if isinstance(attack, partial):
+        return f"{describe(attack.func)} with {_steady([*attack.args, *attack.keywords.items()])}"
+    owner: Any = attack if inspect.isroutine(attack) else type(attack)
+    source = ""
+    with suppress(OSError, TypeError):
+        source = inspect.getsource(owner)
+    held = [cell.cell_contents for cell in getattr(attack, "__closure__", None) or ()]
+    held += [getattr(attack, name, None) for name in ("__defaults__", "__kwdefaults__")]
+    held += getattr(attack, "__dict__", {}).items()
+    return f"{owner.__qualname__} {digest([source, _steady(held)])[:12]}"
+
+
+def _steady(values: list[Any]) -> list[str]:
+    """Those of the values' reprs that hold no address, and so are the same in every process."""
+    return [text for text in map(repr, values) if " at 0x" not in text]
+
+
+def _name(attack: Any) -> str:
+    if isinstance(attack, str):
+        return parse(attack)[0]
+    if isinstance(attack, TorchAttack):
+        return attack.name.lower()
+    function = getattr(attack, "func", attack)
+    return getattr(function, "__name__", type(function).__name__.lower())

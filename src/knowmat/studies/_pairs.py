@@ -1,0 +1,223 @@
+"""Clean and attacked pairs, made and measured once for the coherence and mechanism studies.
+
+Each result is filed under a hash of all that it depends on, so one folder serves any mix of
+models, attacks and images, and both studies.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+import knowmat as km
+from knowmat import attacks
+from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.attacks._base import Attack
+from knowmat.io.inputs import Sample
+from knowmat.io.manifest import digest
+from knowmat.io.models import Model
+from knowmat.runs.runner import Run
+from knowmat.studies._attack_list import Attacks, choose_attacks, describe
+from knowmat.studies._study import Study
+from knowmat.studies._subjects import Subject
+
+Row = dict[str, Any]
+
+DEFAULT = {
+    "count": 20,
+    "attacks": attacks.NAMES[:6],
+    "rtol": 0.02,
+    "resamples": 1000,
+    "budgets": {
+        "cw": {"steps": 20},
+        "deepfool": {"steps": 20, "candidates": 3},
+        "apgd": {"steps": 20},
+        "square": {"queries": 100},
+    },
+}
+PAPER = {
+    "count": 200,
+    "rtol": 0,
+    "resamples": 10_000,
+    # The attacks' own defaults are the paper's, but for these. Its DeepFool tries every class.
+    "budgets": {"deepfool": {"candidates": 1000}, "square": {"queries": 20_000}},
+}
+FILTERS = {
+    "guard": "pairs whose logits moved: d_Ψ above a millionth of the cell's largest",
+    "strict": "pairs with d_Ψ ≥ 1",
+    "fooled": "pairs on which the model was right before the attack and wrong after it",
+}
+
+
+@dataclass(frozen=True)
+class _Task:
+    sample: Sample
+    attack: Attack
+    seed: int
+    adversarial: Tensor | None = None
+
+
+def measured_pairs(
+    study: Study,
+    given: Attacks | None,
+    rtol: float | None,
+    folder: str | os.PathLike[str] | None,
+    hamming: bool = False,
+) -> list[Row]:
+    """One row for each model, attack and input, with its distances and the filters it passes."""
+    chosen = choose_attacks(study.choose("attacks", given), study.choose("budgets", None))
+    rtol = study.choose("rtol", rtol)
+    if not isinstance(rtol, Real) or not 0 <= float(rtol) < 1:
+        raise InvalidInput(f"rtol is 0 for exact distances, or a share such as 0.02; not {rtol!r}.")
+    rtol = float(rtol)
+    if folder is None and study._out is not None:
+        folder = Path(study._out) / "pairs"
+    measures: dict[str, Callable[[Model, _Task], Row]] = {
+        f"distances to {rtol:g}" if rtol else "exact distances": partial(_distances, rtol)
+    }
+    if hamming:
+        measures = {"Hamming distances": _hamming} | measures
+    settings = {"attacks": {name: describe(a) for name, a in chosen.items()}, "rtol": rtol}
+    with study.running(settings), Run(folder, "attacked pairs", {}, study._where) as run:
+        contents = {sample.name: _content(sample) for sample in study.samples}
+        rows = [
+            row
+            for subject in study.subjects
+            for row in _rows(study, run, subject, chosen, contents, measures)
+        ]
+        if not rows and not run.pending:
+            run.raise_failures()
+        run.require_all_shards()
+    for cell in cells(rows).values():
+        floor = max(1e-12, 1e-6 * max(row["d_logits"] for row in cell))
+        for row in cell:
+            row["guard"] = row["d_logits"] > floor and row["d_matrix"] > 0
+            row["strict"] = row["d_logits"] >= 1 and row["d_matrix"] > 0
+            row["fooled"] = row.pop("success") and row["guard"]
+    return rows
+
+
+def cells(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
+    """The rows of each (model, attack)."""
+    grouped: dict[tuple[str, str], list[Row]] = {}
+    for row in rows:
+        grouped.setdefault((row["model"], row["attack"]), []).append(row)
+    return grouped
+
+
+def _rows(
+    study: Study,
+    run: Run,
+    subject: Subject,
+    chosen: Mapping[str, Attack],
+    contents: Mapping[str, tuple[str, int | None]],
+    measures: Mapping[str, Callable[[Model, _Task], Row]],
+) -> Iterator[Row]:
+    model = study.settings["models"][subject.name]
+    tasks, rows = {}, {}
+    for name, attack in chosen.items():
+        about = [model["fingerprint"], model["preprocessing"], describe(attack)]
+        for sample in study.samples:
+            content, label = contents[sample.name]
+            key = f"{name} on {sample.name} [{digest([*about, content, label, study.seed])[:16]}]"
+            tasks[key] = _Task(sample, attack, int(digest([content, study.seed])[:8], 16))
+            rows[key] = {"model": subject.name, "attack": name, "input": sample.name}
+    attacked = run.map(f"{subject.name}: attack", _attack, tasks, subject)
+    stages = {"attack": attacked}
+    for stage, work in measures.items():
+        pairs = _Pairs(tasks, attacked)
+        stages[stage] = run.map(f"{subject.name}: {stage}", work, pairs, subject)
+    for key, row in rows.items():
+        if all(key in results for results in stages.values()):
+            for results in stages.values():
+                row |= results[key]
+            del row["adversarial"]
+            yield row
+        # What follows a failed attack fails too, and says nothing new.
+        places = [f"{subject.name}: {stage}: {key}" for stage in stages]
+        if reasons := [run.failures.pop(place) for place in places if place in run.failures]:
+            place = f"{subject.name}: {row['attack']} on {row['input']}"
+            run.failures[place] = study.failed[place] = reasons[0]
+
+
+class _Pairs(Mapping[str, _Task]):
+    """Every task, so that shards split all stages alike, with its attacked input read on demand."""
+
+    def __init__(self, tasks: Mapping[str, _Task], attacked: Mapping[str, Row]) -> None:
+        self._tasks, self._attacked = tasks, attacked
+
+    def __getitem__(self, key: str) -> _Task:
+        found = self._attacked[key]["adversarial"] if key in self._attacked else None
+        return replace(self._tasks[key], adversarial=found)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tasks)
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+
+def _content(sample: Sample) -> tuple[str, int | None]:
+    with suppress(KnowmatError):  # The task that reads it will fail, and say why.
+        known = sample.file is not None or sample.label is not None
+        return sample.digest(), sample.label if known else sample.read().label
+    return "", None
+
+
+def _attack(model: Model, task: _Task) -> Row:
+    prepared = model.prepare(task.sample)
+    label = prepared.provenance.get("label")
+    result = attacks.run(
+        task.attack,
+        model.module,
+        prepared.x,
+        None if label is None else [label],
+        mean=model.preprocessing.mean,
+        std=model.preprocessing.std,
+        seed=task.seed,
+    )
+    return {
+        "adversarial": result.adversarial,
+        "label": int(result.labels),
+        "labelled": label is not None,
+        "predicted": int(result.predicted),
+        "correct": bool(result.correct),
+        "success": bool(result.success),
+        "linf": float(result.linf),
+        "l2": float(result.l2),
+    }
+
+
+def _ends(model: Model, task: _Task) -> tuple[Tensor, Tensor]:
+    if task.adversarial is None:
+        raise KnowmatError("The attack failed, so there is no pair to measure.")
+    x = model.prepare(task.sample).x
+    return x, task.adversarial.to(x)
+
+
+def _distances(rtol: float, model: Model, task: _Task) -> Row:
+    x, y = _ends(model, task)
+    d_logits = d_matrix = low = high = 0.0
+    if not x.equal(y):
+        ends = km.matrix(model.module, x), km.matrix(model.module, y)
+        found = km.displacement(*ends, rtol=rtol or None, seed=task.seed)
+        d_logits, d_matrix, (low, high) = found.d_logits, found.d_matrix, found.interval
+    return {
+        "d_logits": d_logits,
+        "d_matrix": d_matrix,
+        "d_matrix_low": low,
+        "d_matrix_high": high,
+        "coherence": (d_logits / d_matrix) ** 2 if d_matrix else math.nan,
+    }
+
+
+def _hamming(model: Model, task: _Task) -> Row:
+    x, y = _ends(model, task)
+    return {"hamming": 0 if x.equal(y) else int(km.hamming(model.module, x, y))}
