@@ -2,10 +2,13 @@
 
 import json
 import math
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from knowmat import InvalidInput
 
 Model = Annotated[
     str,
@@ -68,6 +71,20 @@ Shard = Annotated[
     str | None,
     Option("--shard", metavar="I/N", help="Do share I of N, from 0. All shards use one folder."),
 ]
+
+
+def parse_classes(text: str | None) -> list[int] | str | None:
+    """The value of --classes, as the `classes` argument takes it."""
+    if text is None:
+        return None
+    text = text.strip().lower()
+    if re.fullmatch(r"all|top-?[1-9]\d*", text):
+        return text.replace("-", "")
+    if re.fullmatch(r"\d+([ ,]+\d+)*,?", text):
+        return [int(index) for index in re.findall(r"\d+", text)]
+    raise InvalidInput(
+        f"--classes is all, top5 and the like, or output indices such as 281,285; not {text!r}."
+    )
 
 
 def print_json(value: Any) -> None:
