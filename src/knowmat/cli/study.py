@@ -31,6 +31,13 @@ Count = Annotated[
     Option("--count", "-n", metavar="N", min=1, help="Use at most N inputs, drawn with the seed."),
 ]
 Seed = Annotated[int, Option("--seed", metavar="N", min=0, help="Seeds every random choice.")]
+Probes = Annotated[
+    int | None,
+    Option("--probes", metavar="N", min=0, help="Random probes for a matrix distance; 0 is exact."),
+]
+Rows = Annotated[
+    str | None, Option("--classes", metavar="all|281,285", help="Compare only these classes' rows.")
+]
 
 
 def register(app: typer.Typer) -> None:
@@ -131,3 +138,52 @@ def _shared(
     json: options.Json = False,
 ) -> None:
     """The parameters of every study's command."""
+
+
+@study_command
+def invariance(
+    draws: Annotated[
+        int | None, Option("--draws", metavar="N", min=1, help="Draws of each symmetry.")
+    ] = None,
+    radius: Annotated[
+        float, Option("--radius", metavar="R", help="Teleport by factors in [1 - R, 1 + R].")
+    ] = 1.0,
+    attack: Annotated[
+        str, Option("--attack", metavar="NAME", help="The attack that is the yardstick, or none.")
+    ] = "pgd",
+    float64: Annotated[bool, Option("--float64", help="Work in double precision.")] = False,
+    probes: Probes = None,
+    classes: Rows = None,
+    rule: options.Rule = "chord",
+) -> None:
+    """The drift of matrices and of features under teleportation and permutation."""
+
+
+@study_command
+def architectures(
+    trajectory: Annotated[
+        bool | None,
+        Option(
+            "--trajectory/--all-pairs",
+            help="Plot the models as steps of training (the default for 3 or more --weights).",
+        ),
+    ] = None,
+    probes: Probes = None,
+    classes: Rows = None,
+    rule: options.Rule = "chord",
+) -> None:
+    """Distances between models, or checkpoints of one, beside the panel and two controls."""
+
+
+@study_command
+def counterfactual(
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="INDEX|runner-up|random", help="A target class. Repeatable."),
+    ] = None,
+    max_change: Annotated[
+        float | None,
+        Option("--max-change", metavar="X", help="The most that a pixel value may move, out of 1."),
+    ] = None,
+) -> None:
+    """Counterfactuals from one linear region, beside those from many."""

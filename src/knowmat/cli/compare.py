@@ -1,0 +1,52 @@
+"""`knowmat compare`: the architectures study for two models, printed and not kept."""
+
+import typer
+
+from knowmat.cli import options, study
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(compare)
+
+
+def compare(
+    first: options.Model,
+    second: options.Model,
+    inputs: options.Inputs = None,
+    out: options.Out = None,
+    count: study.Count = 8,
+    seed: study.Seed = 0,
+    probes: study.Probes = 32,
+    classes: study.Rows = None,
+    rule: options.Rule = "chord",
+    weights: study.Checkpoints = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    layout: options.Layout = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """How far apart two models' matrices are, beside an untrained and a shuffled control.
+
+    Both get the first model's pixels. `knowmat study architectures` takes more models and machines.
+    """
+    from knowmat.studies import architectures
+
+    result = architectures(
+        [first, second],
+        inputs,
+        out=out,
+        count=count,
+        seed=seed,
+        probes=probes,
+        classes=classes,
+        rule=rule,
+        weights=weights,
+        size=size,
+        mean=mean,
+        std=std,
+        layout=layout,
+        device=device,
+    )
+    study.show(result, json, out)

@@ -1,0 +1,171 @@
+"""Distances among several matrices at once, with each matrix's rows computed only once.
+
+`displacement` serves one pair. A study has a pair for every two models and two controls for each,
+so here all matrices meet the same random probes, and the cost grows with models, not with pairs.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import knowmat as km
+from knowmat._classes import choose, output_indices
+from knowmat._errors import InvalidInput, KnowmatError
+from knowmat._matrix import KnowledgeMatrix
+from knowmat.io.inputs import Sample
+from knowmat.io.models import Model
+from knowmat.stats import Estimate, bootstrap
+from knowmat.studies._study import Study, whole
+
+_BLOCK_BYTES = 1 << 26
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ruler:
+    """How matrices are made and compared.
+
+    Attributes:
+        classes: the rows that count; None for all.
+        probes: random combinations of those rows that stand in for them; 0 to use every row.
+    """
+
+    rule: str
+    classes: list[int] | None
+    probes: int
+
+    @classmethod
+    def checked(cls, rule: str, classes: Any, probes: Any) -> "Ruler":
+        if rule not in ("chord", "tangent"):
+            raise InvalidInput(f"rule is 'chord' or 'tangent', not {rule!r}.")
+        if isinstance(classes, str) and all(
+            part.strip().isdecimal() for part in classes.split(",")
+        ):
+            classes = [int(part) for part in classes.split(",")]
+        everything = classes is None or (isinstance(classes, str) and classes == "all")
+        return cls(
+            rule, None if everything else output_indices(classes), whole(probes, "probes", 0)
+        )
+
+    def is_exact(self, outputs: int) -> bool:
+        return not self.probes or len(self.classes or range(outputs)) <= self.probes + 1
+
+    def note(self, outputs: int) -> str:
+        rows = "all rows" if self.classes is None else f"the rows of {len(self.classes)} classes"
+        if self.is_exact(outputs):
+            return f"Matrix distances are exact, over {rows}."
+        return (
+            f"Matrix distances are over {rows}, estimated from {self.probes} random probes; the "
+            "intervals include that noise."
+        )
+
+    def distances(
+        self,
+        cases: Mapping[Any, tuple[Callable[[Tensor], Any], Tensor]],
+        pairs: Sequence[tuple[Hashable, Hashable]],
+        seed: int,
+    ) -> list[Row]:
+        """For each pair of keys of `cases`, which are (model, x), how far apart the matrices are.
+
+        `relative` is ‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices, and 1 for orthogonal ones.
+        """
+        logits: dict[Hashable, Tensor] = {}
+        streams: dict[Hashable, Iterator[Tensor]] = {}
+        for key in dict.fromkeys(key for pair in pairs for key in pair):
+            matrix = km.matrix(*cases[key], rule=self.rule)
+            classes = choose(self.classes, matrix.shape[0])
+            logits[key], streams[key] = matrix.logits[classes], self._rows(matrix, classes, seed)
+        squares: Counter[Any] = Counter()
+        for blocks in zip(*streams.values(), strict=True):
+            block = dict(zip(streams, blocks, strict=True))
+            squares.update({(key,): square(rows) for key, rows in block.items()})
+            squares.update({(a, b): square(block[a] - block[b].to(block[a])) for a, b in pairs})
+        return [
+            {
+                "d_matrix": math.sqrt(squares[a, b]),
+                "rms": math.sqrt(squares[a, b] / (len(logits[a]) * (cases[a][1].numel() + 1))),
+                "relative": math.sqrt(squares[a, b] / (squares[a,] + squares[b,] or 1)),
+                "d_logits": math.sqrt(square(logits[a] - logits[b].to(logits[a]))),
+            }
+            for a, b in pairs
+        ]
+
+    def _rows(self, matrix: KnowledgeMatrix, classes: list[int], seed: int) -> Iterator[Tensor]:
+        """Blocks of W·M, where WᵀW selects `classes`, exactly or on average."""
+        if self.is_exact(matrix.shape[0]):
+            step = max(1, _BLOCK_BYTES // (4 * matrix.shape[1]))
+            return (matrix.rows(classes[i : i + step]) for i in range(0, len(classes), step))
+        signs = np.random.default_rng(seed).choice([-1.0, 1.0], (self.probes, len(classes)))
+        # What all classes share can dwarf the rest, so the mean row is taken exactly.
+        mean = np.full((1, len(classes)), len(classes) ** -0.5)
+        signs = (signs - signs.mean(1, keepdims=True)) / math.sqrt(self.probes)
+        weights = np.zeros((self.probes + 1, matrix.shape[0]))
+        np.add.at(weights, (slice(None), classes), np.vstack([mean, signs]))
+        return iter([torch.from_numpy(weights) @ matrix])
+
+
+def square(tensor: Tensor) -> float:
+    """The sum of squares, accumulated in float64."""
+    return float(torch.linalg.vector_norm(tensor.cpu(), dtype=torch.float64)) ** 2
+
+
+def readable(model: Model, couple: Sequence[Sample]) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """name -> x for the samples that can be read, and name -> reason for the others."""
+    inputs, failed = {}, {}
+    for sample in couple:
+        try:
+            inputs[sample.name] = model.prepare(sample).x
+        except KnowmatError as error:
+            failed[sample.name] = str(error)
+    if not inputs:
+        raise InvalidInput(" ".join(failed.values()))
+    return inputs, failed
+
+
+def partners(inputs: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each input of a couple, the other one, where their matrices have one shape."""
+    names = list(inputs)
+    others = zip(names, names[1:] + names[:1], strict=True)
+    return {a: b for a, b in others if a != b and inputs[a].shape == inputs[b].shape}
+
+
+def gathered(study: Study, found: Mapping[str, Row]) -> tuple[list[Row], list[Sample], list[Any]]:
+    """From the couples' results: their rows, the samples that were read, and their views."""
+    rows: list[Row] = []
+    views = {}
+    for couple, result in enumerate(found.values()):
+        study.failed |= result["failed"]
+        views |= result["views"]
+        rows += [row | {"couple": couple} for row in result["rows"]]
+    samples = [sample for sample in study.samples if sample.name in views]
+    position = {sample.name: i for i, sample in enumerate(samples)}
+    rows.sort(key=lambda row: position[row["input"]])
+    return rows, samples, [views[sample.name] for sample in samples]
+
+
+def average(rows: Sequence[Row], field: str, seed: int, per: str | None = None) -> Estimate | None:
+    """The mean of a field, or its ratio to the mean of `per`.
+
+    The two inputs of a couple share their probes and their shuffled pair, so whole couples are
+    resampled.
+    """
+    if not rows:
+        return None
+    couple = np.unique([row["couple"] for row in rows], return_inverse=True)[1]
+    above = np.bincount(couple, [row[field] for row in rows])
+    below = np.bincount(couple, [row[per] if per else 1 for row in rows])
+    if not below.any():
+        return None
+    return replace(bootstrap(_ratio, above, below, seed=seed), n=len(rows))
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> float:
+    total = below.sum()
+    return above.sum() / total if total else math.nan
