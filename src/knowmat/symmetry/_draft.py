@@ -22,7 +22,7 @@ class Draft:
         self.symmetry = symmetry
         self.generator = torch.Generator().manual_seed(int(seed) % 2**64)
         self.x = x.detach()
-        self.model = _copy(model)
+        self.model = copied(model)
         self.weights = weights_of(self.model)
         with torch.random.fork_rng(devices=[]):
             state = torch.get_rng_state()
@@ -63,6 +63,9 @@ class Draft:
 
     def verified(self, result: nn.Module) -> nn.Module:
         """`result`, once it has given the original's outputs at x and at other inputs."""
+        # A wrong rule moves outputs by about their own size; rounding, even at depth, far less.
+        eps = self.recording.eps
+        tolerance = 1e-9 if eps < 1e-10 else eps ** (1 / 3)
         for x, expected in self._cases:
             try:
                 actual = output_tensors(result(x.clone()))
@@ -73,7 +76,7 @@ class Draft:
                     "its layers, or on the batch size; transform its submodules one by one."
                 ) from error
             for new, old in zip(actual, expected, strict=True):
-                if not (gap := _distance(new, old)) <= _tolerance(x.dtype, old.dtype):
+                if not (gap := _distance(new, old)) <= tolerance:
                     raise Inexact(
                         f"{self.symmetry} moved the model's output by {gap:.1e}, relative, so the "
                         f"result is withheld. Either {old.dtype} is too narrow (try "
@@ -125,7 +128,7 @@ def _check_arguments(symmetry: str, model: Any, x: Any, seed: Any) -> None:
         raise InvalidInput(f"seed must be an integer, not {seed!r}.")
 
 
-def _copy(model: nn.Module) -> nn.Module:
+def copied(model: nn.Module) -> nn.Module:
     # deepcopy refuses tensors with a history, which weight_norm and pruning leave on modules.
     memo = {
         id(t): t.detach().clone()
@@ -147,9 +150,3 @@ def _distance(new: Tensor, old: Tensor) -> float:
     new, old = new.cpu().double(), old.cpu().double()
     finite = old.isfinite()
     return float((new - old)[finite].norm() / old[finite].norm().clamp(min=1e-300))
-
-
-def _tolerance(*dtypes: torch.dtype) -> float:
-    """A wrong rule moves outputs by about their own size; rounding, even at depth, far less."""
-    eps = max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0.0)
-    return 1e-9 if eps < 1e-10 else eps ** (1 / 3)

@@ -23,7 +23,7 @@ PINNED = torch.zeros((), dtype=torch.long)
 
 @dataclass(frozen=True)
 class Slot:
-    """An axis of a weight that runs over neurons: `power` is 1 if it writes them, -1 if it reads."""
+    """An axis of a weight that runs over neurons. `power` is 1 to write them, -1 to read them."""
 
     axis: int
     labels: Tensor

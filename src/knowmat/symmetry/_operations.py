@@ -27,7 +27,7 @@ MOVES = RESHAPES | REORDERS | _names(
 )  # fmt: skip
 """Each entry of the result is a copy of one entry of an operand."""
 
-SUMS = _names("add sub rsub subtract")
+SUMS = _names("add sub rsub subtract copy")  # `a.copy_(b)` is 0·a + b.
 PRODUCTS = _names("mul multiply")
 QUOTIENTS = _names("div divide true_divide truediv")
 ELEMENTWISE = SUMS | PRODUCTS | QUOTIENTS | _names(
@@ -130,7 +130,7 @@ def window_of(step: Step) -> Window | None:
     if step.operands() != [step.input]:
         return None
     ndim = len(step.input.shape)
-    if match := re.fullmatch(r"(?:adaptive_)?(avg|max)_pool([123])d", step.name):
+    if match := re.fullmatch(r"(?:adaptive_)?(avg|max)_pool([123])d(_with_indices)?", step.name):
         return Window(_last(int(match[2])), "linear" if match[1] == "avg" else "positive")
     if step.name == "interpolate" or step.name.startswith("upsample_"):
         return Window(_last(ndim - 2), "linear")

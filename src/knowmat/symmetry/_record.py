@@ -76,6 +76,12 @@ class Recording:
     opaque: set[str]
     """Weights that are read in some way that is not a step, and so must stay as they are."""
 
+    @property
+    def eps(self) -> float:
+        """The rounding unit of the narrowest floating-point type that the input passes through."""
+        dtypes = {value.dtype for step in self.steps for value in step.outputs}
+        return max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0.0)
+
 
 def leaves(tree: Any, kind: Any = Tensor) -> Iterator[Any]:
     """The instances of `kind` in nested lists, tuples and mappings, in order."""
@@ -117,7 +123,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def results_of(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
-    """The tensors whose values a call computed. A call that reads the input and has any is a step."""
+    """The tensors that a call computed. A call that reads the input and has any is a step."""
     if name in _SHAPE_ONLY:
         return []
     return [args[0]] if name == "setitem" else list(leaves(result))
