@@ -4,10 +4,12 @@ import contextlib
 import logging
 import os
 import pickle
+import queue
 import signal
 import tempfile
 import threading
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -18,6 +20,7 @@ from filelock import FileLock
 
 from knowmat._errors import InvalidInput, KnowmatError
 from knowmat.runs.pool import Failure, Setup, Work, attempt, usable_device
+from knowmat.runs.progress import say
 from knowmat.runs.workplace import Workplace
 
 try:
@@ -31,6 +34,10 @@ except ImportError:
     ) from None
 
 _LOOPBACK = "127.0.0.1"
+_LOST = (
+    "The Dask scheduler stopped or cancelled the work. Finished results are kept; run the same "
+    "command to resume."
+)
 
 # A worker's threads would share one model and one random generator, so they take turns.
 _TURN = threading.Lock()
@@ -41,7 +48,7 @@ class Cluster:
     """A connection to a scheduler, and the local cluster behind it if `where` asks for one."""
 
     def __init__(self, where: Workplace) -> None:
-        self._device = where.device
+        self._device, self._progress = where.device, where.progress
         self._threads = max(1, CPU_COUNT // where.workers) if where.workers else None
         self._shipped: dict[str, tuple[Any, str]] = {}
         with contextlib.ExitStack() as stack:
@@ -57,21 +64,26 @@ class Cluster:
         self, work: Work, tasks: Iterable[tuple[Any, Any]], setup: Setup | None
     ) -> Iterator[tuple[Any, Any]]:
         shipped = self._ship("setup", setup), self._ship("work", work)
-        waiting, names = iter(tasks), {}
-        finished = distributed.as_completed(loop=self._client.loop)
+        waiting = iter(tasks)
+        names: dict[distributed.Future, Any] = {}
+        finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
+        if self._progress and not self._slots():
+            say("Waiting for a worker to join the scheduler.")
         try:
             while True:
                 # Only a window is submitted: arguments may be tensors of a large data set.
-                room = 2 * sum(self._client.nthreads().values()) + 8 - len(names)
-                for name, argument in islice(waiting, max(room, 0)):
+                for name, argument in islice(waiting, max(2 * self._slots() + 8 - len(names), 0)):
                     arguments = (*shipped, _pickled(argument), self._device, self._threads)
                     future = self._client.submit(_run_task, *arguments, pure=False)
                     names[future] = name
-                    finished.add(future)
+                    future.add_done_callback(finished.put)
                 if not names:
                     return
-                for future in finished.next_batch():
-                    yield names.pop(future), _result(future)
+                try:
+                    future = finished.get(timeout=5)
+                except queue.Empty:  # Workers may have joined, which widens the window.
+                    continue
+                yield names.pop(future), _result(future)
         finally:
             with contextlib.suppress(Exception):
                 self._client.cancel(list(names))
@@ -80,6 +92,12 @@ class Cluster:
         with self._owned, contextlib.suppress(Exception):  # The scheduler may be gone by now.
             for _, name in self._shipped.values():
                 self._client.unregister_worker_plugin(name)
+
+    def _slots(self) -> int:
+        try:
+            return sum(self._client.nthreads().values())
+        except Exception as error:
+            raise KnowmatError(_LOST) from error
 
     def _ship(self, role: str, function: Any) -> str:
         if role in self._shipped:
@@ -115,7 +133,7 @@ def _run_task(
     worker = distributed.get_worker()
     setup: Any = worker.plugins[setup_name]
     work: Any = worker.plugins[work_name]
-    with _TURN:
+    with _TURN, warnings.catch_warnings(record=True) as caught:
         before = torch.get_num_threads()
         torch.set_num_threads(threads or worker.state.nthreads)
         try:
@@ -129,22 +147,21 @@ def _run_task(
             result = error  # Raised by the driver; raised here, Dask would log a traceback too.
         finally:
             torch.set_num_threads(before)
-    return cloudpickle.dumps(result)
+    return cloudpickle.dumps((result, [(str(w.message), w.category) for w in caught]))
 
 
 def _result(future: distributed.Future) -> Any:
     try:
-        result = pickle.loads(future.result())
+        result, caught = pickle.loads(future.result())
     except distributed.KilledWorker:
         return Failure(
             "Every worker that tried it died, most often for lack of memory. Give the workers "
             "more, or use fewer of them."
         )
     except distributed.CancelledError:
-        raise KnowmatError(
-            "The Dask scheduler stopped or cancelled the work. Finished results are kept; run "
-            "the same command to resume."
-        ) from None
+        raise KnowmatError(_LOST) from None
+    for message, category in caught:
+        warnings.warn(message, category, stacklevel=1)
     if isinstance(result, KnowmatError):
         raise result
     return result

@@ -1,0 +1,100 @@
+"""`knowmat compute`."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from knowmat import InvalidInput
+from knowmat.cli import options
+from knowmat.runs.progress import printable
+
+if TYPE_CHECKING:
+    from knowmat.runs.compute import Outcome
+
+_PRINTED = 5
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(compute)
+
+
+def compute(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    out: options.Out = None,
+    text: options.Text = None,
+    classes: Annotated[
+        str | None,
+        Option(
+            metavar="all|top5|281,285",
+            help="The outputs that get a row. Default: all; top5 for a language model.",
+        ),
+    ] = None,
+    rule: options.Rule = "chord",
+    group: Annotated[
+        str | None,
+        Option(metavar="pixel|patch|token", help="Store sums of columns. Rows keep their sums."),
+    ] = None,
+    patch: Annotated[int, Option(metavar="N", min=1, help="A patch's side, in pixels.")] = 16,
+    half: Annotated[bool, Option("--half", help="Store float16: half the disk.")] = False,
+    weights: options.Weights = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    layout: options.Layout = None,
+    device: options.Device = None,
+    workers: options.Workers = None,
+    scheduler: options.Scheduler = None,
+    shard: options.Shard = None,
+    json: options.Json = False,
+) -> None:
+    """Compute each input's knowledge matrix, into a folder. Run it again to resume."""
+    if out is None and (inputs or workers or scheduler or shard):
+        raise InvalidInput("Name a folder for the results with -o DIR.")
+    chosen = options.parse_classes(classes)
+
+    from knowmat.io.inputs import open_inputs
+    from knowmat.runs.compute import fill_store
+    from knowmat.runs.recipe import Recipe
+    from knowmat.runs.source import Source
+    from knowmat.runs.workplace import Workplace
+
+    where = Workplace(device, workers, scheduler, shard)
+    recipe = Recipe(chosen, rule, group, patch, half)
+    samples = open_inputs(inputs or (), text=text or (), layout=layout)
+    source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
+    with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:
+        outcome = fill_store(source, samples, Path(folder), recipe, where, layout)
+        if json:
+            options.print_json(_record(outcome, out, samples.skipped))
+        else:
+            _print(outcome, out)
+    outcome.raise_failures()
+
+
+def _print(outcome: "Outcome", out: Path | None) -> None:
+    from knowmat.report.terminal import matrix_text
+
+    names = [name for name in outcome.names if name in outcome.store]
+    for name in names if len(names) <= _PRINTED or out is None else ():
+        print(matrix_text(outcome.store[name]), end="\n\n")
+    if out is not None:
+        print(printable(f"{outcome.computed:,} computed; {len(outcome.store):,} in {out}."))
+
+
+def _record(outcome: "Outcome", out: Path | None, skipped: tuple[Path, ...]) -> dict[str, Any]:
+    from knowmat.report.terminal import matrix_record
+
+    store = outcome.store
+    return {
+        "folder": out,
+        "settings": store.settings,
+        "computed": outcome.computed,
+        "skipped": skipped,
+        "failures": outcome.failures,
+        "matrices": [matrix_record(store[name]) for name in outcome.names if name in store],
+    }

@@ -1,0 +1,118 @@
+"""One task of `compute`: a few inputs in, their files written to the store."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from knowmat._matrix import KnowledgeMatrix
+from knowmat.io.dense_slope import DenseSlope
+from knowmat.io.inputs import Sample
+from knowmat.io.matrix_file import stored_size, write_matrices
+from knowmat.io.models import Model, Prepared
+from knowmat.io.store_index import FILES, Item, file_name
+from knowmat.runs.pool import Failure, attempt
+from knowmat.runs.recipe import Recipe
+
+BUNDLE_BYTES = 1 << 24
+BUNDLE_COUNT = 256
+
+
+@dataclass
+class Written:
+    """A task's report: file name -> the inputs in it, and input's name -> why it failed."""
+
+    files: dict[str, list[Item]] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class MatrixJob:
+    """Sent to each worker once, so that a task is only a list of positions.
+
+    Attributes:
+        run: the checksum of the store's manifest.
+        samples: by position among the inputs.
+        batch_shape: inputs of this shape are computed together; any other, one by one.
+    """
+
+    folder: Path
+    run: str
+    recipe: Recipe
+    samples: Mapping[int, Sample]
+    batch_shape: torch.Size | None
+
+    def __call__(self, model: Model, positions: Sequence[int]) -> Written:
+        written, bundle, size = Written(), {}, 0
+        for item, matrix in self._matrices(model, positions, written):
+            if stored_size(matrix, self.recipe.half) > BUNDLE_BYTES // 2:
+                self._write({item: matrix}, written)
+            elif isinstance(held := attempt(_held, matrix), Failure):
+                written.failures[item.name] = held.reason
+            else:
+                bundle[item] = held
+                size += stored_size(held)
+            if size > 2 * BUNDLE_BYTES:  # These inputs are larger than the task was sized for.
+                self._write(bundle, written)
+                bundle, size = {}, 0
+        if bundle:
+            self._write(bundle, written)
+        return written
+
+    def _matrices(
+        self, model: Model, positions: Sequence[int], written: Written
+    ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
+        batch: dict[Item, Prepared] = {}
+        for position in positions:
+            if isinstance(read := attempt(self._read, model, position), Failure):
+                written.failures[self.samples[position].name] = read.reason
+            elif read[1].x.shape == self.batch_shape:
+                batch[read[0]] = read[1]
+            else:
+                yield from self._singly(model, dict([read]), written)
+        together = attempt(self._together, model, list(batch.values())) if batch else []
+        if isinstance(together, Failure):
+            yield from self._singly(model, batch, written)
+        else:
+            yield from zip(batch, together, strict=True)
+
+    def _read(self, model: Model, position: int) -> tuple[Item, Prepared]:
+        sample = self.samples[position]
+        return Item(sample.name, position, sample.digest()), model.prepare(sample)
+
+    def _together(self, model: Model, samples: list[Prepared]) -> list[KnowledgeMatrix]:
+        return [self.recipe.summed(matrix) for matrix in self.recipe.together(model, samples)]
+
+    def _singly(
+        self, model: Model, samples: Mapping[Item, Prepared], written: Written
+    ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
+        for item, sample in samples.items():
+            matrix = attempt(lambda s: self.recipe.summed(self.recipe.trace(model, s)), sample)
+            if isinstance(matrix, Failure):
+                written.failures[item.name] = matrix.reason
+            else:
+                yield item, matrix
+
+    def _write(self, bundle: Mapping[Item, KnowledgeMatrix], written: Written) -> None:
+        items = list(bundle)
+        name, notes = file_name(items), {"run": self.run, "items": items}
+        path, matrices = self.folder / FILES / name, list(bundle.values())
+        outcome = attempt(
+            lambda: write_matrices(path, matrices, half=self.recipe.half, notes=notes)
+        )
+        if not isinstance(outcome, Failure):
+            written.files[name] = items
+        elif len(items) == 1:
+            written.failures[items[0].name] = outcome.reason
+        else:  # One bad matrix must not cost the others in its bundle.
+            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._write({item: bundle[item] for item in half}, written)
+
+
+def _held(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
+    """The matrix with its rows computed, which lets go of its forward pass."""
+    if not isinstance(matrix._slope, DenseSlope):
+        head, body = matrix._slope.head(), torch.cat([b.clone() for b in matrix._slope.body()])
+        matrix._slope = DenseSlope(body, matrix.residual, head)
+    return matrix

@@ -1,0 +1,130 @@
+"""A look at a few inputs before a run: how large its results are, and how long they take."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from knowmat._errors import InvalidInput, KnowmatError, TooLarge
+from knowmat._matrix import KnowledgeMatrix
+from knowmat.io.inputs import Sample
+from knowmat.io.matrix_file import stored_size
+from knowmat.io.models import Model, Prepared
+from knowmat.runs.matrix_job import BUNDLE_BYTES, BUNDLE_COUNT
+from knowmat.runs.pool import Failure, attempt, tasks_failed
+from knowmat.runs.recipe import Recipe
+
+_PROBES = 8
+_HEADER_BYTES = 700
+
+
+@dataclass(frozen=True)
+class Pilot:
+    """One input that works, standing for the rest.
+
+    Attributes:
+        scale: the mean size of a few inputs, in units of this one's.
+    """
+
+    model: Model
+    recipe: Recipe
+    sample: Prepared
+    matrix: KnowledgeMatrix
+    scale: float
+
+    @property
+    def bytes_each(self) -> float:
+        return self.recipe.stored_size(self.matrix) * self.scale + _HEADER_BYTES
+
+    @property
+    def per_task(self) -> int:
+        """By the size before any group sums, which is what sets a task's time and memory."""
+        rows, columns = self.matrix.shape
+        size = max(stored_size(self.matrix), rows * columns * 4) * self.scale
+        return max(1, min(BUNDLE_COUNT, int(BUNDLE_BYTES / size)))
+
+    @property
+    def batch_shape(self) -> torch.Size | None:
+        """The shape of the inputs to compute together. Top classes differ from input to input."""
+        together = self.per_task > 1 and not isinstance(self.recipe.classes, str)
+        return self.sample.x.shape if together else None
+
+    def seconds(self, count: int) -> float:
+        """Time to compute `count` matrices here, from one batch or one block of rows."""
+        with warnings.catch_warnings(action="ignore"):
+            each = self._seconds_each(count)
+            if each * count > 10:  # The first call may have loaded or compiled kernels.
+                each = min(each, self._seconds_each(count))
+        return each * count * self.scale
+
+    def _seconds_each(self, count: int) -> float:
+        start = time.perf_counter()
+        if self.batch_shape is not None:
+            batch = [self.sample] * min(count, self.per_task)
+            if not isinstance(attempt(self.recipe.together, self.model, batch), Failure):
+                return (time.perf_counter() - start) / len(batch)
+        start = time.perf_counter()
+        matrix = self.recipe.trace(self.model, self.sample)
+        head = matrix._slope.head()
+        traced = time.perf_counter()
+        block = attempt(next, matrix._slope.body())
+        rows = matrix.shape[0] if head is None else head.shape[1]
+        blocks = 1 if isinstance(block, Failure) else rows / max(len(block), 1)
+        return traced - start + (time.perf_counter() - traced) * blocks
+
+
+def fly(model: Model, recipe: Recipe, samples: Sequence[Sample]) -> Pilot:
+    """Trace one of the inputs. A fault that all those tried share is raised before the run."""
+    probes = _probes(model, samples)
+    mean = statistics.fmean(probe.x.numel() for probe in probes)
+    errors: list[Exception] = []
+    for probe in sorted(probes, key=lambda probe: abs(probe.x.numel() - mean)):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # The run itself will give them.
+                matrix = recipe.trace(model, probe)
+        except (InvalidInput, TooLarge) as error:
+            errors.append(error)
+        except KnowmatError:
+            raise
+        except Exception as error:
+            errors.append(_misfit(model, probe, error))
+        else:
+            return Pilot(model, recipe, probe, matrix, mean / probe.x.numel())
+    raise errors[0]
+
+
+def _probes(model: Model, samples: Sequence[Sample]) -> list[Prepared]:
+    """A few readable inputs, spread over the list."""
+    step = max(1, len(samples) // _PROBES)
+    probes, failures = [], {}
+    for first in range(step):
+        for sample in samples[first::step]:
+            try:
+                probes.append(model.prepare(sample))
+            except KnowmatError as error:
+                if len(samples) == 1:
+                    raise
+                failures[sample.name] = str(error)
+        if probes:
+            return probes
+        if len(failures) >= 100:
+            break
+    if len(failures) == len(samples):
+        raise tasks_failed(failures, len(samples), "inputs")
+    raise InvalidInput(
+        f"None of {len(failures)} inputs from all over the list is usable. The first: "
+        f"{next(iter(failures.values()))}"
+    )
+
+
+def _misfit(model: Model, sample: Prepared, cause: Exception) -> InvalidInput:
+    error = InvalidInput(
+        f"{model.name} failed on {sample.provenance['name']}, of shape {tuple(sample.x.shape)} "
+        f"and {sample.x.dtype}: {type(cause).__name__}: {cause}. If it takes another shape, "
+        "state it with --size CxHxW, or an array's axes with --layout."
+    )
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,126 @@
+"""`Recipe`: how `compute` turns an input into the matrix that it stores."""
+
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from knowmat import _api
+from knowmat._errors import InvalidInput, TooLarge
+from knowmat._groups import Groups, group_columns
+from knowmat._matrix import KnowledgeMatrix
+from knowmat._memory import readable
+from knowmat.io.dense_slope import DenseSlope
+from knowmat.io.inputs.sample import hash_tensor
+from knowmat.io.matrix_file import stored_size
+from knowmat.io.models import Model, Prepared
+
+MAX_MATRIX_BYTES = 10**12
+WAYS_OUT = (
+    "Keep fewer rows with --classes top5, sum columns with --group pixel, patch or token, or "
+    "halve the size with --half (classes=, group= and half= in Python)."
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The options of `compute` that apply to each matrix."""
+
+    classes: list[int] | str | None
+    rule: str
+    group: Groups | None
+    patch: int
+    half: bool
+    backend: str = "auto"
+    max_memory: int | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.classes, str) and not re.fullmatch(r"all|top[1-9]\d*", self.classes):
+            raise InvalidInput(
+                f"classes is 'all', 'top5' and the like, or output indices, not {self.classes!r}."
+            )
+        if isinstance(self.group, str) and self.group not in ("pixel", "patch", "token"):
+            raise InvalidInput(f"group is 'pixel', 'patch' or 'token', not {self.group!r}.")
+
+    def settings(self) -> dict[str, Any]:
+        """What the stored values depend on, beyond rounding."""
+        group: Any = self.group
+        if group is not None and not isinstance(group, str):
+            hasher = xxhash.xxh3_64()
+            hash_tensor(hasher, torch.as_tensor(group).long())
+            group = f"labels {hasher.hexdigest()}"
+        patch = {"patch": self.patch} if group == "patch" else {}
+        classes = "all" if self.classes is None else self.classes
+        return {"rule": self.rule, "classes": classes, "group": group, **patch, "half": self.half}
+
+    def trace(self, model: Model, sample: Prepared) -> KnowledgeMatrix:
+        """The sample's whole matrix, with no row computed yet."""
+        matrix = _api.matrix(model.module, sample.x, classes=self.classes, **self._engine)
+        if (size := self.stored_size(matrix)) > MAX_MATRIX_BYTES:
+            rows, columns = matrix.shape
+            raise TooLarge(
+                f"A matrix of {rows:,} × {columns:,} takes {readable(size)}; the limit for one "
+                f"result is {readable(MAX_MATRIX_BYTES)}. {WAYS_OUT}"
+            )
+        return _described(matrix, model, sample)
+
+    def together(self, model: Model, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
+        """The whole matrices of samples of one shape, in one vectorised pass."""
+        batch = torch.cat([sample.x for sample in samples])
+        matrices = _api.batch_matrices(model.module, batch, self.classes, **self._engine)
+        return [_described(m, model, sample) for m, sample in zip(matrices, samples, strict=True)]
+
+    def logits(self, model: Model, x: Tensor, classes: Sequence[int]) -> Tensor:
+        with warnings.catch_warnings(action="ignore"):
+            return _api.matrix(model.module, x, classes=classes, **self._engine).logits
+
+    def stored_size(self, matrix: KnowledgeMatrix) -> int:
+        """The bytes that the result takes in a file."""
+        if self.group is None:
+            return stored_size(matrix, self.half)
+        groups = math.prod(self._group_shape(matrix.input))
+        rows, width = matrix.shape[0], matrix.bias.element_size()
+        return rows * groups * (2 if self.half else width) + (groups + 5 * rows) * width
+
+    def summed(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
+        """The matrix with its columns summed by group. Its input is a one for each group."""
+        if self.group is None:
+            return matrix
+        sums = matrix.grouped(self.group, patch=self.patch)[:, :-1]
+        by = self.group if isinstance(self.group, str) else "labels"
+        groups = {"by": by, "patch": self.patch, "shape": list(matrix.input.shape)}
+        return KnowledgeMatrix(
+            DenseSlope(sums, matrix.residual),
+            sums.new_ones(self._group_shape(matrix.input)),
+            matrix.logits,
+            matrix.bias,
+            matrix.classes,
+            matrix.rule,
+            matrix._not_germ or f"its columns are sums by {by}",
+            matrix.provenance | {"groups": groups},
+        )
+
+    @property
+    def _engine(self) -> dict[str, Any]:
+        return {"rule": self.rule, "backend": self.backend, "max_memory": self.max_memory}
+
+    def _group_shape(self, x: Tensor) -> tuple[int, ...]:
+        assert self.group is not None
+        _, count = group_columns(self.group, x, self.patch)
+        if not isinstance(self.group, str):
+            return 1, count
+        if self.group == "token":
+            return *x.shape[:-1], 1
+        side = self.patch if self.group == "patch" else 1
+        return 1, 1, *(math.ceil(length / side) for length in x.shape[2:])
+
+
+def _described(matrix: KnowledgeMatrix, model: Model, sample: Prepared) -> KnowledgeMatrix:
+    matrix.provenance |= model.provenance(matrix.classes) | sample.provenance
+    return matrix

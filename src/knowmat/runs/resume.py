@@ -1,0 +1,73 @@
+"""Making sure that a resumed `compute` continues the same run, and not one that looks like it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from knowmat._errors import StoreError
+from knowmat.io.inputs import Sample
+from knowmat.io.manifest import Manifest
+from knowmat.io.matrix_file import KIND, read_matrix
+from knowmat.io.models import Model
+from knowmat.io.store_index import Index, Item, items_of
+from knowmat.runs.pool import Failure, attempt
+from knowmat.runs.recipe import Recipe
+
+_ELSEWHERE = "Nothing was overwritten. Choose another folder"
+
+
+def manifest_of(model: Model, recipe: Recipe, layout: str | None) -> Manifest:
+    # A file's folder is left out, so that a run resumes from any working directory.
+    is_hub = model.name.startswith(("timm:", "torchvision:", "hf:"))
+    settings = {
+        "model": model.name if is_hub else os.path.basename(model.name),
+        "weights": model.fingerprint,
+        "preprocessing": "raw" if str(layout).lower() == "raw" else model.preprocessing.as_json(),
+    }
+    return Manifest(KIND, settings | recipe.settings())
+
+
+def check_inputs(folder: Path, samples: Sequence[Sample], finished: Mapping[str, Item]) -> None:
+    """Refuse inputs that have the name of a finished one and other content."""
+    changed = [
+        sample.name
+        for sample in samples
+        if sample.name in finished
+        and isinstance(now := attempt(sample.digest), str)
+        and now != finished[sample.name].digest
+    ]
+    if changed:
+        others = f" (and so for {len(changed) - 1:,} more)" if len(changed) > 1 else ""
+        raise StoreError(
+            f"{folder} holds a matrix named {changed[0]!r}, made from an input with other "
+            f"content{others}. {_ELSEWHERE}, or rename the input. A Dataset must give the same "
+            "item each time: no shuffling and no random transforms."
+        )
+
+
+def check_function(
+    index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample], done: Mapping[str, Item]
+) -> None:
+    """Refuse a model that gives a finished input other logits, as edited code would."""
+    if not done:
+        return
+    file = index.open(next(name for name in index.present() if name in index.files))
+    stored, name = read_matrix(file, 0), items_of(file)[0].name
+    if recipe.group is None:
+        x = model._placed(stored.input)
+    else:  # Group sums do not keep their input.
+        sample = next((sample for sample in samples if sample.name == name), None)
+        if sample is None or isinstance(prepared := attempt(model.prepare, sample), Failure):
+            return
+        x = prepared.x
+    now = attempt(recipe.logits, model, x, stored.classes)
+    # Wide enough for another device's rounding, TF32 included.
+    tolerance = max(1e-2, 16 * torch.finfo(x.dtype).eps)
+    old = stored.logits.double()
+    if isinstance(now, Failure) or (now.cpu() - old).abs().max() > tolerance * old.abs().max():
+        raise StoreError(
+            f"{index.folder} holds the results of another model: it has the same weights, but "
+            f"gave {name!r} other outputs than this one does. {_ELSEWHERE}."
+        )
