@@ -10,7 +10,7 @@ from typer import Argument, Option, Typer
 
 import knowmat
 from knowmat import InvalidInput
-from knowmat.cli.options import Json, print_json
+from knowmat.cli.options import Json, parse_classes, print_json
 from knowmat.runs.progress import Progress, printable, say
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def show(
     from knowmat.report.notebook import page_html
     from knowmat.report.plot import plot_matrix
 
-    wanted = _classes(classes)
+    wanted = parse_classes(classes)
     store = knowmat.open_store(path) if path.is_dir() else None
     matrices = {path.name: knowmat.load(path)} if store is None else store
     chosen = _matching(matrices, names, path) if names else list(matrices)
@@ -82,14 +82,6 @@ def show(
         print(_text(store, matrices, shown, chosen, wanted, against))
     for line in written:
         say(line)
-
-
-def _classes(text: str | None) -> list[int] | str | None:
-    if text is None or re.fullmatch(r"all|top-?[1-9]\d*", text):
-        return text
-    if not re.fullmatch(r"\d+(\s*,\s*\d+)*,?", text.strip()):
-        raise InvalidInput(f"--classes is all, top5 or indices such as 281,285, not {text!r}.")
-    return [int(index) for index in re.findall(r"\d+", text)]
 
 
 def _matching(matrices: Mapping[str, Any], patterns: list[str], path: Path) -> list[str]:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 from knowmat._errors import InvalidInput, KnowmatError
 from knowmat.io.models import Model, ModelSpec
@@ -36,7 +37,7 @@ def _timm(spec: ModelSpec, name: str, pretrained: bool) -> Model:
         name = name.removeprefix("timm/") if name.startswith("timm/") else f"hf-hub:{name}"
     if ":" not in name and not timm.is_model(name):
         raise _unknown("timm", name, timm.list_models())
-    module = timm.create_model(name, pretrained=pretrained)
+    module: Any = timm.create_model(name, pretrained=pretrained)
     own = getattr(module, "pretrained_cfg", {})
     names = own.get("label_names") or ()
     if count := _saved_classes(spec, own.get("classifier"), module.num_classes):

@@ -57,8 +57,8 @@ class Model:
         about: dict[str, Any] = {"name": sample.name} | ({} if label is None else {"label": label})
         if isinstance(content.data, str):
             x, about["tokens"] = self.embed(content.data, sample.name)
-        elif isinstance(content.data, Tensor) and not content.pixels:
-            x = content.data[None]
+        elif isinstance(content.data, Tensor) and not content.pixels and self.tokenizer is None:
+            x = self.preprocessing.untouched(content.data, sample.name)
             if content.columns:
                 about["columns"] = list(content.columns)
         else:

@@ -69,6 +69,21 @@ class Preprocessing:
         mean, std = self._statistics(x)
         return x * std + mean
 
+    def untouched(self, data: Tensor, name: str) -> Tensor:
+        """`data` as a batch of one, unless it is plain that it needed these steps."""
+        image = data.ndim == 3 and self.channels in (None, len(data))
+        if not image and (self.size or self._normalises):
+            raise InvalidInput(
+                f"{name} has shape {tuple(data.shape)}, and the model is set up for images. If it "
+                "is one, name its axes with --layout. If not, drop --size, --mean and --std, and "
+                "standardise it in the model."
+            )
+        return data[None]
+
+    @property
+    def _normalises(self) -> bool:
+        return set(self.mean) != {0.0} or set(self.std) != {1.0}
+
     def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
         for values in (self.mean, self.std):
             if len(values) not in (1, like.shape[-3]):
@@ -83,14 +98,17 @@ class Preprocessing:
         return mean, std
 
     def _from_array(self, data: Tensor, name: str) -> Tensor:
-        normalises = set(self.mean) != {0.0} or set(self.std) != {1.0}
-        if data.is_floating_point() and normalises and (data.min() < -1e-3 or data.max() > 1.001):
+        if (
+            data.is_floating_point()
+            and self._normalises
+            and (data.min() < -1e-3 or data.max() > 1.001)
+        ):
             raise InvalidInput(
                 f"{name} has values from {float(data.min()):.3g} to {float(data.max()):.3g}, but "
                 "float images are pixels in [0, 1]. Rescale it, or, if it is already normalised, "
                 "pass --layout raw (layout='raw' in Python)."
             )
-        size = self._target(*data.shape[1:], name)
+        size = self._target(data.shape[1], data.shape[2], name)
         if size == data.shape[1:]:
             return data if data.is_floating_point() else data / 255
         data = data.float() if data.is_floating_point() else data

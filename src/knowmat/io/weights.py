@@ -1,11 +1,13 @@
 """A model's weights: loading them safely, fingerprinting them, and drawing them afresh."""
 
+import argparse
 import pickle
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 import xxhash
 from safetensors.torch import load_file
@@ -55,7 +57,7 @@ def read_state(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             safetensors = file.read(9)[8:] == b"{"
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.safe_globals(_plain_values()):
             warnings.simplefilter("ignore")
             state = (
                 load_file(path)
@@ -130,6 +132,22 @@ def redraw(module: nn.Module, preprocessing: Preprocessing) -> None:
         norm.training, norm.momentum = False, momentum
         if norm.running_var is not None:
             norm.running_var.clamp_(min=0.2 * float(norm.running_var.mean()))
+
+
+def _plain_values() -> list[Any]:
+    """What training scripts save beside the weights: their arguments, and NumPy's numbers."""
+    builders = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
+    return [
+        argparse.Namespace,
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in "?bBhilqefd"},
+        *(
+            (builder, f"numpy.{core}.multiarray.{cast(Any, builder).__name__}")
+            for builder in builders
+            for core in ("core", "_core")
+        ),
+    ]
 
 
 def _bare(key: str) -> str:

@@ -55,7 +55,7 @@ def _template(name: str) -> jinja2.Template:
 def _sample(view: View) -> dict[str, Any]:
     limit = view.limit
     draw = {"map": _map, "tokens": _tokens, "bars": _bars}[view.kind]
-    sample = {
+    sample: dict[str, Any] = {
         "kind": view.kind,
         "unit": view.unit,
         "limit": f"{limit:.2g}",

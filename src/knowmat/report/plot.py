@@ -24,6 +24,7 @@ _MAX_TOKENS = 400
 _LINE = 88  # Characters.
 _CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_TOKEN = _PLAIN | {"family": "DejaVu Sans Mono", "size": 10, "va": "center", "in_layout": False}
 
 
 class _Figure(Figure):
@@ -141,8 +142,7 @@ def _tokens(figure: Figure, view: View, limit: float) -> list[Axes]:
         for text, value, (x, y, width) in zip(texts, panel.values[hidden:], places, strict=True):
             colour = tuple(coloured(value, limit))
             axes.add_artist(Rectangle((x, y + 0.06), width - 0.1, 0.88, color=colour, linewidth=0))
-            style = {"family": "DejaVu Sans Mono", "color": ink(value, limit), "va": "center"}
-            axes.text(x + 0.15, y + 0.52, text, fontsize=10, in_layout=False, **style, **_PLAIN)
+            axes.text(x + 0.15, y + 0.52, text, color=ink(value, limit), **_TOKEN)
         earlier = f"; {hidden:,} earlier tokens give {panel.values[:hidden].sum():.3g}"
         axes.set_title(visible(panel.title, 30), loc="left", fontsize=11, weight="bold", **_PLAIN)
         axes.set_title(panel.caption + earlier * bool(hidden), loc="right", fontsize=8.5)

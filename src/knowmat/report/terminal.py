@@ -37,7 +37,7 @@ def matrix_record(
         for o in chosen
     ]
     about = matrix.provenance
-    record = {key: about[key] for key in ("name", "label", "model") if key in about}
+    record: dict[str, Any] = {key: about[key] for key in ("name", "label", "model") if key in about}
     if contributions and (view := _itemised(matrix, chosen[:MAX_ROWS], against)):
         record["tokens" if view.kind == "tokens" else "columns"] = list(view.labels)
         for entry, panel in zip(entries, view.panels, strict=False):

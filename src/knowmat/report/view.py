@@ -11,6 +11,7 @@ from torch import Tensor
 from knowmat._classes import Classes, choose, output_indices
 from knowmat._errors import InvalidInput, TooLarge
 from knowmat._matrix import KnowledgeMatrix
+from knowmat.runs.progress import printable
 
 MAX_ROWS = 32
 Names = Sequence[str] | Mapping[int, str]
@@ -193,7 +194,7 @@ def aligned(*numbers: float) -> list[str]:
 
 def visible(text: str, longest: int = 200) -> str:
     """One line, with control codes spelled out and the end cut off."""
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[: longest + 1])
+    text = printable(text[: longest + 1]).replace("\n", "\\n")
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 

@@ -96,7 +96,7 @@ def _layout(shape: Shape, uint8: bool, given: str | None, place: str) -> str:
         first, last = shape[1] in _CHANNELS, shape[3] in _CHANNELS
         options = ["NCHW"] * first + ["NHWC"] * last or ["NCHW", "NHWC", "raw"]
     elif len(shape) == 3:
-        first, last = shape[0] == 3, shape[2] == 3 and min(shape[:2]) > 4 and uint8
+        first, last = shape[0] == 3, shape[2] == 3 and (uint8 or shape[0] == 3)
         options = ["CHW"] * first + ["HWC"] * last
         if not options:
             options = ["NHW"] if uint8 and shape[2] > 4 else ["NHW", "HWC", "raw"]

@@ -18,7 +18,7 @@ SUFFIXES = frozenset(
 
 
 def read_image(path: Path) -> Content:
-    """The first frame: upright, in sRGB, with anything transparent laid over white."""
+    """The first frame: upright, in RGB, with anything transparent laid over white."""
     try:
         with warnings.catch_warnings():
             # Pillow warns of odd metadata, and of sizes that are within our own limit.
@@ -53,7 +53,7 @@ def as_viewed(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
         alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
-    image = _srgb(image, profile)
+    image = _rgb(image, profile)
     if alpha is not None:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
     return image
@@ -86,15 +86,15 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     return grey
 
 
-def _srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if image.mode not in ("L", "RGB", "CMYK"):
-        image = image.convert("RGB")
-    if profile:
+def _rgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """RGB values stay as they are, as in the pipelines that models are trained with."""
+    if image.mode == "CMYK" and profile:
         try:
-            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            if "srgb" not in ImageCms.getProfileDescription(source).lower():
-                srgb = ImageCms.createProfile("sRGB")
-                image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+            source, srgb = (
+                ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+                ImageCms.createProfile("sRGB"),
+            )
+            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
         except (ImageCms.PyCMSError, OSError):
             pass  # Viewers, too, ignore a profile that is damaged or for another colour space.
     return image.convert("RGB")

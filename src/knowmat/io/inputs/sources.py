@@ -110,7 +110,8 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
     def fail(error: OSError) -> None:
         raise unreadable(Path(error.filename), error)
 
-    found, others = [], []
+    found: list[Path] = []
+    others: list[Path] = []
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         here = Path(folder)
         above = {path.resolve() for path in (here, *here.parents)}

@@ -57,11 +57,11 @@ def from_file(path: Path, name: str) -> list[Sample]:
     delimiter = max(",;\t|", key=partial(_fit, lines))
     head = _head(lines, delimiter)
     header, first, width = _find_header(head)
-    if first is None:
+    rows = [cells for line, cells in head if line >= first]
+    if not width or not rows:
         raise InvalidInput(
             f"{path} has no rows of numbers. Give one sample a row, under an optional header."
         )
-    rows = [cells for line, cells in head if line >= first]
     features, label = _roles(path, header, rows, width)
     decimal = _decimal([row[i] for row in rows for i in features if i < len(row)], delimiter)
     columns = tuple(header[i] or f"column {i + 1}" for i in features) if header else None
@@ -104,7 +104,7 @@ def _fit(lines: list[str], delimiter: str) -> float:
 
     A comma can split "1,5;2,5" too, but then leaves "5;2".
     """
-    cells = [cell for _, row in _head(lines[:50], delimiter) for cell in row]
+    cells = [cell for _, row in _head(lines[:50], delimiter) if len(row) > 1 for cell in row]
     return sum(len(cell) + 1 for cell in cells if _readings(cell))
 
 
@@ -115,29 +115,34 @@ def _trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
-def _find_header(head: list[tuple[int, list[str]]]) -> tuple[list[str] | None, int | None, int]:
-    """The header if there is one, the line of the first row of data, and the table's width."""
+def _find_header(head: list[tuple[int, list[str]]]) -> tuple[list[str] | None, int, int]:
+    """The header if there is one, the line where the data start, and the table's width."""
     widths = Counter(len(cells) for _, cells in head if any(map(_readings, cells)))
     if not widths:
-        return None, None, 0
+        return None, 0, 0
     width = max(widths, key=lambda n: (widths[n], n))
     used = sum(any(i < len(row) and row[i] for _, row in head) for i in range(width))
-    header = None
-    for position, (line, cells) in enumerate(head):
-        filled = [cell for cell in cells if cell]
-        numbers = sum(bool(_readings(cell)) for cell in filled)
-        wide = len(filled) >= max(used - 1, min(used, 2))
-        if header is None and _counts_columns(filled, [row for _, row in head[position + 1 :]]):
-            header = cells
-        elif numbers == len(filled) or (
-            numbers and wide and (header or 2 * numbers >= len(filled))
-        ):
-            return header, line, max(width, len(header or ()))
-        elif wide and (header is None or len(set(filled)) == len(filled) >= len(header)):
-            header = [cells[0].removeprefix("# "), *cells[1:]]
-        elif header and numbers:
-            return header, line, max(width, len(header))
-    return None, None, 0
+    filled = [[cell for cell in cells if cell] for _, cells in head]
+    # Titles are narrower than the table. A header may lack one name: that of an index column.
+    wide = [n for n, cells in enumerate(filled) if len(cells) >= max(used - 1, min(used, 2))]
+    top = wide[0] if wide else 0
+    if top + 1 in wide and len(filled[top]) < used and _is_header(filled[top + 1], []):
+        top += 1
+    if not _is_header(filled[top], filled[top + 1 :]):
+        while top and all(map(_readings, filled[top - 1])):
+            top -= 1  # A short row of data, which must be reported and not passed over.
+        # Unquoted decimal commas make rows up to twice as wide as their header.
+        if not top or 2 * len(filled[top - 1]) < width:
+            return None, head[top][0], width
+        top -= 1
+    line, cells = head[top]
+    return [cells[0].removeprefix("# "), *cells[1:]], line + 1, max(width, len(cells))
+
+
+def _is_header(cells: list[str], below: list[list[str]]) -> bool:
+    if 2 * sum(bool(_readings(cell)) for cell in cells) < len(cells):
+        return True
+    return any(cell.lower() in _IDS + _LABELS for cell in cells) or _counts_columns(cells, below)
 
 
 def _counts_columns(cells: list[str], below: list[list[str]]) -> bool:

@@ -1,0 +1,131 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from matplotlib import pyplot
+from torch import nn
+
+import knowmat as km
+from knowmat.report.plot import plot_displacement
+from knowmat.report.view import displacement_view, matrix_view
+
+
+def linear(*shape, outputs=6, **provenance):
+    """A linear model's matrix, and its entries W·diag(x) in the input's shape."""
+    x = torch.rand(1, *shape, dtype=torch.float64)
+    layer = nn.Linear(x.numel(), outputs).double().requires_grad_(False)
+    matrix = km.matrix(nn.Sequential(nn.Flatten(), layer), x)
+    matrix.provenance |= provenance
+    return matrix, (layer.weight.view(-1, *shape) * x).numpy()
+
+
+def texts(figure):
+    figure.savefig(io.BytesIO(), format="png", dpi=20)
+    return [text.get_text() for text in figure.findobj(pyplot.Text) if text.get_visible()]
+
+
+def test_a_map_sums_channels_and_subtracts_the_other_class():
+    matrix, entries = linear(3, 5, 7)
+    (panel,) = matrix_view(matrix, [4], against=1, names="a b c d e f".split()).panels  # noqa: SIM905
+    np.testing.assert_allclose(panel.values, (entries[4] - entries[1]).sum(0))
+    assert panel.title == "e − b"
+    assert panel.bias == pytest.approx(float(matrix.bias[4] - matrix.bias[1]))
+
+
+@given(
+    shape=st.lists(st.integers(1, 9), min_size=1, max_size=4),
+    patch=st.none() | st.integers(1, 12),
+)
+def test_whatever_is_drawn_sums_to_the_logit(shape, patch):
+    matrix, _ = linear(*shape)
+    view = matrix_view(matrix, patch=patch)
+    totals = [panel.values.sum() + panel.bias for panel in view.panels]
+    np.testing.assert_allclose(totals, matrix.logits.topk(3).values)
+
+
+def test_red_raises_blue_lowers_and_each_is_drawn_in_its_place():
+    x = torch.ones(1, 3, 6, 10)
+    matrix = km.matrix(lambda x: (x[:, 0, 1, 8] - x[:, 2, 4, 0] + 2.5)[:, None], x)
+    figure = matrix.plot()
+    drawn = np.asarray(figure.axes[1].images[0].get_array())
+    redness = drawn[..., 0] - drawn[..., 2]
+    assert np.argwhere(redness > 0.1).tolist() == [[1, 8]]
+    assert np.argwhere(redness < -0.1).tolist() == [[4, 0]]
+    assert figure.axes[-1].get_ylim() == (-1, 1)
+    assert "2.50 = 0.00 input + 2.50 bias" in texts(figure)
+
+
+def test_the_picture_is_shown_without_its_normalisation():
+    pixels = 0.3 + 0.4 * torch.rand(1, 3, 4, 4)
+    matrix = km.matrix(nn.Flatten(), (pixels - 0.5) / 0.1)
+    matrix.provenance["preprocessing"] = {"mean": [0.5], "std": [0.1]}
+    np.testing.assert_allclose(matrix_view(matrix).picture, pixels[0].permute(1, 2, 0), atol=1e-6)
+
+
+def test_tokens_and_names_stay_text():
+    tokens = ["$\\frac{$", " b\n", "_c"]
+    matrix, entries = linear(3, 4, tokens=tokens, class_names={"2": "$\\oops$ x"})
+    np.testing.assert_allclose(matrix_view(matrix, [2]).panels[0].values, entries[2].sum(1))
+    assert {"$\\frac{$", " b\\n", "_c", "$\\oops$ x"} <= set(texts(matrix.plot([2])))
+
+
+def test_bars_name_the_largest_columns_and_keep_the_sum():
+    matrix, entries = linear(30)
+    figure = matrix.plot([0], labels=[f"$\\c{i}$" for i in range(30)])
+    names = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert names[0] == f"$\\c{np.abs(entries[0]).argmax()}$"
+    assert names[-2:] == ["the other 10", "bias"]
+    assert sum(bar.get_width() for bar in figure.axes[0].patches) == pytest.approx(matrix.logits[0])
+    assert names[0] in texts(figure)
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "patch"),
+    [((3, 9, 6), "pixel", 1), ((3, 9, 6), "patch", 4), ((5, 4), "token", 1)],
+)
+def test_stored_group_sums_draw_as_the_whole_matrix_does(tmp_path, shape, group, patch):
+    model = nn.Sequential(nn.Flatten(), nn.Linear(np.prod(shape), 3))
+    x = torch.rand(1, *shape)
+    (stored,) = km.compute(model, x, tmp_path, group=group, patch=patch, progress=False).values()
+    labels = list("abcde") if group == "token" else None
+    whole = matrix_view(km.matrix(model, x), labels=labels, patch=patch)
+    summed = matrix_view(stored)
+    assert (summed.kind, summed.unit) == (whole.kind, whole.unit)
+    np.testing.assert_allclose(summed.panels[0].values, whole.panels[0].values, atol=1e-6)
+    assert f"contribution per {whole.unit}" in texts(stored.plot())
+
+
+def test_a_displacements_columns_add_in_squares():
+    columns = torch.zeros(2 * 3 * 4 + 1)
+    columns[[5, 17, -1]] = torch.tensor([3.0, 4.0, 12.0])
+    x = torch.rand(1, 2, 3, 4)
+    (panel,) = displacement_view(columns, x, {}).panels
+    assert (panel.values[1, 1], panel.values.sum(), panel.title) == (5, 5, "Displacement 13")
+    assert "85% of its square is in the bias column" in texts(plot_displacement(columns, x))
+
+
+def test_a_zero_matrix_draws_and_leaves_no_figure_open():
+    figure = km.matrix(nn.Flatten(), torch.zeros(1, 1, 2, 2)).plot()
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    assert not pyplot.get_fignums()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"classes": 3}, "ambiguous"),
+        ({"classes": [99]}, "no row for output 99"),
+        ({"classes": "all"}, "at most 32"),
+        ({"classes": "best"}, "top5"),
+        ({"against": [1, 2]}, "one output index"),
+        ({"classes": [5], "names": ["a"]}, "no entry for output 5"),
+        ({"labels": ["a"]}, "4 names"),
+        ({"patch": 0}, "1 or more"),
+    ],
+)
+def test_bad_options_name_the_fix(options, message):
+    with pytest.raises(km.KnowmatError, match=message):
+        linear(4, outputs=40)[0].plot(**options)
