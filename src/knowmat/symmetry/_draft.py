@@ -22,7 +22,7 @@ class Draft:
         self.symmetry = symmetry
         self.generator = torch.Generator().manual_seed(int(seed) % 2**64)
         self.x = x.detach()
-        self.model = copied(model)
+        self.model = copied(getattr(model, "_orig_mod", model))  # Undoes torch.compile.
         self.weights = weights_of(self.model)
         with torch.random.fork_rng(devices=[]):
             state = torch.get_rng_state()

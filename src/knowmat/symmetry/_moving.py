@@ -30,9 +30,10 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     source = torch.arange(neurons.size)
     for family in families:
         source[family] = family.roll(1)  # A cycle in random order leaves no neuron in place.
+    source = neurons.counterparts(source)
     for name, slots in neurons.slots.items():
         for slot in slots:
-            held = neurons.classes[slot.labels]
+            held = slot.labels.contiguous()
             if torch.equal(source[held], held):
                 continue
             # A flattened neuron holds many positions; its k-th goes to the other's k-th.
@@ -77,7 +78,7 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
             held = neurons.classes[slot.labels]
             if (copies[held] == 1).all():
                 continue
-            index, which = _duplicated(held, copies)
+            index, which = _duplicated(slot.labels, copies[held])
             weight = draft.read(name).index_select(slot.axis, index)
             if slot.power < 0:
                 weight *= on_axis(shares[held[index], which], slot.axis - weight.ndim)
@@ -87,13 +88,13 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
     return draft.verified(draft.model)
 
 
-def _duplicated(held: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
+def _duplicated(labels: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
     """For each position of the wider axis, the old position and which copy of its neuron it is.
 
     A neuron's copies follow it directly, so each run of positions that it holds is repeated whole.
     """
-    run = torch.unique_consecutive(held, return_inverse=True)[1]
-    which, index = (torch.arange(int(copies.max()))[:, None] < copies[held]).nonzero().T
+    run = torch.unique_consecutive(labels, return_inverse=True)[1]
+    which, index = (torch.arange(int(copies.max()))[:, None] < copies).nonzero().T
     order = run[index].argsort(stable=True)
     return index[order], which[order]
 
@@ -120,14 +121,29 @@ class _Moving(Neurons):
         self._seen: list[Tensor] = []
         self._read = {*recording.outputs, *(v for s in recording.steps for v in s.operands())}
         super().__init__(recording)
+        ordered, self._members = self.classes.sort(stable=True)
+        self._starts = torch.searchsorted(ordered, torch.arange(self.size))
+        self.rank = self._members.argsort() - self._starts[self.classes]
+        """Each label's place among the members of its class."""
+
+    def counterparts(self, source: Tensor) -> Tensor:
+        """For each label, the one of the same rank in the class that `source` gives for its own."""
+        return self._members[self._starts[source[self.classes]] + self.rank]
 
     def families(self, generator: torch.Generator) -> list[Tensor]:
         """The sets of two or more interchangeable classes, each in random order."""
-        # Sum a random 64-bit mark for each set that a class is in: equal sums, equal sets.
+        # Each class sums a random 64-bit mark for every set and tie that each of its members is
+        # in. Two classes with equal sums can swap member for member, and nothing else notices.
         random, marks = np.random.default_rng(0), np.zeros(self.size, np.uint64)
-        for labels in self._seen:
-            mark = random.integers(2**64, size=(len(labels), 1), dtype=np.uint64)
-            np.add.at(marks, self.classes[labels].numpy(), mark)
+
+        def draw(*shape: int) -> np.ndarray:
+            return random.integers(2**64, size=shape, dtype=np.uint64) | np.uint64(1)
+
+        classes, (first, second) = self.classes.numpy(), draw(2, len(self.rank))[:, self.rank]
+        for seen in map(Tensor.numpy, self._seen):
+            np.add.at(marks, classes[seen], draw(len(seen), 1) * first[seen])
+        for left, right in map(Tensor.numpy, self.ties):
+            np.add.at(marks, classes[left], draw(1) * first[left] * second[right])
         order = 1 + torch.randperm(self.size - 1, generator=generator)
         kinds = torch.from_numpy(np.unique(marks, return_inverse=True)[1])[order]
         families = order[kinds.argsort(stable=True)].split(kinds.bincount().tolist() or [0])

@@ -63,7 +63,7 @@ class Neurons:
 
     def __init__(self, recording: Recording) -> None:
         self._count = 1
-        self._ties = [torch.zeros(2, 1, dtype=torch.long)]
+        self.ties = [torch.zeros(2, 1, dtype=torch.long)]
         self._labels: dict[Value, Tensor] = {}
         self._uses: dict[str, dict[int, list[Slot]]] = defaultdict(dict)
         self._blockers: dict[str, None] = {}
@@ -75,7 +75,7 @@ class Neurons:
             name: self._agree(list(uses.values()), name in recording.opaque)
             for name, uses in self._uses.items()
         }
-        ties = torch.cat(self._ties, 1).numpy()
+        ties = torch.cat(self.ties, 1).numpy()
         graph = coo_array((np.ones(ties.shape[1]), tuple(ties)), shape=(self._count,) * 2)
         self.size, classes = connected_components(graph, directed=False)
         self.classes = torch.from_numpy(classes).long()
@@ -137,7 +137,7 @@ class Neurons:
         return torch.arange(self._count - count, self._count)
 
     def tie(self, first: Tensor, second: Tensor) -> None:
-        self._ties.append(torch.stack(torch.broadcast_tensors(first, second)).reshape(2, -1))
+        self.ties.append(torch.stack(torch.broadcast_tensors(first, second)).reshape(2, -1))
 
     def pin(self, labels: Tensor) -> None:
         self.tie(labels, PINNED)

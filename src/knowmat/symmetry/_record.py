@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from knowmat import _torch
 from knowmat._errors import UnsupportedOperation
 
 _ESCAPES = {"bool", "item", "tolist", "numpy", "array", "dlpack", "float", "int", "index"} | {
@@ -133,7 +134,7 @@ def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
     """Run `model` on x once; the recording, and what the model returned."""
     x = x.clone()
     recorder = _Recorder(model, x)
-    with recorder:
+    with _torch.eager(), recorder:
         output = model(x)
     tensors = output_tensors(output)
     outputs = [recorder.values[t] for t in tensors if t in recorder.values]
