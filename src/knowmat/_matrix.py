@@ -120,11 +120,26 @@ class KnowledgeMatrix:
 
         save(self, path)
 
-    def plot(self, classes: Classes | None = None, **options: Any) -> "Figure":
-        """Draw chosen rows as heat maps, tokens or bars; by default those of the top logits."""
+    def plot(
+        self,
+        classes: Classes | str | None = None,
+        *,
+        against: int | None = None,
+        names: Sequence[str] | Mapping[int, str] | None = None,
+        labels: Sequence[str] | None = None,
+        patch: int | None = None,
+    ) -> "Figure":
+        """Draw chosen rows as heat maps, tokens or bars; by default those of the top logits.
+
+        Args:
+            against: a class whose row is subtracted from each.
+            names: the names of the classes.
+            labels: the tokens of a text, or the names of a table's columns.
+            patch: the side of the squares that an image is summed over.
+        """
         from knowmat.report.plot import plot_matrix
 
-        return plot_matrix(self, classes, **options)
+        return plot_matrix(self, classes, against=against, names=names, labels=labels, patch=patch)
 
     def __matmul__(self, other: Any) -> Any:
         v = self._operand(other, "M @ v", 0, self.shape[1])

@@ -1,6 +1,7 @@
 """What a `KnowledgeMatrix` needs from its slope block J, whether traced or read from a file."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -29,3 +30,26 @@ class Slope(Protocol):
 
     def push(self, v: Tensor) -> Tensor:
         """`v @ J.T`: (R, d) -> (R, C)."""
+
+
+@dataclass(eq=False)
+class Held:
+    """A `Slope` whose entries are in memory."""
+
+    entries: Tensor
+    residual: float | None
+
+    def head(self) -> None:
+        return None
+
+    def body(self) -> Iterator[Tensor]:
+        yield self.entries.clone()
+
+    def rows(self, index: Tensor, out: Tensor, scale: Tensor | None = None) -> None:
+        out.copy_(self.entries[index] if scale is None else self.entries[index] * scale)
+
+    def pull(self, u: Tensor) -> Tensor:
+        return u @ self.entries
+
+    def push(self, v: Tensor) -> Tensor:
+        return v @ self.entries.T

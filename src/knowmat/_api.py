@@ -1,0 +1,120 @@
+"""`matrix`, `matrices` and `features`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from knowmat._arguments import check_input, check_options
+from knowmat._batch import Batch, fill_batch
+from knowmat._classes import Classes, choose
+from knowmat._errors import UnsupportedOperation
+from knowmat._matrix import KnowledgeMatrix
+from knowmat._slope import Held
+from knowmat.contract.traced import Traced
+from knowmat.trace.features import last_weight_input
+from knowmat.trace.freeze import trace
+from knowmat.trace.record import Model
+
+_FEATURE_NUMBERS = 1 << 20
+
+
+def matrix(
+    model: Model,
+    x: Tensor,
+    classes: Classes | str | None = None,
+    rule: str = "chord",
+    backend: str = "auto",
+    max_memory: int | None = None,
+) -> KnowledgeMatrix:
+    """The knowledge matrix of `model` at `x`. Records one forward pass; rows come on demand.
+
+    Args:
+        model: any callable from one tensor to a tensor, an object or dict with `logits`, or a
+            tuple that starts with one. Outputs are flattened.
+        x: what the model takes: a batch of one, or a 1-D vector.
+        classes: output indices, or "top5" and the like. By default all.
+        rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input.
+        backend: "auto", "dense" (PyTorch, any device) or "live" (CPU kernels, float32).
+        max_memory: a bound on working memory, in bytes, beside the model and the result.
+    """
+    check_input(x, single=True)
+    max_memory = check_options(model, x, classes, rule, backend, max_memory)
+    frozen = trace(model, x, rule)
+    chosen = choose(classes, frozen.output.numel(), frozen.output.flatten())
+    slope = Traced(frozen, chosen, backend, max_memory)
+    # Copies, so that editing an attribute in place cannot reach the self-check.
+    own = x.detach().clone(), slope.check.logits[0].clone(), slope.check.bias[0].clone()
+    provenance = _provenance(model, slope.fingerprint)
+    return KnowledgeMatrix(slope, *own, chosen, rule, frozen.not_germ, provenance)
+
+
+def matrices(
+    model: Model,
+    batch: Tensor,
+    classes: Classes | None = None,
+    rule: str = "chord",
+    backend: str = "auto",
+    max_memory: int | None = None,
+) -> Tensor:
+    """The dense matrix at each `batch[i : i + 1]`, as (N, C, d + 1). Options are `matrix`'s.
+
+    Small models run many samples at once, unless samples affect one another or the control flow.
+    """
+    return _batch(model, batch, classes, rule, backend, max_memory, scaled=True).matrices
+
+
+def batch_matrices(
+    model: Model,
+    batch: Tensor,
+    classes: Classes | None = None,
+    rule: str = "chord",
+    backend: str = "auto",
+    max_memory: int | None = None,
+) -> list[KnowledgeMatrix]:
+    """`matrices`, as one `KnowledgeMatrix` a sample, each with its J in memory."""
+    done = _batch(model, batch, classes, rule, backend, max_memory, scaled=False)
+    provenance = _provenance(model, done.fingerprint)
+    return [
+        KnowledgeMatrix(
+            Held(rows[:, :-1], float(done.residuals[i])),
+            batch[i : i + 1].detach().clone(),
+            done.logits[i],
+            rows[:, -1],
+            done.classes,
+            rule,
+            done.not_germ[i],
+            provenance,
+        )
+        for i, rows in enumerate(done.matrices)
+    ]
+
+
+def features(model: Model, batch: Tensor) -> Tensor:
+    """Penultimate features, (N, p): the input of the last weight layer on the way to the output."""
+    check_input(batch, single=False)
+    if batch.ndim == 1:
+        return last_weight_input(model, batch)[0].reshape(1, -1)
+    alone, branched = last_weight_input(model, batch[:1])
+    step = 1 if branched or alone.shape[0] != 1 else max(1, _FEATURE_NUMBERS // batch[0].numel())
+    parts = [alone.reshape(1, -1)]
+    for part in batch[1:].split(step) if len(batch) > 1 else ():
+        parts.append(last_weight_input(model, part)[0].reshape(len(part), -1))
+    if len({part.shape[1] for part in parts}) > 1:
+        raise UnsupportedOperation(
+            "The model's last weight layer differs from sample to sample, so their features do "
+            "not stack. Call features on one sample at a time."
+        )
+    return torch.cat(parts)
+
+
+def _batch(model: Model, batch: Tensor, *options: Any, scaled: bool) -> Batch:
+    classes, rule, backend, max_memory = options
+    check_input(batch, single=False, batched=True)
+    max_memory = check_options(model, batch, classes, rule, backend, max_memory)
+    return fill_batch(model, batch, classes, rule, backend, max_memory, scaled)
+
+
+def _provenance(model: Model, fingerprint: str) -> dict[str, Any]:
+    name = type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
+    return {"model": name or type(model).__name__, "fingerprint": fingerprint}

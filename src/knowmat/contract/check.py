@@ -1,0 +1,126 @@
+"""The self-check, which every computed row passes before a user sees it.
+
+A row must sum to the logit that the user's own model gave. Sums cannot see a misplaced column, so
+the row must also agree, on a random probe, with the quiver run forwards.
+"""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from knowmat._errors import Inexact, InvalidInput
+from knowmat.quiver import Quiver
+from knowmat.trace.freeze import Trace
+
+# Roundings allowed for the sum of a row's absolute values, and for the root of the summed squares
+# of all its units' contributions, which also sees cancellation inside the network.
+_ROW_ROUNDINGS = 4
+_UNIT_ROUNDINGS = 32
+_LARGE = 1e-3
+
+
+class Check:
+    """The expected values for a quiver whose output is (samples, C).
+
+    Attributes:
+        x, probe: (samples, d).
+        logits, bias: (samples, C). The bias is the image of a zero input, never a remainder.
+    """
+
+    def __init__(self, trace: Trace, quiver: Quiver, logits: Tensor) -> None:
+        self._trace, self._quiver = trace, quiver
+        self.x, self.logits = trace.x.reshape(len(logits), -1), logits
+        noise = torch.rand(self.x.shape, generator=torch.Generator().manual_seed(0))
+        self.probe = (2 * noise - 1).to(self.x)
+        pushed = quiver.push(self._stack(torch.zeros_like(self.x), self.probe), affine=1)
+        self.bias, self._probed = pushed[0].clone(), pushed[1].clone()
+        if not pushed.isfinite().all():
+            raise InvalidInput(
+                "The frozen model gives NaN or infinity, though the model's own output is finite. "
+                "Look for NaN or infinity in the weights of units that are off at this input."
+            )
+        largest = trace.output.reshape(len(logits), -1).abs().amax(1, keepdim=True)
+        self._largest = torch.where(largest > 0, largest, 1)
+        self.residuals: Tensor | None = None
+
+    def rows(self, sums: Tensor, index: Tensor) -> None:
+        """Check the rows `index`, given their sums from `measure_and_scale`."""
+
+        def seed(row: int) -> Tensor:
+            return (torch.arange(self.logits.shape[1]).to(index) == index[row]).to(self.x)
+
+        expected = [t[:, index] for t in (self.logits, self.bias, self._probed)]
+        error = self._verify(sums, expected, seed, lambda row: f"Row {int(index[row])}")
+        residuals = (error / self._largest).amax(1)
+        seen = self.residuals
+        self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
+        limit = max(_LARGE, 16 * self._trace.eps)
+        if (worst := float(residuals.max())) > limit and (seen is None or seen.max() <= limit):
+            steepest = self._trace.steepest
+            cause = (
+                f" The steepest layer is {steepest[0]}, at {steepest[1]:.1e}." if steepest else ""
+            )
+            warnings.warn(
+                f"Rows sum to the logits only to {worst:.1e} of the largest. Rounding explains "
+                f'it: large entries cancel.{cause} Use float64, or rule="tangent" if slopes '
+                "are steep.",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+
+    def products(self, sums: Tensor, u: Tensor) -> None:
+        """Check the rows of `u @ J`."""
+        expected = [t @ u.T for t in (self.logits, self.bias, self._probed)]
+        sums[1] += (self.logits.abs() + self.bias.abs()) @ u.abs().T
+        sums[3] += self._probed.abs() @ u.abs().T
+        self._verify(sums, expected, u.__getitem__, lambda _: "A combination of rows")
+
+    def _verify(
+        self,
+        sums: Tensor,
+        expected: list[Tensor],
+        seed: Callable[[int], Tensor],
+        name: Callable[[int], str],
+    ) -> Tensor:
+        logits, bias, probed = expected
+        errors = torch.stack([sums[0] + bias - logits, sums[2] - probed]).abs()
+        sizes = torch.stack([sums[1] + bias.abs(), sums[3]])
+        # The model may round more coarsely than the quiver, which alone takes part in the probe.
+        eps = errors.new_tensor([self._trace.eps, torch.finfo(errors.dtype).eps]).view(2, 1, 1)
+        allowed = _ROW_ROUNDINGS * eps * sizes + torch.finfo(errors.dtype).tiny
+        doubtful = (~(errors <= allowed)).any(0).any(0).nonzero()[:, 0].tolist()
+        units = self._units() if doubtful else {}
+        for row in doubtful:
+            spread = _UNIT_ROUNDINGS * eps[:, 0] * self._spread(seed(row), units)[:, None]
+            failed = ~(errors[:, :, row] <= allowed[:, :, row] + spread)
+            if failed.any():
+                test, sample = failed.nonzero()[0].tolist()
+                what = ("misses its logit", "disagrees with the forward map on a random probe")
+                raise Inexact(
+                    f"{name(row)} {what[test]} by {errors[test, sample, row]:.3g}, where rounding "
+                    f"explains {allowed[test, sample, row] + spread[test, 0]:.3g}. A rule given "
+                    "to register_rule may not match its operation; otherwise this is a fault in "
+                    'knowmat: try backend="dense" and float64, and please report it.'
+                )
+        return errors[0]
+
+    def _stack(self, *vectors: Tensor) -> Tensor:
+        return torch.stack(vectors).view(len(vectors), *self._quiver.shapes[0])
+
+    def _units(self) -> dict[int, Tensor]:
+        """Every vertex's value at x and at the probe."""
+        units: dict[int, Tensor] = {}
+        self._quiver.push(self._stack(self.x, self.probe), 1, units.__setitem__)
+        return units
+
+    def _spread(self, seed: Tensor, units: dict[int, Tensor]) -> Tensor:
+        """How far independent relative errors of 1 in every unit would move a row's two sums."""
+        total = torch.zeros(2, dtype=torch.float64)
+
+        def add(vertex: int, pulled: Tensor) -> None:
+            total.add_((pulled * units[vertex]).reshape(2, -1).cpu().double().square().sum(1))
+
+        self._quiver.pull(seed.expand(1, *self.logits.shape), add)
+        return total.sqrt().to(self.x)

@@ -1,0 +1,97 @@
+"""Convolutions and matrix products in the one form that the stencil kernel takes."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from knowmat.quiver import Conv, MatMul, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Stencil:
+    """An arrow's two ends as (groups, batch, positions, channels); a *cell* is all but the last.
+
+    The pull is: source[g, n, p, i] = Σ over taps t and channels o of
+    weights[g, t, o, i] · target[g, n, taps[p, t], o], where a tap of -1 falls outside.
+    """
+
+    arrow: Conv | MatMul
+    groups: int
+    batch: int
+    taps: Tensor
+    weights: Tensor
+
+    @staticmethod
+    def of(arrow: Conv | MatMul) -> "Stencil":
+        weight = arrow.weight.detach()
+        if isinstance(arrow, MatMul):
+            weight = weight if arrow.left else weight.mT
+            weight = weight.reshape(-1, 1, *weight.shape[-2:])
+            taps = torch.arange(arrow.source[-1 if arrow.left else -2], dtype=torch.int32)
+            return Stencil(arrow, len(weight), 1, taps[:, None], weight)
+        weight = weight.flatten(2).unflatten(0, (arrow.groups, -1))
+        weight = weight.permute((0, 3, 2, 1) if arrow.transposed else (0, 3, 1, 2))
+        return Stencil(arrow, arrow.groups, arrow.source[0], _taps(arrow), weight)
+
+    def cells(self, tensor: Tensor) -> Tensor:
+        """A tensor in the shape of either end, as contiguous (cells, channels)."""
+        if isinstance(self.arrow, MatMul):
+            laid = tensor.mT if self.arrow.left else tensor
+        else:
+            laid = tensor.unflatten(1, (self.groups, -1)).transpose(0, 1).movedim(2, -1)
+        return laid.contiguous().view(-1, laid.shape[-1])
+
+    def uncells(self, tensor: Tensor) -> Tensor:
+        """The inverse of `cells` at the source end."""
+        shape = self.arrow.source
+        if isinstance(self.arrow, Conv):
+            laid = tensor.view(self.groups, self.batch, *shape[2:], -1)
+            return laid.movedim(-1, 2).transpose(0, 1).flatten(1, 2)
+        if self.arrow.left:
+            return tensor.view(*shape[:-2], shape[-1], shape[-2]).mT
+        return tensor.view(shape)
+
+    def gain(self, factor: Tensor) -> Tensor | None:
+        """A factor at the target end in a shape that multiplies `weights`, if it is per channel."""
+        if factor.numel() == 1:
+            return factor.reshape(())
+        arrow = self.arrow
+        shape: Shape = (1,) * (len(arrow.target) - factor.ndim) + tuple(factor.shape)
+        axis = 1 if isinstance(arrow, Conv) else -2 if arrow.left else -1
+        if shape[axis] != factor.numel():
+            return None
+        return factor.reshape(self.groups if isinstance(arrow, Conv) else 1, 1, -1, 1)
+
+    def packed(self, gain: Tensor | None) -> tuple[Tensor, int]:
+        """Contiguous float32 weights, (groups · taps, o, i), and the bytes that took."""
+        weights = self.weights
+        if gain is None and weights.dtype == torch.float32 and weights.is_contiguous():
+            return weights.flatten(0, 1), 0
+        # Rows a power of two apart would all compete for the same few cache sets.
+        width = weights.shape[-1]
+        out = torch.empty(*weights.shape[:-1], width + 16 * (width % 128 == 0), dtype=torch.float32)
+        out[..., :width] = weights
+        if gain is not None:
+            out[..., :width] *= gain
+        return out.flatten(0, 1), out.nbytes
+
+
+def _taps(conv: Conv) -> Tensor:
+    """(source positions, kernel offsets): the target position that each pair meets, or -1."""
+    space = conv.source[2:]
+    axes = len(space)
+    position, inside = torch.tensor(0, dtype=torch.int32), torch.tensor(True)
+    for axis, (size, count) in enumerate(zip(space, conv.target[2:], strict=True)):
+        here, stride = torch.arange(size, dtype=torch.int32)[:, None], conv.stride[axis]
+        offsets = torch.arange(conv.weight.shape[2 + axis], dtype=torch.int32)
+        shift = offsets * conv.dilation[axis] - conv.padding[axis]
+        along = here * stride + shift if conv.transposed else (here - shift) // stride
+        meets = (
+            (along >= 0) & (along < count) & (conv.transposed | (along * stride + shift == here))
+        )
+        shape = [1] * (2 * axes)
+        shape[axis], shape[axes + axis] = along.shape
+        position, inside = position * count + along.view(shape), inside & meets.view(shape)
+    return torch.where(inside, position, -1).reshape(math.prod(space), -1)

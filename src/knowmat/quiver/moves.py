@@ -1,0 +1,144 @@
+"""Arrows that move numbers without changing them. They work on any dtype."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from knowmat.quiver.arrow import Arrow, Shape
+
+
+def contiguous_strides(shape: Sequence[int]) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def memory_order(strides: Sequence[int]) -> Shape:
+    """Axes from the slowest in memory to the fastest."""
+    return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def _stacked(axes: Sequence[int]) -> list[int]:
+    return [0, *(axis + 1 for axis in axes)]
+
+
+def _inverse(axes: Sequence[int]) -> list[int]:
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+@dataclass(frozen=True, eq=False)
+class View(Arrow):
+    """`as_strided` of the source, whose axes lie in memory in `order`.
+
+    Every reshape, transpose, slice, broadcast and sliding window is one of these.
+    """
+
+    order: Shape
+    strides: Shape
+    offset: int = 0
+
+    @staticmethod
+    def reshape(source: Shape, target: Shape) -> "View":
+        return View(source, target, tuple(range(len(source))), contiguous_strides(target))
+
+    @staticmethod
+    def of(source: Shape, take: Callable[[Tensor], Tensor]) -> "View":
+        """The view that `take` makes of a contiguous tensor."""
+        view = take(torch.empty(source, device="meta"))
+        order = tuple(range(len(source)))
+        return View(source, tuple(view.shape), order, view.stride(), int(view.storage_offset()))
+
+    @cached_property
+    def repeated(self) -> list[int]:
+        """Target axes along which one source number is broadcast."""
+        return [a for a, n in enumerate(self.target) if n > 1 and self.strides[a] == 0]
+
+    @cached_property
+    def overlaps(self) -> bool:
+        """Whether windows may share source numbers, broadcasting apart."""
+        extent = 1
+        for size, stride in sorted(zip(self._core, self.strides, strict=True), key=lambda s: s[1]):
+            if size > 1 and stride < extent:
+                return True
+            extent += (size - 1) * stride
+        return False
+
+    @cached_property
+    def _core(self) -> Shape:
+        return tuple(1 if a in self.repeated else n for a, n in enumerate(self.target))
+
+    @cached_property
+    def _axes(self) -> Shape | None:
+        """The target's memory order, if the view takes each source number once."""
+        whole = math.prod(self._core) == math.prod(self.source) and not self.overlaps
+        return memory_order(self.strides) if whole else None
+
+    def push(self, v: Tensor) -> Tensor:
+        laid = v.permute(_stacked(self.order))
+        if self._axes is None:
+            return self._window(laid.contiguous(), self.target)
+        # `reshape` copies only where it must, so a channels-last stack stays as it lies.
+        laid = laid.reshape(len(v), *(self._core[axis] for axis in self._axes))
+        return laid.permute(_stacked(_inverse(self._axes))).expand(len(v), *self.target)
+
+    def pull(self, g: Tensor) -> Tensor:
+        if self._axes is None:
+            return self.pull_onto(self.blank(g), g)
+        laid = self._summed(g).permute(_stacked(self._axes)).reshape(self._laid(g))
+        return laid.permute(_stacked(_inverse(self.order)))
+
+    @property
+    def partial(self) -> bool:
+        """Whether `pull` has to fill a blank, so that `pull_onto` saves a pass."""
+        return self._axes is None
+
+    def blank(self, g: Tensor) -> Tensor:
+        """Zeros of shape (R, *source), in the source's memory order."""
+        return g.new_zeros(self._laid(g)).permute(_stacked(_inverse(self.order)))
+
+    def pull_onto(self, total: Tensor, g: Tensor) -> Tensor:
+        """`total + pull(g)`, overwriting `total` where its layout allows."""
+        laid = total.permute(_stacked(self.order)).contiguous()
+        if self.overlaps:
+            positions = torch.arange(laid[0].numel(), device=g.device)
+            index = positions.as_strided(self.target, self.strides, self.offset).flatten()
+            laid.view(len(g), -1).index_add_(1, index, g.reshape(len(g), -1))
+        else:
+            self._window(laid, self._core).add_(self._summed(g))
+        return laid.permute(_stacked(_inverse(self.order)))
+
+    def _laid(self, g: Tensor) -> Shape:
+        return (len(g), *(self.source[axis] for axis in self.order))
+
+    def _summed(self, g: Tensor) -> Tensor:
+        return g.sum([axis + 1 for axis in self.repeated], keepdim=True) if self.repeated else g
+
+    def _window(self, laid: Tensor, shape: Shape) -> Tensor:
+        strides = (math.prod(self.source), *self.strides)
+        return laid.as_strided((len(laid), *shape), strides, laid.storage_offset() + self.offset)
+
+
+@dataclass(frozen=True, eq=False)
+class Gather(Arrow):
+    """target = source.flatten()[index], with `index` in the target's shape.
+
+    A maximum also keeps `windows`, which lists what it chose from: flat source positions of shape
+    (*target, window size), with -1 for padding.
+    """
+
+    index: Tensor
+    windows: Callable[[], Tensor] | None = None
+
+    def push(self, v: Tensor) -> Tensor:
+        flat = v.reshape(len(v), -1)
+        return flat.gather(1, self._index(len(v))).reshape(len(v), *self.target)
+
+    def pull(self, g: Tensor) -> Tensor:
+        flat = g.new_zeros(len(g), math.prod(self.source))
+        flat.scatter_add_(1, self._index(len(g)), g.reshape(len(g), -1))
+        return flat.view(len(g), *self.source)
+
+    def _index(self, rows: int) -> Tensor:
+        return self.index.flatten().expand(rows, -1)

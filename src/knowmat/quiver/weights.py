@@ -1,0 +1,75 @@
+"""Arrows that carry a weight tensor. Half-precision weights are widened only while in use."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from knowmat.quiver.arrow import Arrow, Shape
+
+
+@dataclass(frozen=True, eq=False)
+class MatMul(Arrow):
+    """`source @ weight`, or `weight @ source` if `left`. All are matrices, or all are batches."""
+
+    weight: Tensor
+    left: bool = False
+
+    def push(self, v: Tensor) -> Tensor:
+        return self._times(self.weight.to(v.dtype), v)
+
+    def pull(self, g: Tensor) -> Tensor:
+        return self._times(self.weight.to(g.dtype).mT, g)
+
+    def _times(self, weight: Tensor, v: Tensor) -> Tensor:
+        if self.left:
+            weight, v = weight.mT, v.mT
+        # Rows join the free axis: broadcasting the weight over them would copy it R times.
+        if weight.ndim == 2:
+            out = (v.reshape(-1, v.shape[-1]) @ weight).unflatten(0, v.shape[:-1])
+        else:
+            out = torch.bmm(v.transpose(0, 1).flatten(1, 2), weight)
+            out = out.unflatten(1, (len(v), -1)).transpose(0, 1)
+        return out.mT if self.left else out
+
+    @property
+    def cost(self) -> int:
+        return math.prod(self.target) * self.source[-2 if self.left else -1]
+
+
+@dataclass(frozen=True, eq=False)
+class Conv(Arrow):
+    """A convolution of (N, channels, *space), with the arguments of `aten.convolution`."""
+
+    weight: Tensor
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    transposed: bool
+    output_padding: Shape
+    groups: int
+
+    def push(self, v: Tensor) -> Tensor:
+        out = torch.ops.aten.convolution(
+            v.flatten(0, 1), self.weight.to(v.dtype), None, *self._geometry
+        )
+        return out.unflatten(0, (len(v), -1))
+
+    def pull(self, g: Tensor) -> Tensor:
+        stack = g.flatten(0, 1)
+        # Only the shape and the memory format of this stand-in for the input are read.
+        like = stack.new_empty(1).expand(len(stack), *self.source[1:])
+        out = torch.ops.aten.convolution_backward(
+            stack, like, self.weight.to(g.dtype), None, *self._geometry, (True, False, False)
+        )[0]
+        return out.unflatten(0, (len(g), -1))
+
+    @property
+    def _geometry(self) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
+        s = self
+        return s.stride, s.padding, s.dilation, s.transposed, s.output_padding, s.groups
+
+    @property
+    def cost(self) -> int:
+        return math.prod(self.source if self.transposed else self.target) * self.weight[0].numel()

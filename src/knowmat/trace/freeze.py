@@ -1,0 +1,176 @@
+"""From a tape to a quiver, walking back from the output.
+
+Only values that a frozen form asks for are frozen in turn. So whatever feeds nothing but frozen
+values (queries, keys, gates, statistics, unused branches) is pruned, and needs no rule.
+"""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from knowmat._errors import InvalidInput, UnsupportedOperation
+from knowmat._torch import exact
+from knowmat.quiver import Edge, Identity, Quiver, Shape
+from knowmat.trace import rules
+from knowmat.trace.record import Model, record
+from knowmat.trace.rules.base import Context, applied
+from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
+
+_STEEP = 1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A model frozen at one input.
+
+    Attributes:
+        quiver: from the input's shape to the output's, in `x.dtype`.
+        x, output: in float64 if the input is, and in float32 otherwise.
+        eps: the precision of the narrowest dtype between them.
+        not_germ: why the linear part is not the Jacobian, if it is not.
+        not_relu_like: the first operation that depends on the input in another way than a `Scale`
+            with `sides` or a `Gather` with `windows` does.
+        steepest: the layer with the largest chord slope near zero, and that slope.
+        weights: the bytes of every tensor that existed before the pass and took part in it.
+        branched: Python control flow depended on the input.
+    """
+
+    quiver: Quiver
+    x: Tensor
+    output: Tensor
+    eps: float
+    not_germ: str | None
+    not_relu_like: Place | None
+    steepest: tuple[Place, float] | None
+    weights: list[Tensor]
+    branched: bool
+
+
+def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = False) -> Trace:
+    """Record `model(x)` and freeze it. If `differentiable`, arrows keep gradients to weights."""
+    tangent = rule == "tangent"
+    tape = record(model, x, tangent=tangent, differentiable=differentiable)
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    with exact(x.device, grad=differentiable):
+        _check_finite(tape)
+        context = Context(dtype, x.device, tangent)
+        if differentiable:
+            _replay(tape, x.detach().clone(), context)
+        forms = _forms(tape, context)
+        quiver = _quiver(tape, forms, context)
+        x, output = x.detach().to(dtype, copy=True), tape.output.tensor.to(dtype)
+    calls = [(call.place, form, call) for call, _, form in forms if call.place is not None]
+    curved = next((place for place, form, _ in calls if form.curved), None)
+    steep = [(place, form.steepness) for place, form, _ in calls if form.steepness]
+    steepest = max(steep, key=lambda pair: pair[1], default=None)
+    if steepest is not None and steepest[1] > _STEEP:
+        warnings.warn(
+            f"{steepest[0]} has a chord slope of {steepest[1]:.1e}, because its input is almost "
+            "zero and its output is not. The matrix is sensitive to rounding there; "
+            'rule="tangent" has no such slopes.',
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    return Trace(
+        quiver,
+        x,
+        output,
+        max(torch.finfo(value.dtype).eps for value in (tape.input, *(v for _, v, _ in forms))),
+        None if curved is None else f"the frozen form of {curved} is not its derivative",
+        next((place for place, form, call in calls if not rules.is_relu_like(call, form)), None),
+        steepest,
+        tape.weights,
+        tape.branched,
+    )
+
+
+def _forms(tape: Tape, context: Context) -> list[tuple[Call, Value, Frozen]]:
+    """The frozen form of each value that the output needs, in the order of the pass."""
+    if not context.tangent:
+        context.roles.update(rules.roles(tape.calls))
+        rules.warn_of_final_softmax(tape.output)
+    needed, forms = {tape.output}, []
+    pending = list(tape.calls)
+    while pending:
+        call = pending.pop()
+        for value in reversed(call.outputs):
+            if value.varying and value in needed:
+                form = rules.freeze(call, value, context)
+                context.curved |= form.curved
+                needed.update(source for source, _ in form.terms)
+                forms.append((call, value, form))
+                pending.extend(form.inner)
+    return forms[::-1]
+
+
+def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Context) -> Quiver:
+    shapes: list[Shape] = [tape.input.shape]
+    edges: list[Edge] = []
+    biases: dict[int, Tensor] = {}
+    vertices = {tape.input: 0}
+
+    def new_vertex(shape: Shape) -> int:
+        shapes.append(shape)
+        return len(shapes) - 1
+
+    if not tape.output.varying:
+        biases[new_vertex(tape.output.shape)] = context.numbers(tape.output)
+    for call, value, form in forms:
+        last_steps = []
+        for source, path in form.terms:
+            vertex = vertices[source]
+            for arrow in path[:-1]:
+                edges.append(Edge(vertex, vertex := new_vertex(arrow.target), arrow, call.place))
+            last_steps.append((vertex, path[-1] if path else Identity(source.shape, source.shape)))
+        if any(arrow.target != value.shape for _, arrow in last_steps):
+            raise UnsupportedOperation(
+                f"The rule for {call.place} gives shape {last_steps[0][1].target}, but the "
+                f"operation returned {value.shape}. Make the rule return what the operation does."
+            )
+        copies = len(form.terms) == 1 and not form.terms[0][1] and form.bias is None
+        if copies and value is not tape.output:
+            vertices[value] = last_steps[0][0]
+            continue
+        target = vertices[value] = new_vertex(value.shape)
+        edges.extend(Edge(vertex, target, arrow, call.place) for vertex, arrow in last_steps)
+        if form.bias is not None:
+            # An infinite constant masks a unit out. The outputs are finite, so it meets a zero.
+            biases[target] = form.bias.to(context.dtype).nan_to_num(torch.nan, 0.0, 0.0)
+    return Quiver(tuple(shapes), tuple(edges), biases)
+
+
+def _replay(tape: Tape, x: Tensor, context: Context) -> None:
+    """Run the tape again under autograd, so that slopes are differentiable in the weights."""
+    tape.input.held = x
+    for call in tape.calls:
+        if call.frozen is not None:
+            (value,) = call.outputs
+            total = applied(call.frozen.terms, context.numbers, value.shape, context)
+            bias = 0 if call.frozen.bias is None else call.frozen.bias
+            value.held = (total + bias).to(value.dtype)
+        elif call.function is None:
+            raise rules.refusal(call.place)
+        elif any(value.varying for value in call.outputs):
+            outputs = rules.rerun(call)
+            for value, tensor in zip(call.outputs, outputs, strict=False):
+                value.held = tensor
+
+
+def _check_finite(tape: Tape) -> None:
+    if tape.output.tensor.isfinite().all():
+        return
+    for call in tape.calls:
+        constants = [v.tensor for v in call.values if not v.varying and v.dtype.is_floating_point]
+        # Attention masks are added, and are infinite on purpose.
+        if call.name != "add" and any(not t.to_dense().isfinite().all() for t in constants):
+            raise InvalidInput(
+                f"The weights of {call.place} hold NaN or infinity, and so does the model's "
+                "output. Load a checkpoint with finite weights."
+            )
+    raise InvalidInput(
+        "The model's output holds NaN or infinity at this input. Check its weights and the "
+        "input's scale; half precision overflows early, so try float32. Outputs that are masked "
+        "on purpose can be left out with a lambda."
+    )

@@ -1,0 +1,102 @@
+"""What a forward pass may not do: train, draw random numbers, or slip past the recorder."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from knowmat._errors import KnowmatError, TrainingMode, UnsupportedOperation
+from knowmat._torch import Op
+from knowmat.trace.tape import Place, leaves
+
+if TYPE_CHECKING:
+    from knowmat.trace.recorder import Recorder
+
+_ESCAPES = {
+    "numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__complex__",
+    "__cuda_array_interface__", "__reduce_ex__", "apply_", "map_", "map2_",
+}  # fmt: skip
+_FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
+_DECISIONS = {"__bool__", "__int__", "__index__", "is_nonzero"}
+_PRINTING = {"__repr__", "__str__", "__format__"}
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+
+
+def training_error(op: Op, name: str, args: dict[str, Any]) -> TrainingMode | None:
+    """The error for an operation that updates running statistics or draws random numbers."""
+    if "batch_norm" in name:
+        updates = args.get("training", "with_update" in name)
+        return _updating(name) if updates and args.get("running_mean") is not None else None
+    if torch.Tag.nondeterministic_seeded not in op.tags or name == "_fused_sdp_choice":
+        return None
+    if args.get("dropout_p") == 0 or False in (args.get("training"), args.get("train")):
+        return None
+    return TrainingMode(
+        f"{Place.here(name)} draws random numbers, as dropout does in training mode, so the model "
+        "is not a function of its input. Call model.eval() first. If the model samples in eval "
+        "mode too, draw the noise once outside it."
+    )
+
+
+def _updating(name: str) -> TrainingMode:
+    return TrainingMode(
+        f"{Place.here(name)} is in training mode and would update its running statistics. "
+        "Call model.eval() first."
+    )
+
+
+def escape_error(name: str) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"{Place.here(name)} takes input-dependent numbers out of PyTorch (to NumPy, a list or a "
+        "Python float), where they cannot be followed. Keep them as tensors: use torch.stack for "
+        "torch.tensor([...]), and compare tensors directly in an `if`. To keep the foreign code, "
+        "wrap it in an operator and give that a rule with knowmat.register_rule."
+    )
+
+
+class Guard(TorchFunctionMode):
+    """Watches the Python-level calls that never reach the dispatcher."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        recorder, name = self._recorder, getattr(func, "__name__", "")
+        if name in _PRINTING or name in _DECISIONS:
+            recorder.branched |= name in _DECISIONS and recorder.depends(args[0])
+            with recorder.paused():
+                return func(*args, **kwargs)
+        if name == "__deepcopy__" and recorder.memory.varies(args[0]):
+            return args[0].clone()
+        if name in _ESCAPES:
+            self._leaving(name, list(args))
+        elif name in _FROM_DATA:
+            self._leaving(name, [a for a in (*args, *kwargs.values()) if not isinstance(a, Tensor)])
+        elif func is F.batch_norm and kwargs.get("training") and args[1] is not None:
+            # With one value per channel, PyTorch raises its own error before dispatching.
+            self._refuse(_updating(name))
+        elif name in _RECURRENT and args[0].is_cuda:
+            # cuDNN runs all layers and steps as one operation that keeps no gate values.
+            enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+            try:
+                return func(*args, **kwargs)
+            finally:
+                torch.backends.cudnn.enabled = enabled
+        return func(*args, **kwargs)
+
+    def _leaving(self, name: str, data: list[Any]) -> None:
+        for tensor in leaves(data, Tensor):
+            if self._recorder.varies(tensor):
+                self._refuse(escape_error(name))
+            self._recorder.branched |= self._recorder.depends(tensor)
+
+    def _refuse(self, error: KnowmatError) -> None:
+        self._recorder.error = error
+        raise error

@@ -1,0 +1,212 @@
+"""Which value a tensor holds right now.
+
+Following storages, not tensors, makes every view operation and every write through a view one
+mechanism: a read is resolved from its strides and the writes that its storage has seen.
+"""
+
+import math
+import weakref
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from knowmat._errors import UnsupportedOperation
+from knowmat._torch import StorageWeakRef, storage_key
+from knowmat.quiver import Arrow, Gather, Scale, Shape, View
+from knowmat.quiver.moves import memory_order
+from knowmat.trace.tape import Call, Frozen, Place, Term, Value
+
+Geometry = tuple[Shape, Shape, int]
+
+
+@dataclass(eq=False)
+class _Storage:
+    """The history of one storage.
+
+    Attributes:
+        pin: keeps the storage's key from being reused, without keeping its memory.
+        writes: the varying contents. With no `writer`, the one write fills the whole storage.
+        writer, slot: for each element, the write that it comes from (-1 for a constant) and its
+            flat position there.
+        holders: values whose `held` tensor lives here, to be copied before it is overwritten.
+    """
+
+    pin: StorageWeakRef
+    external: bool = False
+    decided: bool = False
+    writes: list[tuple[Geometry, Value]] = field(default_factory=list)
+    writer: Tensor | None = None
+    slot: Tensor | None = None
+    reads: dict[tuple[Geometry, torch.dtype], Value] = field(default_factory=dict)
+    holders: list[Value] = field(default_factory=list)
+
+
+class Memory:
+    """The storages of one forward pass. Reads through views are appended to `calls`."""
+
+    def __init__(self, calls: list[Call], differentiable: bool) -> None:
+        self._calls = calls
+        self._differentiable = differentiable
+        self._storages: dict[int, _Storage] = {}
+        self._undo: list[tuple[Tensor, Tensor]] = []
+        self._strangers: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        self.weights: list[Tensor] = []
+
+    def varies(self, tensor: Tensor) -> bool:
+        """Whether the tensor's storage holds anything varying."""
+        storage = self._storages.get(storage_key(tensor) or 0)
+        return storage is not None and bool(storage.writes)
+
+    def is_decided(self, tensor: Tensor) -> bool:
+        storage = self._storages.get(storage_key(tensor) or 0)
+        return storage is not None and storage.decided
+
+    def meet(self, tensor: Tensor, literal: bool = False) -> None:
+        """Note an argument. One that no recorded operation made is a weight, or a `literal`."""
+        key = storage_key(tensor)
+        if key is None or key in self._storages:
+            return
+        self._storages[key] = _Storage(StorageWeakRef(tensor.untyped_storage()), not literal)
+        self.weights.append(_whole(tensor))
+        if not literal and tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
+            self._strangers.append((weakref.ref(tensor), tensor.detach()))
+
+    def strangers(self) -> list[Tensor]:
+        """Tensors that no recorded operation made and that did not outlive the pass."""
+        return [tensor for original, tensor in self._strangers if original() is None]
+
+    def read(self, tensor: Tensor, hold: bool) -> Value:
+        """The value in `tensor`. With `hold`, and for constants, its numbers are kept."""
+        key = storage_key(tensor)
+        if key is None:
+            return Value(tuple(tensor.shape), tensor.dtype, False, held=tensor.clone())
+        storage, where = self._storages[key], (_geometry(tensor), tensor.dtype)
+        if where not in storage.reads:
+            storage.reads[where] = self._resolve(storage, tensor)
+        value = storage.reads[where]
+        if value.held is None and (hold or not value.varying):
+            # A detached alias keeps the old numbers when a parameter's `.data` is rebound.
+            keep_graph = self._differentiable and not value.varying
+            value.held = tensor if keep_graph else tensor.detach()
+            storage.holders.append(value)
+        return value
+
+    def before_write(self, tensor: Tensor) -> None:
+        """Save whatever is about to be overwritten and is still needed."""
+        if (storage := self._storages.get(storage_key(tensor) or 0)) is None:
+            return
+        self._release(storage)
+        if storage.external:
+            self._undo.append((tensor.detach(), tensor.clone()))
+
+    def write(self, tensor: Tensor, value: Value) -> None:
+        """Note that `tensor` now holds `value`."""
+        if (key := storage_key(tensor)) is None:
+            return
+        if key not in self._storages:
+            self._storages[key] = _Storage(StorageWeakRef(tensor.untyped_storage()))
+        storage, geometry = self._storages[key], _geometry(tensor)
+        storage.decided |= value.decided
+        storage.reads = {(geometry, tensor.dtype): value}
+        if _fills(tensor):
+            storage.writes = [(geometry, value)] if value.varying else []
+            storage.writer = storage.slot = None
+        elif value.varying or storage.writes:
+            if storage.writes and storage.writes[0][1].dtype != tensor.dtype:
+                raise _reinterpreted(storage.writes[0][1].dtype, tensor.dtype)
+            if storage.writer is None:
+                size = tensor.untyped_storage().nbytes() // tensor.element_size()
+                storage.writer = torch.full((size,), -1, dtype=torch.int32, device=tensor.device)
+                storage.slot = torch.zeros(size, dtype=torch.long, device=tensor.device)
+                if storage.writes:
+                    _mark(storage, storage.writes[0][0], 0)
+            _mark(storage, geometry, len(storage.writes) if value.varying else -1)
+            if value.varying:
+                storage.writes.append((geometry, value))
+
+    def restore(self) -> None:
+        """Undo the pass's writes to tensors that existed before it, such as batch counters."""
+        for tensor, old in reversed(self._undo):
+            self._release(self._storages[storage_key(tensor) or 0])
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.copy_(old)
+        self._undo.clear()
+
+    def _release(self, storage: _Storage) -> None:
+        for value in storage.holders:
+            value.held = value.tensor.clone()
+        storage.holders.clear()
+
+    def _resolve(self, storage: _Storage, tensor: Tensor) -> Value:
+        shape, strides, offset = geometry = _geometry(tensor)
+        constant = Value(shape, tensor.dtype, False, storage.decided)
+        if not storage.writes or not tensor.numel():
+            return constant
+        first = storage.writes[0][1]
+        if first.dtype != tensor.dtype:
+            if not (first.dtype.is_complex or tensor.is_complex()):
+                raise _reinterpreted(first.dtype, tensor.dtype)
+            name = "view_as_complex" if tensor.is_complex() else "view_as_real"
+            return self._derived(tensor, Call(name, {"self": first}, Place.here(name)))
+        bias = None
+        terms: list[Term] = []
+        if storage.writer is None or storage.slot is None:
+            order = memory_order(storage.writes[0][0][1])
+            terms.append((first, [View(first.shape, shape, order, strides, offset)]))
+        else:
+            writer = storage.writer.as_strided(*geometry)
+            slot = storage.slot.as_strided(*geometry)
+            writers = writer.unique().tolist()
+            if writers == [-1]:
+                return constant
+            for number in writers:
+                mask = writer == number
+                if number < 0:
+                    bias = torch.where(mask, tensor, 0)
+                    continue
+                written, value = storage.writes[number]
+                if len(writers) == 1 and written == geometry:
+                    return value
+                path: list[Arrow] = [Gather(value.shape, shape, slot * mask)]
+                if len(writers) > 1:
+                    path.append(Scale(shape, shape, mask))
+                terms.append((value, path))
+        sources = {"tensors": [value for value, _ in terms]}
+        return self._derived(tensor, Call("view", sources, None, frozen=Frozen(terms, bias)))
+
+    def _derived(self, tensor: Tensor, call: Call) -> Value:
+        call.outputs.append(Value(tuple(tensor.shape), tensor.dtype, True, call=call))
+        self._calls.append(call)
+        return call.outputs[0]
+
+
+def _geometry(tensor: Tensor) -> Geometry:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _fills(tensor: Tensor) -> bool:
+    """Whether the tensor is its whole storage, each element once."""
+    size = tensor.numel() * tensor.element_size()
+    laid = tensor.permute(memory_order(tensor.stride()))
+    return size == tensor.untyped_storage().nbytes() and laid.is_contiguous()
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """The bytes of the tensor's storage: other views of it may be used later in the pass."""
+    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return flat.set_(tensor.untyped_storage())
+
+
+def _mark(storage: _Storage, geometry: Geometry, number: int) -> None:
+    assert storage.writer is not None and storage.slot is not None
+    storage.writer.as_strided(*geometry).fill_(number)
+    positions = torch.arange(math.prod(geometry[0]), device=storage.slot.device)
+    storage.slot.as_strided(*geometry).copy_(positions.view(geometry[0]))
+
+
+def _reinterpreted(old: torch.dtype, new: torch.dtype) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"{Place.here('view(dtype)')} treats the bits of an input-dependent {old} tensor as "
+        f"{new}, which has no linear form. Convert with .to(dtype), or copy with .clone()."
+    )

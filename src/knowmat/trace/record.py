@@ -1,0 +1,113 @@
+"""Run a model once under the recorder, and leave it as it was found."""
+
+from collections.abc import Callable, Container, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from knowmat import _torch
+from knowmat._errors import InvalidInput, KnowmatError, UnsupportedOperation
+from knowmat.trace.guards import Guard
+from knowmat.trace.recorder import Recorder
+from knowmat.trace.tape import Tape, Value
+
+Model = Callable[[Tensor], Any]
+
+
+def record(
+    model: Model,
+    x: Tensor,
+    *,
+    tangent: bool = False,
+    hold: Container[str] = (),
+    differentiable: bool = False,
+) -> Tape:
+    """The tape of `model(x)`.
+
+    Args:
+        hold: operations whose activations are kept, whether or not their rules need them.
+        differentiable: keep the autograd history of the constants.
+    """
+    tape, strangers = _record(model, x, Recorder(tangent, hold, differentiable), differentiable)
+    if strangers:
+        # Made during the pass, but out of sight. They are harmless only if the input did not
+        # shape them, which a pass on another input shows.
+        moved = x.detach() * 0.75 + 0.125 * torch.arange(x.numel()).to(x).view(x.shape).cos()
+        _, again = _record(model, moved, Recorder(tangent, (), False), False)
+        if len(again) != len(strangers) or not all(map(torch.equal, strangers, again)):
+            raise UnsupportedOperation(
+                "Part of the forward pass runs where it cannot be recorded (in another thread, "
+                "through DLPack, or in a compiled extension), and its result depends on the "
+                "input. Run it in the calling thread with tensor operations, or wrap it in an "
+                "operator and give that a rule with knowmat.register_rule."
+            )
+    return tape
+
+
+def logits_of(output: Any) -> Tensor:
+    """The tensor in what a model returned."""
+    found = output
+    if isinstance(found, Mapping):
+        found = found.get("logits")
+    elif hasattr(found, "logits"):
+        found = found.logits
+    elif isinstance(found, tuple | list) and found:
+        found = found[0]
+    if not isinstance(found, Tensor):
+        keys = f" with keys {list(output)}" if isinstance(output, Mapping) else ""
+        raise InvalidInput(
+            f"The model returned a {type(output).__name__}{keys}, which holds no logits. Choose "
+            "the output with a lambda, such as `lambda x: model(x)['out']`."
+        )
+    if not found.is_floating_point() or not found.numel():
+        raise InvalidInput(
+            f"The model returned {found.dtype} of shape {tuple(found.shape)}, and a knowledge "
+            "matrix needs real-valued outputs. Return the logits, before any argmax."
+        )
+    return found
+
+
+def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Tape, list[Tensor]]:
+    memory = recorder.memory
+    with torch.inference_mode(False), torch.set_grad_enabled(grad), _torch.full_precision(x.device):
+        # A copy, since the model may write to its input.
+        given = x.detach().as_subclass(Tensor).clone()
+        source = Value(tuple(x.shape), x.dtype, True)
+        memory.write(given, source)
+        try:
+            output = logits_of(_run_model(model, given, recorder))
+            memory.meet(output)
+            result = memory.read(output, hold=True)
+            result.held = result.tensor.clone()
+            del output
+        finally:
+            memory.restore()
+    tape = Tape(source, result, recorder.calls, memory.weights, recorder.branched)
+    return tape, memory.strangers()
+
+
+def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
+    try:
+        with _torch.eager(), Guard(recorder), recorder:
+            output = model(x)
+    except Exception as error:
+        if recorder.error is not None and recorder.error is not error:
+            raise recorder.error from None
+        if not isinstance(error, KnowmatError):
+            _explain(error, model, x)
+        raise
+    if recorder.error is not None:
+        raise recorder.error
+    return output
+
+
+def _explain(error: Exception, model: Model, x: Tensor) -> None:
+    weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
+    if weight is not None and (weight.dtype, weight.device) != (x.dtype, x.device):
+        raise InvalidInput(
+            f"The model failed on an input that is {x.dtype} on {x.device}, while its weights are "
+            f"{weight.dtype} on {weight.device}: {error}. Convert the input with "
+            f"x.to('{weight.device}', {weight.dtype})."
+        ) from error
+    error.add_note(f"Raised by the model itself, on an input of shape {tuple(x.shape)}.")

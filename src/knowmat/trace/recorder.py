@@ -1,0 +1,234 @@
+"""The dispatch mode that writes the tape."""
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowmat import _torch
+from knowmat._errors import KnowmatError, UnsupportedOperation
+from knowmat._torch import DispatchMode, Op
+from knowmat.trace import rules
+from knowmat.trace.custom import custom_rules
+from knowmat.trace.guards import escape_error, training_error
+from knowmat.trace.memory import Memory
+from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
+
+# These read only the shape of `self`.
+_IGNORE_SELF = {
+    "copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty",
+    "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """An operator's arguments, and its out-of-place form."""
+
+    name: str
+    names: tuple[str, ...]
+    defaults: dict[str, Any]
+    written: tuple[str, ...]
+    outs: tuple[str, ...]
+    pointwise: bool
+    function: Callable[[dict[str, Any]], Any]
+
+
+@cache
+def _signature(op: Op) -> _Signature:
+    schema = _torch.schema(op)
+    namespace, name = schema.name.split("::")
+    arguments = schema.arguments
+    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+    outs = tuple(a.name for a in arguments if a.is_out)
+    target: Any = op
+    if namespace == "aten" and (outs or (written and name.endswith("_"))):
+        name = name if name.endswith("__") else name.removesuffix("_")
+        target = getattr(torch.ops.aten, name, None)
+    positional = [a.name for a in arguments if not a.kwarg_only]
+    keywords = [a.name for a in arguments if a.kwarg_only and not a.is_out]
+
+    def function(args: dict[str, Any]) -> Any:
+        return target(*(args[n] for n in positional), **{n: args[n] for n in keywords})
+
+    return _Signature(
+        name if namespace == "aten" else schema.name,
+        tuple(a.name for a in arguments),
+        {a.name: a.default_value for a in arguments},
+        written,
+        outs,
+        namespace == "aten" and target is not None and _is_pointwise(getattr(torch.ops.aten, name)),
+        function,
+    )
+
+
+def _is_pointwise(packet: Any) -> bool:
+    return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
+
+
+class Recorder(DispatchMode):
+    """Runs each operation as it is, and notes those that touch something input-dependent.
+
+    Attributes:
+        error: the first refusal, kept in case the model's own code catches it.
+    """
+
+    def __init__(self, tangent: bool, hold: Container[str], differentiable: bool) -> None:
+        super().__init__()
+        self.calls: list[Call] = []
+        self.memory = Memory(self.calls, differentiable)
+        self.branched = False
+        self.error: KnowmatError | None = None
+        self._tangent = tangent
+        self._hold = hold
+        self._paused = False
+        self._spelling: list[str] = []
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def varies(self, tensor: Tensor) -> bool:
+        with self.paused():
+            return self.memory.varies(tensor) and self.memory.read(tensor, hold=False).varying
+
+    def depends(self, tensor: Tensor) -> bool:
+        return self.memory.varies(tensor) or self.memory.is_decided(tensor)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _torch.without_function_modes():
+            if self._paused:
+                return op(*args, **(kwargs or {}))
+            try:
+                return self._dispatch(op, args, kwargs or {})
+            except KnowmatError as error:
+                self.error = self.error or error
+                raise
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, Op):
+            raise rules.refusal(Place.here(op.name()))
+        if _torch.is_composite(op):
+            with self:
+                return _torch.run_composite(op, *args, **kwargs)
+        signature, memory = _signature(op), self.memory
+        name = signature.name
+        named = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
+        tensors = list(leaves(list(named.values()), Tensor))
+        for tensor in tensors:
+            memory.meet(tensor, literal=name.startswith("lift_fresh"))
+        if op.is_view or torch.Tag.inplace_view in op.tags:
+            return op(*args, **kwargs)
+        if error := training_error(op, name, named):
+            raise error
+
+        written = list(leaves([named[n] for n in signature.written], Tensor))
+        for unread in signature.outs:
+            del named[unread]
+        if name in _IGNORE_SELF:
+            named["self"] = None
+        read = list(leaves(list(named.values()), Tensor))
+        decided = any(map(self.depends, read))
+        call = spelled = None
+        if any(map(memory.varies, read)):
+            if name == "_local_scalar_dense":
+                raise escape_error("item")
+            call = Call(name, {}, Place.here(name), signature.function, None, signature.pointwise)
+            spelled = self._spell(op, call, named, args, kwargs)
+            hold = name in self._hold or (
+                not spelled and rules.needs_values(name, named, memory.varies)
+            )
+            call.args = substituted(named, Tensor, lambda t: memory.read(t, hold))
+            call = call if call.varying else None
+
+        for tensor in written:
+            memory.before_write(tensor)
+        result = op(*args, **kwargs)
+
+        returned = list(leaves(result, Tensor))
+        self.branched |= decided and not returned and not written
+        keys = {_torch.storage_key(tensor) for tensor in tensors} - {None}
+        fresh = [tensor for tensor in returned if _torch.storage_key(tensor) not in keys]
+        if returned and "::" not in name:
+            # Some kernels declare their scratch space and statistics as written.
+            written = [tensor for tensor in written if any(tensor is r for r in returned)]
+        # An output that shares an argument's memory without writing to it is a view.
+        for slot, tensor in enumerate(fresh + written):
+            value = Value(tuple(tensor.shape), tensor.dtype, False, decided)
+            if call is not None:
+                self._note(call, value, tensor, spelled[slot : slot + 1] if spelled else [])
+            memory.write(tensor, value)
+            if call is not None and hold:
+                memory.read(tensor, hold=True)
+        if call is not None and call.outputs:
+            self.calls.append(call)
+        return result
+
+    def _note(self, call: Call, value: Value, tensor: Tensor, spelled: list[Call | None]) -> None:
+        """Make `value` an output of `call`, or a copy of its spelled-out twin."""
+        if tensor.is_quantized or _torch.storage_key(tensor) is None:
+            raise UnsupportedOperation(
+                f"{call.place} turns input-dependent numbers into a quantised, sparse or nested "
+                "tensor. Use the model's ordinary floating-point form."
+            )
+        if spelled and spelled[0] is not None:
+            call = spelled[0]
+            self.calls.append(call)
+        call.outputs.append(value)
+        if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
+            value.varying, value.decided, value.call = True, False, call
+
+    def _spell(
+        self, op: Op, call: Call, named: dict[str, Any], args: Any, kwargs: dict[str, Any]
+    ) -> list[Call | None] | None:
+        """Record a fused or user-defined operation in simpler ones, beside the real call.
+
+        The model goes on with the real outputs, so the self-check also tests the spelling.
+        Returns one copying call for each output that has a twin.
+        """
+        if call.name in self._spelling:
+            return None
+        froze = False
+
+        def freeze(tensor: Tensor) -> Tensor:
+            nonlocal froze
+            if self._tangent or not self.varies(tensor):
+                return tensor
+            froze = True
+            with self.paused():
+                copy = tensor.clone()
+                self.memory.write(copy, Value(tuple(copy.shape), copy.dtype, False, True))
+            return copy
+
+        spell: Callable[[], Any]
+        if custom := custom_rules.get(_torch.schema(op).name):
+            spell = lambda: custom(freeze, *args, **kwargs)  # noqa: E731
+        elif spelling := rules.spelling(call, named, self.memory.varies):
+            spell = lambda: spelling(named)  # noqa: E731
+        else:
+            return None
+        self._spelling.append(call.name)
+        try:
+            with self:
+                outputs = spell()
+        finally:
+            self._spelling.pop()
+        copies: list[Call | None] = []
+        for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
+            if not isinstance(output, Tensor):
+                copies.append(None)
+                continue
+            self.memory.meet(output)
+            twin = self.memory.read(output, hold=False)
+            terms, bias = ([(twin, [])], None) if twin.varying else ([], twin.tensor.clone())
+            frozen = Frozen(terms, bias, curved=froze)  # type: ignore[arg-type]
+            copies.append(Call("twin", {"self": twin}, call.place, frozen=frozen))
+        return copies

@@ -1,0 +1,79 @@
+"""How each operation is frozen: one file for each family. Importing a file registers its rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from knowmat.quiver import Gather, Scale
+from knowmat.trace.rules import affine, movement, norms, pooling, products, selection  # noqa: F401
+from knowmat.trace.rules.base import RULES, Context, refusal
+from knowmat.trace.rules.derivative import derivative
+from knowmat.trace.rules.elementwise import elementwise
+from knowmat.trace.rules.fused import SPELLINGS
+from knowmat.trace.rules.gates import roles
+from knowmat.trace.rules.softmax import warn_of_final_softmax
+from knowmat.trace.tape import Call, Frozen, Value, leaves
+
+__all__ = ["refusal", "roles", "warn_of_final_softmax"]
+
+
+def freeze(call: Call, out: Value, context: Context) -> Frozen:
+    """The frozen form of one output of a call."""
+    if call.frozen is not None:
+        return call.frozen
+    if call.function is None or any(v.dtype.is_complex for v in (out, *call.values)):
+        raise refusal(call.place, " on complex numbers")
+    if call.name in RULES:
+        return RULES[call.name][0](call, out, context)
+    if call.pointwise and len(call.varying) == 1:
+        return elementwise(call, out, context)
+    if context.tangent:
+        return derivative(call, out, context)
+    raise refusal(call.place)
+
+
+def needs_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
+    """Whether freezing will read the activations, because the call is not affine in them."""
+    kind = RULES[name][1] if name in RULES else "nonlinear"
+    if kind != "product":
+        return kind == "nonlinear"
+    varying = [n for n, arg in args.items() if isinstance(arg, Tensor | Value) and varies(arg)]
+    if len(varying) > 1 or args.get("training") or args.get("rounding_mode"):
+        return True
+    if "input" in args:
+        return varying != ["input"]
+    return name == "div" and varying != ["self"]
+
+
+def is_relu_like(call: Call, form: Frozen) -> bool:
+    """Whether the form is the same at every input, but for unit signs and pooling choices."""
+    if form.curved or any(value.decided for value in call.values):
+        return False
+    if call.frozen is not None or not needs_values(call.name, call.args, lambda v: v.varying):
+        return True
+    return any(
+        (isinstance(arrow, Scale) and arrow.sides is not None)
+        or (isinstance(arrow, Gather) and arrow.windows is not None)
+        for _, path in form.terms
+        for arrow in path
+    )
+
+
+def spelling(
+    call: Call, named: dict[str, Any], varies: Callable[[Tensor], bool]
+) -> Callable[[dict[str, Any]], Any] | None:
+    """A function of the arguments that computes the same in simpler operations, if needed."""
+    if call.name in SPELLINGS:
+        return SPELLINGS[call.name]
+    if call.name == "clamp" and sum(map(varies, leaves(list(named.values()), Tensor))) > 1:
+        return selection.clamp_between
+    return None
+
+
+def rerun(call: Call) -> list[Tensor]:
+    """The call's outputs, from the tensors that its arguments hold now."""
+    if call.name in ("copy", "fill"):
+        (source,), (out,) = call.varying, call.outputs
+        return [source.tensor.to(out.dtype).expand(out.shape)]
+    return call.run(lambda value: value.tensor)

@@ -1,0 +1,136 @@
+"""The table of rules, and the pieces that rules are written with."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from knowmat._errors import UnsupportedOperation
+from knowmat.quiver import Adjoint, Arrow, Scale, Shape, View
+from knowmat.trace.tape import Call, Frozen, Place, Term, Value
+
+
+@dataclass(frozen=True)
+class Role:
+    """How gate-like a value is, for choosing which factor of a product to freeze.
+
+    Attributes:
+        rank: one of the constants in `gates`; the lower one is frozen.
+        root: the value that this one is an elementwise function of.
+        steps: the nonlinear calls between the root and this value.
+    """
+
+    rank: int
+    root: Value
+    steps: frozenset[Call] = frozenset()
+
+
+@dataclass(eq=False)
+class Context:
+    """What a rule knows besides its call. `curved` says that J is already not the Jacobian."""
+
+    dtype: torch.dtype
+    device: torch.device
+    tangent: bool
+    curved: bool = False
+    roles: dict[Value, Role] = field(default_factory=dict)
+
+    def numbers(self, item: Value | float) -> Tensor:
+        """A value's or a scalar's numbers, in the quiver's dtype."""
+        if isinstance(item, Value):
+            return item.tensor.to(self.device, self.dtype)
+        return torch.tensor(item, dtype=self.dtype, device=self.device)
+
+    def zeros(self, shape: Shape) -> Tensor:
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
+
+
+Freezer = Callable[[Call, Value, Context], Frozen]
+Kind = Literal["affine", "product", "nonlinear"]
+
+RULES: dict[str, tuple[Freezer, Kind]] = {}
+
+
+def rule(kind: Kind, names: str) -> Callable[[Freezer], Freezer]:
+    """Register a rule for the aten operations in `names`.
+
+    The kind says when the recorder keeps the activations for it: never for "affine", always for
+    "nonlinear", and for "product" unless the one varying argument enters linearly.
+    """
+
+    def register(freezer: Freezer) -> Freezer:
+        RULES.update(dict.fromkeys(names.split(), (freezer, kind)))
+        return freezer
+
+    return register
+
+
+def refusal(place: Place | None, why: str = "") -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"There is no rule for {place}{why}, and the output depends on the input through it. "
+        'Give it one with knowmat.register_rule; rule="tangent" needs none for a real '
+        "operation that autograd can differentiate twice."
+    )
+
+
+def varies(item: Any) -> bool:
+    return isinstance(item, Value) and item.varying
+
+
+def reshaped(source: Shape, target: Shape) -> list[Arrow]:
+    return [] if source == target else [View.reshape(source, target)]
+
+
+def spread(source: Shape, target: Shape) -> list[Arrow]:
+    """Broadcasting."""
+    return [] if source == target else [View.of(source, lambda t: t.expand(target))]
+
+
+def scaled(shape: Shape, factor: Tensor) -> list[Arrow]:
+    return [Scale(shape, shape, factor)]
+
+
+def kept(shape: Shape, axes: Sequence[int]) -> Shape:
+    """The shape of a reduction over `axes`, with those axes left at size 1."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def summed(shape: Shape, axes: Sequence[int]) -> list[Arrow]:
+    """The sum over `axes`, which stay at size 1."""
+    return [Adjoint.of(arrow) for arrow in spread(kept(shape, axes), shape)]
+
+
+def reduced_axes(call: Call) -> list[int]:
+    """The axes that a reduction's `dim` argument names; all of them if it names none."""
+    rank, dim = len(call["self"].shape), call.args.get("dim")
+    dims = [dim] if isinstance(dim, int) else dim
+    return sorted(d % rank for d in dims) if dims and rank else list(range(rank))
+
+
+def times(value: Value, factor: Tensor, shape: Shape) -> Term:
+    """`value * factor`, broadcast to `shape`."""
+    return value, spread(value.shape, shape) + scaled(shape, factor)
+
+
+def applied(
+    terms: list[Term], numbers: Callable[[Value], Tensor], shape: Shape, context: Context
+) -> Tensor:
+    """The sum of the terms, on these numbers."""
+    total = context.zeros(shape)
+    for value, path in terms:
+        stack = numbers(value)[None]
+        for arrow in path:
+            stack = arrow.push(stack)
+        total = total + stack[0]
+    return total
+
+
+def tangent_to(terms: list[Term], out: Value, context: Context) -> Frozen:
+    """The affine map with this linear part that agrees with the operation at the input."""
+
+    def finite(value: Value) -> Tensor:
+        return context.numbers(value).nan_to_num(torch.nan, 0.0, 0.0)
+
+    return Frozen(terms, context.numbers(out) - applied(terms, finite, out.shape, context))

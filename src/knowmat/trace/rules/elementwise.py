@@ -1,0 +1,116 @@
+"""Activations: the chord slope f(z)/z, or the tangent f′(z)."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from knowmat._errors import UnsupportedOperation
+from knowmat.quiver import Scale
+from knowmat.trace.rules.base import Context, refusal, rule, spread, times
+from knowmat.trace.rules.derivative import vjp_of, with_argument
+from knowmat.trace.tape import Call, Frozen, Value
+
+_NEAR_ZERO = 1e-3
+_BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
+# Their chords are bounded, so looking for a steep one would be a wasted pass.
+_THROUGH_ORIGIN = {"gelu", "silu", "hardswish", "tanh", "mish", "elu"}
+
+
+@rule("nonlinear", "hardswish log_sigmoid_forward _prelu_kernel rrelu_with_noise floor_divide")
+def elementwise(call: Call, out: Value, context: Context) -> Frozen:
+    """f(z) for one varying z; any other arguments are constants."""
+    if len(call.varying) > 1:
+        raise refusal(call.place, " of two input-dependent tensors")
+    (source,) = call.varying
+    z = context.numbers(source).expand(out.shape)
+
+    def slope() -> Tensor:
+        function = partial(with_argument, call, out, context, source)
+        try:
+            return vjp_of(function, z)(torch.ones_like(z))
+        except RuntimeError as error:
+            raise refusal(call.place, f" (autograd says: {str(error).splitlines()[0]})") from error
+
+    if (sides := _sides(call, context)) is None:
+        return frozen_unit(call, source, z, context.numbers(out), slope, context)
+    # Chord and tangent coincide. The derivative is free of rounding, and settles z = 0.
+    on = z > 0
+    arrow = Scale(out.shape, out.shape, on if call.name == "relu" else slope(), sides, on)
+    return Frozen([(source, [*spread(source.shape, out.shape), arrow])])
+
+
+def frozen_unit(
+    call: Call, source: Value, z: Tensor, y: Tensor, slope: Callable[[], Tensor], context: Context
+) -> Frozen:
+    """The chord or the tangent of units with inputs `z`, outputs `y` and derivative `slope()`."""
+    shape, bias, curved, steepness = tuple(y.shape), None, False, 0.0
+    if context.tangent:
+        factor = slope()
+        bias = y - factor * z.nan_to_num(torch.nan, 0.0, 0.0)
+    else:
+        # An infinite z is a masked unit, and a constant.
+        level = (z == 0) | z.isinf()
+        if level.any():
+            factor = torch.where(z == 0, slope(), y / z.masked_fill(level, torch.inf))
+            bias = torch.where(level, y, 0)
+        else:
+            factor = y / z
+        if not context.curved:
+            eps = 4 * torch.finfo(source.dtype).eps
+            curved = not torch.allclose(factor, slope(), rtol=eps, atol=0)
+        if call.name not in _THROUGH_ORIGIN:
+            steepness = float((factor.detach().abs() * (z.abs() < _NEAR_ZERO)).max())
+    if not factor.isfinite().all():
+        factor = _without_masked_units(call, factor, y)
+        bias = None if bias is None else bias.nan_to_num(0.0, 0.0, 0.0)
+    return Frozen([times(source, factor, shape)], bias, curved, steepness)
+
+
+def _without_masked_units(call: Call, factor: Tensor, y: Tensor) -> Tensor:
+    """Zero the slopes of units whose own output is not finite; refuse any other such slope.
+
+    The model's output is finite, so those units are selected away later, as in
+    `where(z > 0, log(z), z)`.
+    """
+    factor = torch.where(y.isfinite(), factor, 0)
+    if not factor.isfinite().all():
+        raise UnsupportedOperation(
+            f"{call.place} has an infinite slope at this input, on the way to the output. Add a "
+            "small constant to its argument, or move the input off that point."
+        )
+    return factor
+
+
+def _sides(call: Call, context: Context) -> tuple[Tensor, Tensor] | None:
+    """The slopes left and right of zero, if the operation is two half-lines through the origin."""
+    name, args = call.name, call.args
+    low, high = args.get("min", args.get("min_val")), args.get("max", args.get("max_val"))
+    if name in ("maximum", "fmax", "minimum", "fmin"):
+        constant = next((value for value in call.values if not value.varying), None)
+        low, high = (constant, None) if "max" in name else (None, constant)
+    sides: tuple[Value | float, float]
+    if name == "relu" or (name == "threshold" and args["threshold"] == args["value"] == 0):
+        sides = 0, 1
+    elif name == "leaky_relu":
+        sides = args["negative_slope"], 1
+    elif name == "_prelu_kernel" and not args["weight"].varying:
+        sides = args["weight"], 1
+    elif name == "rrelu_with_noise":
+        sides = (args["lower"] + args["upper"]) / 2, 1
+    elif name == "abs":
+        sides = -1, 1
+    elif name in _BOUNDS and _is_zero(low) and high in (None, torch.inf):
+        sides = 0, 1
+    elif name in _BOUNDS and _is_zero(high) and low in (None, -torch.inf):
+        sides = 1, 0
+    else:
+        return None
+    return context.numbers(sides[0]), context.numbers(sides[1])
+
+
+def _is_zero(bound: Value | float | None) -> bool:
+    if isinstance(bound, Value):
+        return not bound.varying and not bound.decided and not bound.tensor.any()
+    return bound == 0
