@@ -111,9 +111,9 @@ def write_matrices(
     tensor_file.write(path, KIND, content, layout, blocks)
 
 
-def stored_size(matrix: KnowledgeMatrix, half: bool = False) -> int:
+def stored_size(matrix: KnowledgeMatrix, half: bool = False, factored: bool = True) -> int:
     """The bytes of the matrix's tensors in a file. Computes no row."""
-    layout = _layout(matrix, _useful_head(matrix), half)
+    layout = _layout(matrix, _useful_head(matrix) if factored else None, half)
     return sum(math.prod(shape) * dtype.itemsize for dtype, shape in layout.values())
 
 

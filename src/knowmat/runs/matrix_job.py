@@ -7,16 +7,13 @@ from pathlib import Path
 import torch
 
 from knowmat._matrix import KnowledgeMatrix
-from knowmat.io.dense_slope import DenseSlope
+from knowmat._slope import Held
 from knowmat.io.inputs import Sample
-from knowmat.io.matrix_file import stored_size, write_matrices
+from knowmat.io.matrix_file import write_matrices
 from knowmat.io.models import Model, Prepared
 from knowmat.io.store_index import FILES, Item, file_name
 from knowmat.runs.pool import Failure, attempt
-from knowmat.runs.recipe import Recipe
-
-BUNDLE_BYTES = 1 << 24
-BUNDLE_COUNT = 256
+from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, is_small
 
 
 @dataclass
@@ -46,13 +43,13 @@ class MatrixJob:
     def __call__(self, model: Model, positions: Sequence[int]) -> Written:
         written, bundle, size = Written(), {}, 0
         for item, matrix in self._matrices(model, positions, written):
-            if stored_size(matrix, self.recipe.half) > BUNDLE_BYTES // 2:
+            if not is_small(matrix):
                 self._write({item: matrix}, written)
             elif isinstance(held := attempt(_held, matrix), Failure):
                 written.failures[item.name] = held.reason
             else:
                 bundle[item] = held
-                size += stored_size(held)
+                size += dense_size(held)
             if size > 2 * BUNDLE_BYTES:  # These inputs are larger than the task was sized for.
                 self._write(bundle, written)
                 bundle, size = {}, 0
@@ -112,7 +109,6 @@ class MatrixJob:
 
 def _held(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
     """The matrix with its rows computed, which lets go of its forward pass."""
-    if not isinstance(matrix._slope, DenseSlope):
-        head, body = matrix._slope.head(), torch.cat([b.clone() for b in matrix._slope.body()])
-        matrix._slope = DenseSlope(body, matrix.residual, head)
+    if not isinstance(matrix._slope, Held):
+        matrix._slope = Held(matrix.effective()[:, :-1], matrix.residual)
     return matrix

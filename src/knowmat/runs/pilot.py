@@ -11,11 +11,11 @@ import torch
 from knowmat._errors import InvalidInput, KnowmatError, TooLarge
 from knowmat._matrix import KnowledgeMatrix
 from knowmat.io.inputs import Sample
-from knowmat.io.matrix_file import stored_size
 from knowmat.io.models import Model, Prepared
-from knowmat.runs.matrix_job import BUNDLE_BYTES, BUNDLE_COUNT
 from knowmat.runs.pool import Failure, attempt, tasks_failed
-from knowmat.runs.recipe import Recipe
+from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size
+
+BUNDLE_COUNT = 256
 
 _PROBES = 8
 _HEADER_BYTES = 700
@@ -42,8 +42,7 @@ class Pilot:
     @property
     def per_task(self) -> int:
         """By the size before any group sums, which is what sets a task's time and memory."""
-        rows, columns = self.matrix.shape
-        size = max(stored_size(self.matrix), rows * columns * 4) * self.scale
+        size = dense_size(self.matrix) * self.scale
         return max(1, min(BUNDLE_COUNT, int(BUNDLE_BYTES / size)))
 
     @property
@@ -56,7 +55,7 @@ class Pilot:
         """Time to compute `count` matrices here, from one batch or one block of rows."""
         with warnings.catch_warnings(action="ignore"):
             each = self._seconds_each(count)
-            if each * count > 10:  # The first call may have loaded or compiled kernels.
+            if each * count > 30:  # The first call may have loaded or compiled kernels.
                 each = min(each, self._seconds_each(count))
         return each * count * self.scale
 

@@ -16,12 +16,13 @@ from knowmat._errors import InvalidInput, TooLarge
 from knowmat._groups import Groups, group_columns
 from knowmat._matrix import KnowledgeMatrix
 from knowmat._memory import readable
-from knowmat.io.dense_slope import DenseSlope
+from knowmat._slope import Held
 from knowmat.io.inputs.sample import hash_tensor
 from knowmat.io.matrix_file import stored_size
 from knowmat.io.models import Model, Prepared
 
 MAX_MATRIX_BYTES = 10**12
+BUNDLE_BYTES = 1 << 24
 WAYS_OUT = (
     "Keep fewer rows with --classes top5, sum columns with --group pixel, patch or token, or "
     "halve the size with --half (classes=, group= and half= in Python)."
@@ -83,7 +84,7 @@ class Recipe:
     def stored_size(self, matrix: KnowledgeMatrix) -> int:
         """The bytes that the result takes in a file."""
         if self.group is None:
-            return stored_size(matrix, self.half)
+            return stored_size(matrix, self.half, factored=not is_small(matrix))
         groups = math.prod(self._group_shape(matrix.input))
         rows, width = matrix.shape[0], matrix.bias.element_size()
         return rows * groups * (2 if self.half else width) + (groups + 5 * rows) * width
@@ -96,7 +97,7 @@ class Recipe:
         by = self.group if isinstance(self.group, str) else "labels"
         groups = {"by": by, "patch": self.patch, "shape": list(matrix.input.shape)}
         return KnowledgeMatrix(
-            DenseSlope(sums, matrix.residual),
+            Held(sums, matrix.residual),
             sums.new_ones(self._group_shape(matrix.input)),
             matrix.logits,
             matrix.bias,
@@ -119,6 +120,15 @@ class Recipe:
             return *x.shape[:-1], 1
         side = self.patch if self.group == "patch" else 1
         return 1, 1, *(math.ceil(length / side) for length in x.shape[2:])
+
+
+def dense_size(matrix: KnowledgeMatrix) -> int:
+    return math.prod(matrix.shape) * matrix.bias.element_size()
+
+
+def is_small(matrix: KnowledgeMatrix) -> bool:
+    """Whether it is computed whole and shares a file. Any other streams to a file of its own."""
+    return 2 * dense_size(matrix) <= BUNDLE_BYTES
 
 
 def _described(matrix: KnowledgeMatrix, model: Model, sample: Prepared) -> KnowledgeMatrix:
