@@ -39,7 +39,10 @@ def _expand(
     ones = np.ones(UNITS, np.float32)
     for u in range(UNITS):
         channels[u], addends[u] = u, zeros
-    while (piece := take(counter)) < pieces:
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
         for strip in range(strips * piece // pieces, strips * (piece + 1) // pieces):
             corner = out + 4 * STRIP * strip
             for k in range(depth):
@@ -87,7 +90,10 @@ def _measure(
 ) -> None:
     count, size = sums.shape[2], x.shape[1]
     total = sums.shape[1] * count
-    while (piece := take(counter)) < pieces:
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
         for number in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, row = number // count, number % count
             a = b = c = d = 0.0

@@ -40,7 +40,10 @@ def stencil(
     pairs = np.empty(2 * tap_count * weights.shape[1], np.int64)
     lines = np.empty(UNITS, np.int64)
     ones = np.ones(UNITS, np.float32)
-    while (piece := take(counter)) < pieces:
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
         unit, stop = len(channels) * piece // pieces, len(channels) * (piece + 1) // pieces
         cell, above = 0, len(starts) - 1
         while above - cell > 1:
@@ -110,7 +113,10 @@ def sums(
 ) -> None:
     """Each unit is a weighted sum of one or more lines."""
     count = len(starts) - 1
-    while (piece := take(counter)) < pieces:
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
         for unit in range(count * piece // pieces, count * (piece + 1) // pieces):
             target = floats(arena + 4 * width * (first_line + unit))
             scale = scales[unit] if len(scales) else np.float32(1)
@@ -142,7 +148,10 @@ def emit(
     blocks = (size + 63) // 64
     values = floats(arena)
     offsets = np.empty(64, np.int64)
-    while (piece := take(counter)) < pieces:
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
         total = samples * blocks
         for block in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, first = block // blocks, block % blocks * 64

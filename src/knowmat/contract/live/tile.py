@@ -125,7 +125,7 @@ def _emit_tile(b: Any, units: int, vectors: int, depth: Any, pairs: Any, *addres
         return b.shuffle_vector(one, one, ir.VectorType(_I32, LANES)(None))
 
     def prefetch(address: Any, offset: int, write: bool = False) -> None:
-        b.call(hint, [at(address, offset, _I8), _I32(write), _I32(3), _I32(1)])
+        b.call(hint, [at(address, offset, _I8), _I32(int(write)), _I32(3), _I32(1)])
 
     size = 4 * LANES
     targets = [b.add(target, b.mul(stride, _I64(u))) for u in range(units)]
