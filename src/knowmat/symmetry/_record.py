@@ -170,10 +170,10 @@ class _Recorder(TorchFunctionMode):
                 "with torch.where, or transform the submodules on either side of it."
             )
         if results:
-            described = replaced((args, kwargs), self._describe)
+            args, kwargs = replaced((args, kwargs), self._describe)
             outputs = tuple(Value(t.shape, t.dtype) for t in results)
             same = results[0] is tensors[0]
-            self.steps.append(Step(len(self.steps), name, func, *described, outputs, same))
+            self.steps.append(Step(len(self.steps), name, func, args, kwargs, outputs, same))
             self.values.update(dict(zip(results, outputs, strict=True)))
         return result
 
