@@ -1,0 +1,151 @@
+import json
+import subprocess
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import knowmat as km
+from knowmat.cli import main
+from knowmat.io.models import as_model
+from knowmat.runs import compute
+from tests.stores import model_and_images, snapshot
+from tests.support import autograd_matrix, relative
+
+
+@pytest.fixture
+def knowmat(capsys, tmp_path, monkeypatch):
+    """Runs the command line in a folder with net.py and x.npy: (exit code, stdout, stderr)."""
+    model_and_images(tmp_path, 3)
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, *more):
+        with pytest.raises(SystemExit) as stop:
+            main([*line.split(), *more])
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_compute_writes_what_open_store_reads(knowmat):
+    code, out, err = knowmat(
+        "compute net.py:build x.npy -o out --classes 4,1 --mean 0.5 --std 0.25"
+    )
+    assert code == 0
+    assert "3 matrices of 2 × 193: about" in err
+    assert "3 computed; 3 in out." in out
+    x = (torch.from_numpy(np.load("x.npy"))[2:].permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+    expected = autograd_matrix(as_model("net.py:build").module, x, [4, 1])
+    M = km.open_store("out")["x.npy[2]"]
+    assert relative(M.dense(), expected) < 1e-5
+    assert M.provenance["preprocessing"]["std"] == [0.25]
+
+
+def test_a_run_resumes_from_another_folder_but_not_with_other_weights(
+    knowmat, tmp_path, monkeypatch
+):
+    knowmat("compute net.py:build x.npy -o out")
+    before = snapshot(tmp_path / "out")
+    state = as_model("net.py:build").module.state_dict()
+    torch.save({name: tensor + 1e-6 for name, tensor in state.items()}, "w.pt")
+    code, _, err = knowmat("compute net.py:build x.npy -o out --weights w.pt")
+    assert code == 1
+    assert "another run: weights" in err
+    monkeypatch.chdir("out")
+    code, out, err = knowmat("compute ../net.py:build ../x.npy -o .")
+    assert (code, "0 computed" in out, "3 of 3 inputs are already done" in err) == (0, True, True)
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_json_reports_results_skips_and_failures(knowmat, tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    Image.new("RGB", (8, 8), "teal").save(folder / "good.png")
+    (folder / "[red]\x1b[2J.png").write_bytes((folder / "good.png").read_bytes()[:45])
+    (folder / ".DS_Store").touch()
+    code, out, err = knowmat("compute net.py:build photos -o out --json")
+    record = json.loads(out)
+    assert (code, record["computed"], len(record["skipped"])) == (1, 1, 1)
+    assert list(record["failures"]) == ["[red]\x1b[2J.png"]
+    assert record["matrices"][0]["name"] == "good.png"
+    assert "Passed over 1 file" in err
+    assert r"[red]\x1b[2J.png" in err
+    assert "\x1b" not in err
+
+
+def test_a_text_prints_its_tokens_with_their_contributions(knowmat, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = ["?", "the", "cat", "sat", "on", "a", "mat", "and", "slept"]
+    vocabulary = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "?")
+    tokenizer = tokenizers.Tokenizer(vocabulary)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained("lm")
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(vocab_size=len(words), initializer_range=0.5, **sizes)
+    (lm := transformers.GPT2LMHeadModel(config).eval()).save_pretrained("lm")
+
+    code, out, _ = knowmat("compute hf:lm --json --text", "the cat sat")
+    [record] = json.loads(out)["matrices"]
+    top = lm(torch.tensor([[1, 2, 3]])).logits[0, -1].topk(5)
+    assert (code, [token.strip() for token in record["tokens"]]) == (0, ["the", "cat", "sat"])
+    assert [row["class"] for row in record["classes"]] == top.indices.tolist()
+    sums = [sum(row["contributions"]) + row["bias"] for row in record["classes"]]
+    assert sums == pytest.approx(top.values.tolist(), abs=1e-4)
+    code, out, _ = knowmat("compute hf:lm --group token --text", "the cat sat")
+    assert (code, 'cat"' in out) == (0, True)
+    assert {path.name for path in tmp_path.iterdir()} <= {"lm", "net.py", "x.npy", "__pycache__"}
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("net.py:build x.npy", "-o DIR"),
+        ("net.py:build -o out", "no inputs"),
+        ("net.py:build absent.jpg -o out", "absent.jpg"),
+        ("net.py:build x.npy -o out --classes cat", "281,285"),
+        ("net.py:build x.npy -o out --classes 6", "no output 6"),
+        ("net.py:build x.npy -o out --shard 2/2", "0/4"),
+        ("net.py:build x.npy -o out --group token --rule secant", "chord"),
+        ("net.py:build x.npy -o x.npy", "Not a directory"),
+        ("net.py:build --text hello", "not a text model"),
+    ],
+)
+def test_errors_are_one_message(knowmat, tmp_path, line, message):
+    code, out, err = knowmat(f"compute {line}")
+    assert (code, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("Error: ")
+    assert message in err
+    assert not (tmp_path / "out").exists()
+
+
+def test_warnings_show_once_and_a_bug_shows_no_traceback(knowmat, monkeypatch):
+    def broken(*arguments):
+        for _ in range(2):
+            warnings.simplefilter("always")
+            warnings.warn("steep layer", stacklevel=1)
+        raise ZeroDivisionError("oops")
+
+    monkeypatch.setattr(compute, "fill_store", broken)
+    code, _, err = knowmat("compute net.py:build x.npy -o out")
+    assert code == 1
+    assert err.splitlines()[:2] == ["Warning: steep layer", "Error: ZeroDivisionError: oops"]
+    monkeypatch.setenv("KNOWMAT_TRACEBACK", "1")
+    with pytest.raises(ZeroDivisionError):
+        knowmat("compute net.py:build x.npy -o out")
+
+
+def test_version_and_usage(knowmat):
+    assert knowmat("--version") == (0, f"knowmat {km.__version__}\n", "")
+    assert knowmat("compute --no-such-flag")[0] == 2
+
+
+def test_help_imports_no_heavy_package():
+    command = [sys.executable, "-X", "importtime", "-m", "knowmat", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split()[-1] for line in done.stderr.splitlines()}
+    assert "compute" in done.stdout
+    assert "typer" in imported
+    assert not imported & {"torch", "numpy", "matplotlib"}

@@ -1,0 +1,295 @@
+import errno
+import os
+import pickle
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import knowmat as km
+from knowmat.io import tensor_file
+from knowmat.runs import compute, pilot, recipe
+from tests.stores import assert_same, flip, result_files, snapshot, with_version
+from tests.support import autograd_matrix, randomised, relative
+
+
+def network(seed=0):
+    layers = nn.Conv2d(3, 5, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(20, 30)
+    return randomised(nn.Sequential(*layers), seed=seed).double()
+
+
+@pytest.fixture
+def x():
+    return torch.randn(10, 3, 6, 8, dtype=torch.float64)
+
+
+@pytest.fixture
+def store(x, tmp_path, monkeypatch):
+    """Ten matrices in three files."""
+    monkeypatch.setattr(pilot, "BUNDLE_COUNT", 4)
+    return km.compute(network(), x, tmp_path / "out")
+
+
+@pytest.mark.parametrize("classes", [None, "top3", [7, 2]])
+@pytest.mark.parametrize("bundle_bytes", [1, 1 << 24])
+def test_stored_matrices_equal_autograd(x, tmp_path, monkeypatch, classes, bundle_bytes):
+    for module in (pilot, recipe):
+        monkeypatch.setattr(module, "BUNDLE_BYTES", bundle_bytes)
+    model = network()
+    store = km.compute(model, TensorDataset(x, torch.arange(10) + 5), tmp_path, classes=classes)
+    assert list(store) == [str(i) for i in range(10)]
+    assert len(result_files(tmp_path)) == (10 if bundle_bytes == 1 else 1)
+    for i, M in enumerate(store.values()):
+        top = model(x[i : i + 1])[0].topk(3).indices.tolist()
+        rows = range(30) if classes is None else top if classes == "top3" else classes
+        assert M.classes == tuple(rows)
+        assert relative(M.dense(), autograd_matrix(model, x[i : i + 1], rows)) < 1e-12
+        assert (M.provenance["name"], M.provenance["label"]) == (str(i), i + 5)
+        assert M.is_germ
+        assert M.residual < 1e-12
+
+
+def test_inputs_of_many_sizes_share_a_store(tmp_path):
+    model, items = network(), [torch.randn(3, side, 6).double() for side in (5, 9, 5, 7, 9)]
+    store = km.compute(model, items, tmp_path)
+    for item, M in zip(items, store.values(), strict=True):
+        assert relative(M.dense(), autograd_matrix(model, item[None])) < 1e-12
+
+
+@pytest.mark.parametrize("group", ["pixel", "patch", np.arange(8) // 3])
+def test_group_sums(x, tmp_path, group):
+    M = km.compute(network(), x, tmp_path, group=group, patch=4)["3"]
+    whole = autograd_matrix(network(), x[3:4])
+    pixels = whole[:, :-1].reshape(30, 3, 6, 8).sum(1)
+    if isinstance(group, np.ndarray):
+        sums = torch.stack([part.sum((1, 2)) for part in pixels.split(3, 2)], 1)
+    else:
+        side = 4 if group == "patch" else 1
+        sums = F.avg_pool2d(pixels, side, ceil_mode=True, divisor_override=1)
+    assert relative(M.dense(), torch.cat([sums.flatten(1), whole[:, -1:]], 1)) < 1e-12
+    assert M.provenance["groups"]["shape"] == [1, 3, 6, 8]
+    assert not M.is_germ
+
+
+@pytest.mark.parametrize("options", [{}, {"half": True}, {"group": "pixel"}, {"classes": "top5"}])
+def test_the_estimate_is_printed_first_and_is_close(tmp_path, capsys, monkeypatch, options):
+    x, before = torch.randn(20, 3, 20, 20), []
+    write = tensor_file.write
+    monkeypatch.setattr(
+        tensor_file, "write", lambda *a: (before.append(capsys.readouterr().err), write(*a))
+    )
+    km.compute(network().float(), x, tmp_path, **options)
+    words = before[0].split()
+    assert words[:2] == ["20", "matrices"]
+    assert "of computing" in before[0]
+    at = words.index("about")
+    said = float(words[at + 1]) * {"kB": 1e3, "MB": 1e6}[words[at + 2]]
+    assert said == pytest.approx(sum(p.stat().st_size for p in result_files(tmp_path)), rel=0.1)
+
+
+def test_what_cannot_fit_is_refused_with_the_ways_out(x, tmp_path, monkeypatch):
+    monkeypatch.setattr(compute, "free_disk", lambda folder: 100_000)
+    with pytest.raises(km.TooLarge, match=r"10 matrices.*100 kB.*--classes.*--group.*--half"):
+        km.compute(network(), x, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert len(km.compute(network(), x, tmp_path / "out", classes=[0])) == 10
+    monkeypatch.setattr(recipe, "MAX_MATRIX_BYTES", 10_000)
+    with pytest.raises(km.TooLarge, match="limit for one result"):
+        km.compute(network(), x, tmp_path / "other")
+
+
+def test_a_finished_run_is_not_touched_and_new_inputs_are_added(store, x):
+    before = snapshot(store.folder)
+    km.compute(network(), x, store.folder, backend="dense")
+    assert snapshot(store.folder) == before
+    more = km.compute(network(), torch.cat([x, x[:2] * 2]), store.folder)
+    assert before.items() <= snapshot(store.folder).items()
+    assert list(more) == [str(i) for i in range(12)]
+
+
+@pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "deleted"])
+def test_a_damaged_file_raises_by_name_and_is_recomputed(store, x, tmp_path, damage):
+    sound = km.open_store(shutil.copytree(store.folder, tmp_path / "copy"))
+    first, hit, last = result_files(store.folder)
+    if damage == "flipped":
+        flip(hit, -5000)
+    elif damage == "deleted":
+        hit.unlink()
+    else:
+        os.truncate(hit, 0 if damage == "empty" else hit.stat().st_size // 2)
+    with pytest.raises(km.StoreError, match=hit.name):
+        [M.dense() for M in km.open_store(store.folder).values()]
+    before = snapshot(store.folder)
+    assert_same(km.compute(network(), x, store.folder), sound)
+    assert all(snapshot(store.folder)[path] == before[path] for path in (first, last))
+
+
+def test_a_damaged_or_lost_index_loses_nothing(store, x):
+    [journal] = (store.folder / "index").iterdir()
+    journal.write_text(journal.read_text().replace('["5",', '["55",')[:-20])
+    assert_same(km.open_store(store.folder), store)
+    shutil.rmtree(store.folder / "index")
+    assert_same(km.open_store(store.folder), store)
+    before = snapshot(store.folder)
+    km.compute(network(), x, store.folder)
+    assert before.items() <= snapshot(store.folder).items()
+
+
+def test_a_damaged_manifest_is_named_and_can_be_made_again(store, x):
+    manifest = store.folder / "knowmat.json"
+    manifest.write_text(manifest.read_text().replace("chord", "chore"))
+    with pytest.raises(km.StoreError, match=r"knowmat\.json is damaged"):
+        km.open_store(store.folder)
+    manifest.unlink()
+    with pytest.raises(km.StoreError, match="other settings"):
+        km.compute(network(1), x, store.folder)
+    assert_same(km.compute(network(), x, store.folder), store)
+
+
+@pytest.mark.parametrize("manifest", [False, True])
+def test_a_newer_format_is_refused_and_kept(store, x, manifest):
+    with_version(store.folder / "knowmat.json" if manifest else result_files(store.folder)[0], 2)
+    before = snapshot(store.folder)
+    with pytest.raises(km.StoreError, match="version 2"):
+        km.open_store(store.folder)["0"]
+    with pytest.raises(km.StoreError, match="version 2"):
+        km.compute(network(), x, store.folder)
+    assert snapshot(store.folder) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": network(1)}, "weights: was"),
+        ({"model": nn.Linear(8, 2)}, 'model: was "Sequential", now "Linear"'),
+        ({"rule": "tangent"}, 'rule: was "chord", now "tangent"'),
+        ({"mean": 0.5}, r"preprocessing mean: was \[0.0\], now \[0.5\]"),
+        ({"size": 4}, "preprocessing size"),
+        ({"classes": "top5"}, "classes"),
+        ({"group": "pixel"}, "group"),
+        ({"half": True}, "half"),
+        ({"inputs": torch.ones(10, 3, 6, 8)}, "named '0', made from an input with other content"),
+    ],
+)
+def test_another_run_is_refused_by_what_differs(store, x, change, named):
+    before = snapshot(store.folder)
+    with pytest.raises(km.StoreError, match=named):
+        km.compute(**{"model": network(), "inputs": x, "out": store.folder} | change)
+    assert snapshot(store.folder) == before
+
+
+@pytest.mark.parametrize("group", [None, "pixel"])
+def test_functions_are_told_apart_by_weights_and_by_outputs(x, tmp_path, group):
+    model = network()
+    for _ in range(2):
+        km.compute(lambda z: model(z), x, tmp_path, group=group)
+    with pytest.raises(km.StoreError, match="other outputs"):
+        km.compute(lambda z: model(-z), x, tmp_path, group=group)
+    model[0].weight.data[0, 0, 0, 0] += 1e-9
+    with pytest.raises(km.StoreError, match="weights"):
+        km.compute(lambda z: model(z), x, tmp_path, group=group)
+
+
+def test_a_file_from_another_run_is_not_read(store, x, tmp_path):
+    other = km.compute(network(1), x, tmp_path / "other")
+    shutil.copy(result_files(other.folder)[0], store.folder / "matrices")
+    with pytest.raises(km.StoreError, match="other settings"):
+        km.open_store(store.folder)["0"]
+
+
+def test_a_truncated_image_is_named_and_done_once_mended(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 3), "uint8")
+    for name in ("a.jpg", "a.png", "é b.JPEG"):
+        Image.fromarray(pixels).save(folder / name)
+    sound = (folder / "a.jpg").read_bytes()
+    (folder / "a.jpg").write_bytes(sound[:-40])
+    with pytest.raises(km.KnowmatError, match=r"1 of 3 inputs failed.*\n  a\.jpg: "):
+        km.compute(network(), folder, tmp_path / "out")
+    store = km.open_store(tmp_path / "out")
+    assert (list(store), list(store.failures)) == (["a.png", "é b.JPEG"], ["a.jpg"])
+    with pytest.raises(KeyError, match="has no matrix: "):
+        store["a.jpg"]
+    (folder / "a.jpg").write_bytes(sound)
+    store = km.compute(network(), folder, tmp_path / "out")
+    assert (list(store), store.failures) == (["a.jpg", "a.png", "é b.JPEG"], {})
+
+
+def test_one_bad_input_does_not_cost_its_batch_or_its_bundle(tmp_path):
+    model = nn.Linear(2, 1, bias=False)
+    model.weight.data = torch.tensor([[4.0, 1e-14]])
+    x = torch.tensor([[1, 1], [3e38, 0], [2, 2], [1, 1e14], [3, 3]])
+    with pytest.raises(km.KnowmatError, match="2 of 5") as error:
+        km.compute(model, x, tmp_path, half=True)
+    assert sorted(error.value.failures) == ["1", "3"]
+    assert list(km.open_store(tmp_path)) == ["0", "2", "4"]
+
+
+def test_no_space_left_stops_the_run_at_once(x, tmp_path, monkeypatch):
+    monkeypatch.setattr(pilot, "BUNDLE_COUNT", 2)
+    calls = []
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) > 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(km.StoreError, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        km.compute(network(), x, tmp_path / "out")
+    assert len(calls) == 4
+    assert "4 matrices, 6 pending" in repr(km.open_store(tmp_path / "out"))
+    assert_same(
+        km.compute(network(), x, tmp_path / "out"), km.compute(network(), x, tmp_path / "b")
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"model": nn.Dropout()}, km.TrainingMode, "eval"),
+        ({"model": nn.Linear(5, 2)}, km.InvalidInput, r"shape \(1, 3, 6, 8\).*--size"),
+        ({"classes": [30]}, km.InvalidInput, "no output 30"),
+        ({"classes": 5}, km.InvalidInput, "ambiguous"),
+        ({"classes": "best"}, km.InvalidInput, "top5"),
+        ({"group": "row"}, km.InvalidInput, "pixel"),
+        ({"rule": "secant"}, km.InvalidInput, "chord"),
+        ({"weights": "w.pt"}, km.InvalidInput, "load_state_dict"),
+    ],
+)
+def test_a_fault_of_the_whole_run_is_one_error_and_writes_nothing(
+    x, tmp_path, change, error, message
+):
+    with pytest.raises(error, match=message):
+        km.compute(**{"model": network(), "inputs": x, "out": tmp_path} | change)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_caller_is_left_as_found(x, tmp_path, capsys):
+    model, state = network(), torch.get_rng_state()
+    km.compute(model, x, tmp_path, device="cpu", progress=False)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert all(p.requires_grad and p.grad is None for p in model.parameters())
+    assert capsys.readouterr() == ("", "")
+
+
+def test_a_store_opens_without_reading_results(store, monkeypatch):
+    assert_same(pickle.loads(pickle.dumps(store)), store)
+    monkeypatch.setattr(tensor_file.TensorFile, "_open", None)
+    again = km.open_store(store.folder)
+    assert (len(again), "9" in again, again.get("10")) == (10, True, None)
+    assert again.settings["rule"] == "chord"
+
+
+def test_what_is_not_a_store_is_named(store, tmp_path):
+    bundle = result_files(store.folder)[0]
+    for path, message in ((tmp_path, "no knowmat"), (tmp_path / "x", "exist"), (bundle, "load")):
+        with pytest.raises(km.StoreError, match=message):
+            km.open_store(path)
+    with pytest.raises(km.InvalidInput, match="bundle of 4"):
+        km.load(bundle)
