@@ -1,0 +1,27 @@
+"""Checks on the arguments that several analyses share."""
+
+import numbers
+
+from torch import Tensor
+
+from knowmat._arguments import check_input, check_options
+from knowmat._errors import InvalidInput
+
+
+def check_seed(seed: object) -> int:
+    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
+        raise InvalidInput(f"seed is a whole number, 0 or more, not {seed!r}.")
+    return int(seed)
+
+
+def check_ends(model: object, x: Tensor, y: Tensor, single: bool = True) -> None:
+    """Refuse two inputs that are not alike: single samples, or else batches."""
+    for end in (x, y):
+        check_input(end, single=single, batched=not single)
+    check_options(model, x, None, "chord", "auto", None)
+    if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
+        first, second = (f"{tuple(t.shape)}, {t.dtype} on {t.device}" for t in (x, y))
+        raise InvalidInput(
+            f"The two inputs must have one shape, dtype and device. One is {first}; the other is "
+            f"{second}."
+        )

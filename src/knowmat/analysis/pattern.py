@@ -1,0 +1,112 @@
+"""Activation patterns: the side of each ReLU-like unit, and the winner of each pooling window."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from knowmat._errors import UnsupportedOperation
+from knowmat._torch import exact
+from knowmat.analysis.arguments import check_ends
+from knowmat.contract.plan import reached
+from knowmat.quiver import Edge, Gather, Identity, Quiver, Scale, View
+from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.record import Model
+
+
+def hamming(model: Model, x: Tensor, y: Tensor) -> int:
+    """How many units are on at one input only, plus how many pooling windows changed their winner.
+
+    A window that is wholly off at either input counts as no change. The model must be ReLU-like.
+    """
+    check_ends(model, x, y)
+    return distance(*traced_ends(model, x, y))
+
+
+def traced_ends(model: Model, x: Tensor, y: Tensor) -> tuple[Trace, Trace]:
+    """A ReLU-like model at two inputs, frozen on one graph."""
+    first, second = _relu_like(model, x), _relu_like(model, y)
+    if _graph(first.quiver) != _graph(second.quiver):
+        raise UnsupportedOperation(
+            "The model runs different operations at the two inputs, so their units do not "
+            "correspond. Pass a function that follows one branch."
+        )
+    return first, second
+
+
+def distance(first: Trace, second: Trace) -> int:
+    """The Hamming distance between two traces on one graph."""
+    count, device = 0, first.x.device
+    with exact(device):
+        awake = [awake_windows(end.quiver, device) for end in (first, second)]
+        for number, edges in enumerate(zip(first.quiver.edges, second.quiver.edges, strict=True)):
+            a, b = (edge.arrow for edge in edges)
+            if isinstance(a, Scale) and isinstance(b, Scale) and is_units(edges[0]):
+                assert a.on is not None and b.on is not None
+                count += int((a.on != b.on).count_nonzero())
+            elif isinstance(a, Gather) and isinstance(b, Gather) and is_windows(edges[0]):
+                changed = (a.index != b.index) & awake[0][number] & awake[1][number]
+                count += int(changed.count_nonzero())
+    return count
+
+
+def is_units(edge: Edge) -> bool:
+    return isinstance(edge.arrow, Scale) and edge.arrow.sides is not None
+
+
+def is_windows(edge: Edge) -> bool:
+    return isinstance(edge.arrow, Gather) and edge.arrow.windows is not None
+
+
+def awake_windows(quiver: Quiver, device: torch.device) -> dict[int, Tensor]:
+    """For each pooling edge, by number, which of its windows are not wholly off.
+
+    A window is off if all its entries are, as in pool(relu(z)), or its result is: relu(pool(z)).
+    """
+    pools = {number: edge for number, edge in enumerate(quiver.edges) if is_windows(edge)}
+    if not pools:
+        return {}
+    masks, outgoing, awake = reached(quiver, device), defaultdict(list), {}
+    for edge in quiver.edges:
+        outgoing[edge.source].append(edge)
+    for number, edge in pools.items():
+        assert isinstance(edge.arrow, Gather) and edge.arrow.windows is not None
+        awake[number] = _heard(quiver.shapes[edge.target], outgoing, edge.target, device)
+        if (mask := masks[edge.source]) is not None:
+            # Padding is position -1, which finds the False at the end.
+            entries = torch.cat([mask.flatten(), mask.new_zeros(1)])[edge.arrow.windows()]
+            awake[number] = awake[number] & entries.any(-1)
+    return awake
+
+
+def _heard(
+    shape: tuple[int, ...], outgoing: dict[int, list[Edge]], vertex: int, device: torch.device
+) -> Tensor:
+    """The entries of a vertex that are not silenced by the units that follow it directly."""
+    heard = torch.full(shape, not outgoing[vertex], device=device)
+    for edge in outgoing[vertex]:
+        arrow = edge.arrow
+        if isinstance(arrow, Scale) and is_units(edge):
+            heard |= arrow.factor != 0
+        elif isinstance(arrow, Scale | Identity | View):
+            later = _heard(arrow.target, outgoing, edge.target, device)
+            heard |= arrow.pull(later[None].float())[0] != 0
+        else:
+            return heard.fill_(True)
+    return heard
+
+
+def _relu_like(model: Model, x: Tensor) -> Trace:
+    frozen = trace(model, x)
+    if frozen.not_relu_like is not None:
+        raise UnsupportedOperation(
+            f"The model is not ReLU-like, because of {frozen.not_relu_like}. Walls and patterns "
+            "need affine layers, max pooling, and activations with two slopes through the origin "
+            "(ReLU, leaky ReLU, PReLU, abs). knowmat.displacement works on any model."
+        )
+    return frozen
+
+
+def _graph(quiver: Quiver) -> object:
+    edges = [(e.source, e.target, type(e.arrow), str(e.place)) for e in quiver.edges]
+    return quiver.shapes, edges
