@@ -64,6 +64,13 @@ def test_borrowed_attacks_are_seeded_and_leave_no_trace(digits, name):
     assert torch.equal(first.success, model(attacked).argmax(1) != labels[:6])
 
 
+def test_ead_stays_in_the_box(digits):
+    model, x, labels = digits
+    attack = TorchAttack("EADL1", binary_search_steps=1, initial_const=1, max_iterations=20)
+    result = run(attack, model, x[:20], labels[:20])
+    assert result.success.any() and result.adversarial.min() >= 0
+
+
 def test_a_failure_that_comes_back_clean_is_no_success(digits):
     result = run(TorchAttack("APGDT", eps=1e-4, steps=2), *digits, batch_size=200)
     assert not result.success.any() and not result.l2.any()

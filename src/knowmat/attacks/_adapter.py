@@ -36,7 +36,8 @@ class TorchAttack:
         if "n_classes" in parameters and "n_classes" not in options:
             with torch.no_grad():
                 options["n_classes"] = min(10, model(pixels[:1]).shape[1])
-        return self._class()(_Shell(model, pixels), **options)(pixels, labels)
+        # EAD's first step writes into its own copy of the images, which can leave it off the box.
+        return self._class()(_Shell(model, pixels), **options)(pixels, labels).clamp(0, 1)
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in sorted(self.options.items()))

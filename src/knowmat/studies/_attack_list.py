@@ -1,15 +1,22 @@
 """The attacks that a study was asked for, under the names that its report shows."""
 
 import inspect
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
 from knowmat._errors import InvalidInput
 from knowmat.attacks import TorchAttack, named
 from knowmat.attacks._base import Attack, BuiltIn
 from knowmat.attacks._names import parse
+from knowmat.io.inputs.sample import hash_tensor
 from knowmat.io.manifest import digest
 
 Attacks = str | Attack | Sequence[str | Attack] | Mapping[str, str | Attack]
@@ -59,9 +66,19 @@ def describe(attack: Attack) -> str:
     return f"{owner.__qualname__} {digest([source, _steady(held)])[:12]}"
 
 
-def _steady(values: list[Any]) -> list[str]:
-    """Those of the values' reprs that hold no address, and so are the same in every process."""
-    return [text for text in map(repr, values) if " at 0x" not in text]
+def _steady(value: Any) -> Any:
+    """What a callable holds, as JSON that is the same in every process: no addresses."""
+    if isinstance(value, list | tuple):
+        return [_steady(item) for item in value]
+    if isinstance(value, dict):
+        return _steady(list(value.items()))
+    if isinstance(value, Tensor | np.ndarray):  # Their reprs leave out most of the values.
+        hasher = xxhash.xxh3_64()
+        hash_tensor(
+            hasher, torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
+        )
+        return hasher.hexdigest()
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
 def _name(attack: Any) -> str:
