@@ -26,12 +26,16 @@ def hamming(model: Model, x: Tensor, y: Tensor) -> int:
 def traced_ends(model: Model, x: Tensor, y: Tensor) -> tuple[Trace, Trace]:
     """A ReLU-like model at two inputs, frozen on one graph."""
     first, second = _relu_like(model, x), _relu_like(model, y)
-    if _graph(first.quiver) != _graph(second.quiver):
+    if not same_graph(first, second):
         raise UnsupportedOperation(
             "The model runs different operations at the two inputs, so their units do not "
             "correspond. Pass a function that follows one branch."
         )
     return first, second
+
+
+def same_graph(first: Trace, second: Trace) -> bool:
+    return _graph(first.quiver) == _graph(second.quiver)
 
 
 def distance(first: Trace, second: Trace) -> int:
