@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
 from typer import Option
@@ -64,7 +64,7 @@ def compute(
     from knowmat.runs.workplace import Workplace
 
     where = Workplace(device, workers, scheduler, shard)
-    recipe = Recipe(chosen, rule, group, patch, half)
+    recipe = Recipe(chosen, rule, cast(Any, group), patch, half)  # Recipe checks the name.
     samples = open_inputs(inputs or (), text=text or (), layout=layout)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:

@@ -173,7 +173,8 @@ def _estimate(pilot: Pilot, folder: Path, todo: int, lacking: int, where: Workpl
 def _run(
     job: MatrixJob, per_task: int, setup: Setup, index: Index, where: Workplace
 ) -> dict[str, str]:
-    positions, failures = list(job.samples), {}
+    positions = list(job.samples)
+    failures: dict[str, str] = {}
     tasks = (positions[first : first + per_task] for first in range(0, len(positions), per_task))
     with (
         contextlib.closing(Pool(where)) as pool,

@@ -1,5 +1,7 @@
 """One task of `compute`: a few inputs in, their files written to the store."""
 
+import ctypes
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +43,7 @@ class MatrixJob:
     batch_shape: torch.Size | None
 
     def __call__(self, model: Model, positions: Sequence[int]) -> Written:
+        _return_freed_memory()
         written, bundle, size = Written(), {}, 0
         for item, matrix in self._matrices(model, positions, written):
             if not is_small(matrix):
@@ -112,3 +115,9 @@ def _held(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
     if not isinstance(matrix._slope, Held):
         matrix._slope = Held(matrix.effective()[:, :-1], matrix.residual)
     return matrix
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the holes that freed tensors leave, and a long run's memory would creep up."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -69,13 +69,18 @@ class Recipe:
                 f"A matrix of {rows:,} × {columns:,} takes {readable(size)}; the limit for one "
                 f"result is {readable(MAX_MATRIX_BYTES)}. {WAYS_OUT}"
             )
-        return _described(matrix, model, sample)
+        matrix.provenance |= model.provenance(matrix.classes) | sample.provenance
+        return matrix
 
     def together(self, model: Model, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
         """The whole matrices of samples of one shape, in one vectorised pass."""
+        assert not isinstance(self.classes, str)
         batch = torch.cat([sample.x for sample in samples])
         matrices = _api.batch_matrices(model.module, batch, self.classes, **self._engine)
-        return [_described(m, model, sample) for m, sample in zip(matrices, samples, strict=True)]
+        shared = model.provenance(matrices[0].classes)
+        for matrix, sample in zip(matrices, samples, strict=True):
+            matrix.provenance |= shared | sample.provenance
+        return matrices
 
     def logits(self, model: Model, x: Tensor, classes: Sequence[int]) -> Tensor:
         with warnings.catch_warnings(action="ignore"):
@@ -129,8 +134,3 @@ def dense_size(matrix: KnowledgeMatrix) -> int:
 def is_small(matrix: KnowledgeMatrix) -> bool:
     """Whether it is computed whole and shares a file. Any other streams to a file of its own."""
     return 2 * dense_size(matrix) <= BUNDLE_BYTES
-
-
-def _described(matrix: KnowledgeMatrix, model: Model, sample: Prepared) -> KnowledgeMatrix:
-    matrix.provenance |= model.provenance(matrix.classes) | sample.provenance
-    return matrix

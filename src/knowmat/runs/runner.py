@@ -198,7 +198,7 @@ class _Folder:
 
     def put(self, stage: str, name: str, outcome: Packed | Failure) -> None:
         content = {"run": self._identity, "stage": stage, "name": name}
-        tensors = {}
+        tensors: dict[str, Any] = {}
         if isinstance(outcome, Failure):
             with contextlib.suppress(StoreError):
                 if self.status(stage, name) is True:  # Another process has finished it meanwhile.
