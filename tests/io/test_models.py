@@ -1,5 +1,6 @@
 import json
 import pickle
+import zipfile
 from dataclasses import replace
 
 import numpy as np
@@ -91,6 +92,13 @@ def test_a_pickled_object_is_never_unpickled(spec, trained, tmp_path):
     torch.save({"state_dict": trained.state_dict(), "extra": Touches()}, "w.pt")
     with pytest.raises(km.InvalidInput, match="can run code"):
         replace(spec, weights="w.pt").load()
+    torch.export.save(torch.export.export(trained, (torch.zeros(1, 3, 8, 8),)), "sound.pt2")
+    with zipfile.ZipFile("sound.pt2") as sound, zipfile.ZipFile("m.pt2", "w") as changed:
+        for name in sound.namelist():
+            swap = "sample_inputs" in name
+            changed.writestr(name, (tmp_path / "w.pt").read_bytes() if swap else sound.read(name))
+    with pytest.raises(km.InvalidInput, match=r"m\.pt2"):
+        ModelSpec("m.pt2").load()
     assert not (tmp_path / "touched").exists()
 
 

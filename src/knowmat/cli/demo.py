@@ -28,7 +28,8 @@ def demo(
 
     model, sample = demo_subject(say)
     prepared = model.prepare(sample)
-    say("Computing the whole matrix. The first run on a machine may also compile kernels.")
+    say("Warming up. The first run on a machine may compile kernels, once.")
+    knowmat.matrix(model.module, prepared.x).dense()
     start = time.perf_counter()
     matrix = knowmat.matrix(model.module, prepared.x)
     matrix.dense()

@@ -30,7 +30,7 @@ def show(
     ],
     names: Annotated[
         list[str] | None,
-        Argument(metavar="[NAME]...", help="Inputs in the folder: names, or patterns with *."),
+        Argument(metavar="NAME", help="Inputs in the folder: names, or patterns with *."),
     ] = None,
     classes: Annotated[
         str | None, Option(metavar="top5|281,285", help="The classes to show.")

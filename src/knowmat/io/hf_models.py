@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,7 +59,7 @@ def _network(auto: Any, source: str, config: Any, pretrained: bool) -> nn.Module
     if not pretrained:
         return auto.from_config(config).float().eval()
     bars = logging.is_progress_bar_enabled()
-    if os.path.isdir(source):
+    if not sys.stderr.isatty():
         logging.disable_progress_bar()
     try:
         network, report = auto.from_pretrained(

@@ -9,10 +9,9 @@ import traceback
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Self
-from unittest import mock
 
 import torch
 import xxhash
@@ -39,7 +38,8 @@ def load(spec: ModelSpec) -> Model:
         raise InvalidInput(f"There is no model file {path}. Check the path.")
     if path.suffix == ".pt2":
         return _exported(spec.name, path)
-    module = _built(path, factory)
+    with redirect_stdout(sys.stderr):  # What the file prints would spoil the output of --json.
+        module = _built(path, factory)
     # Through the syntax tree, so that editing a comment does not make it another model.
     code = f"{factory}\n{ast.unparse(ast.parse(path.read_bytes()))}"
     names = getattr(module, "class_names", ())
@@ -139,18 +139,20 @@ def _exported(name: str, path: Path) -> Model:
         size = (shape[2], shape[3]) if shape[2] and shape[3] else None
         preprocessing = Preprocessing(size, size, channels=shape[1])
     module: nn.Module = _Exported(program.module(), shape[0] if len(shape) > 1 else None)
-    code = " ".join(f"{node.target}{node.args}" for node in program.graph.nodes)
-    return Model(name, module, preprocessing, (), code)
+    return Model(name, module, preprocessing, (), str(program.graph))
 
 
 @contextmanager
 def _tensors_only() -> Iterator[None]:
     """`torch.export.load` falls back to full unpickling unless this variable forbids it."""
-    log = logging.getLogger("torch.export")
-    with (
-        mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
-        mock.patch.object(log, "disabled", True),
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore")
-        yield
+    variable, log = "TORCH_FORCE_WEIGHTS_ONLY_LOAD", logging.getLogger("torch.export")
+    value, disabled = os.environ.get(variable), log.disabled
+    os.environ[variable], log.disabled = "1", True  # It logs a traceback for a damaged file.
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        log.disabled = disabled
+        del os.environ[variable]
+        if value is not None:
+            os.environ[variable] = value

@@ -21,7 +21,9 @@ def ink(value: float, limit: float) -> str:
 
 def backdrop(picture: np.ndarray) -> np.ndarray:
     """A pale grey copy of the picture, (height, width), by which a map's colours are multiplied."""
-    return 0.74 + 0.26 * picture @ np.array([0.3, 0.59, 0.11])
+    grey = picture @ np.array([0.3, 0.59, 0.11])
+    dark, light = np.quantile(grey, [0.02, 0.98])
+    return 1 - 0.26 * np.clip((light - grey) / max(light - dark, 0.1), 0, 1)
 
 
 def overlay(view: View, values: np.ndarray, limit: float) -> np.ndarray:

@@ -24,7 +24,12 @@ _MAX_TOKENS = 400
 _LINE = 88  # Characters.
 _CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_TOKEN = _PLAIN | {"family": "DejaVu Sans Mono", "size": 10, "va": "center", "in_layout": False}
+_TOKEN: dict[str, Any] = _PLAIN | {
+    "family": "DejaVu Sans Mono",
+    "size": 10,
+    "va": "center",
+    "in_layout": False,
+}
 
 
 class _Figure(Figure):
@@ -106,7 +111,7 @@ def _title(axes: Axes, panel: Panel, longest: int) -> None:
 
 def _maps(figure: Figure, view: View, limit: float) -> list[Axes]:
     height, width = (view.panels[0].values if view.picture is None else view.picture).shape[:2]
-    ratio = min(max(height / width, 0.35), 1.6)
+    ratio = min(max(height / width, 0.6), 1.6)
     stretch = ratio * width / height if view.picture is None else 1
     count = len(view.panels) + (view.picture is not None)
     grid = _grid(figure, count, 4, (2.7, 2.6 * ratio + 0.8))

@@ -182,13 +182,11 @@ def largest(view: View, count: int) -> np.ndarray:
 
 
 def aligned(*numbers: float) -> list[str]:
-    """The numbers with the same decimals, enough for three or four digits of the largest."""
+    """The numbers with the same decimals, enough for at least three digits of the largest."""
     top = max(map(abs, numbers)) or 1.0
     if not 1e-3 <= top < 1e6:
         return [f"{number:.2e}".replace("-", "−") for number in numbers]
-    decimals = (
-        max(0, min(3, 3 - int(math.log10(top))) - 1) if top >= 1 else 3 - int(math.log10(top))
-    )
+    decimals = 0 if top >= 1000 else max(2, 2 - math.floor(math.log10(top)))
     return [f"{number:z.{decimals}f}".replace("-", "−") for number in numbers]
 
 
