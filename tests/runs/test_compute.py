@@ -54,6 +54,22 @@ def test_stored_matrices_equal_autograd(x, tmp_path, monkeypatch, classes, bundl
         assert M.residual < 1e-12
 
 
+def test_photographs_keep_their_names_and_imagenet_labels(photos, tmp_path):
+    store = km.compute(network(), [photos[0], photos[-1]], tmp_path, size=16, mean=0.5, std=0.25)
+    assert list(store) == [photos[0].name, photos[-1].name]
+    first, last = store.values()
+    assert (first.provenance["label"], last.provenance["label"] > 900) == (0, True)
+    assert relative(last.dense(), autograd_matrix(network(), last.input)) < 1e-12
+
+
+def test_a_table_keeps_its_column_names(tmp_path):
+    (tmp_path / "t.csv").write_text("age,dose\n30,1.5\n40,2.5\n")
+    model = nn.Linear(2, 1)
+    M = list(km.compute(model, tmp_path / "t.csv", tmp_path / "out").values())[1]
+    assert M.provenance["columns"] == ["age", "dose"]
+    assert relative(M.dense(), autograd_matrix(model, torch.tensor([[40, 2.5]]))) < 1e-6
+
+
 def test_inputs_of_many_sizes_share_a_store(tmp_path):
     model, items = network(), [torch.randn(3, side, 6).double() for side in (5, 9, 5, 7, 9)]
     store = km.compute(model, items, tmp_path)

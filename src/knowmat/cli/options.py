@@ -32,7 +32,7 @@ Std = Annotated[str | None, Option("--std", metavar="R,G,B", help="Pixels are th
 Inputs = Annotated[
     list[Path] | None,
     Argument(
-        metavar="INPUT...",
+        metavar="INPUT",
         help="Images, folders, arrays (.npy, .npz, .safetensors), tables (.csv) or texts (.txt).",
         show_default=False,
     ),
