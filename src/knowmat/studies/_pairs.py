@@ -6,20 +6,21 @@ models, attacks and images, and both studies.
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 import knowmat as km
 from knowmat import attacks
 from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.analysis.pattern import distance, same_graph
 from knowmat.attacks._base import Attack
+from knowmat.contract.traced import Traced
 from knowmat.io.inputs import Sample
 from knowmat.io.manifest import digest
 from knowmat.io.models import Model
@@ -49,6 +50,7 @@ PAPER = {
     # The attacks' own defaults are the paper's, but for these. Its DeepFool tries every class.
     "budgets": {"deepfool": {"candidates": 1000}, "square": {"queries": 20_000}},
 }
+_MEASURED = ("d_logits", "d_matrix", "d_matrix_low", "d_matrix_high", "coherence", "hamming")
 FILTERS = {
     "guard": "pairs whose logits moved: d_Ψ above a millionth of the cell's largest",
     "strict": "pairs with d_Ψ ≥ 1",
@@ -69,7 +71,6 @@ def measured_pairs(
     given: Attacks | None,
     rtol: float | None,
     folder: str | os.PathLike[str] | None,
-    hamming: bool = False,
 ) -> list[Row]:
     """One row for each model, attack and input, with its distances and the filters it passes."""
     chosen = choose_attacks(study.choose("attacks", given), study.choose("budgets", None))
@@ -79,18 +80,13 @@ def measured_pairs(
     rtol = float(rtol)
     if folder is None and study._out is not None:
         folder = Path(study._out) / "pairs"
-    measures: dict[str, Callable[[Model, _Task], Row]] = {
-        f"distances to {rtol:g}" if rtol else "exact distances": partial(_distances, rtol)
-    }
-    if hamming:
-        measures = {"Hamming distances": _hamming} | measures
     settings = {"attacks": {name: describe(a) for name, a in chosen.items()}, "rtol": rtol}
     with study.running(settings), Run(folder, "attacked pairs", {}, study._where) as run:
         contents = {sample.name: _content(sample) for sample in study.samples}
         rows = [
             row
             for subject in study.subjects
-            for row in _rows(study, run, subject, chosen, contents, measures)
+            for row in _rows(study, run, subject, chosen, contents, rtol)
         ]
         if not rows and not run.pending:
             run.raise_failures()
@@ -98,8 +94,9 @@ def measured_pairs(
     for cell in cells(rows).values():
         floor = max(1e-12, 1e-6 * max(row["d_logits"] for row in cell))
         for row in cell:
-            row["guard"] = row["d_logits"] > floor and row["d_matrix"] > 0
-            row["strict"] = row["d_logits"] >= 1 and row["d_matrix"] > 0
+            moved = math.isfinite(row["coherence"])
+            row["guard"] = moved and row["d_logits"] > floor
+            row["strict"] = moved and row["d_logits"] >= 1
             row["fooled"] = row.pop("success") and row["guard"]
     return rows
 
@@ -118,26 +115,24 @@ def _rows(
     subject: Subject,
     chosen: Mapping[str, Attack],
     contents: Mapping[str, tuple[str, int | None]],
-    measures: Mapping[str, Callable[[Model, _Task], Row]],
+    rtol: float,
 ) -> Iterator[Row]:
     model = study.settings["models"][subject.name]
     tasks, rows = {}, {}
-    for name, attack in chosen.items():
-        about = [model["fingerprint"], model["preprocessing"], describe(attack)]
-        for sample in study.samples:
-            content, label = contents[sample.name]
+    for sample in study.samples:
+        content, label = contents[sample.name]
+        for name, attack in chosen.items():
+            about = [model["fingerprint"], model["preprocessing"], study.settings["attacks"][name]]
             key = f"{name} on {sample.name} [{digest([*about, content, label, study.seed])[:16]}]"
             tasks[key] = _Task(sample, attack, int(digest([content, study.seed])[:8], 16))
             rows[key] = {"model": subject.name, "attack": name, "input": sample.name}
-    attacked = run.map(f"{subject.name}: attack", _attack, tasks, subject)
-    stages = {"attack": attacked}
-    for stage, work in measures.items():
-        pairs = _Pairs(tasks, attacked)
-        stages[stage] = run.map(f"{subject.name}: {stage}", work, pairs, subject)
+    stages = "attack", f"distances to {rtol:g}" if rtol else "exact distances"
+    attacked = run.map(f"{subject.name}: {stages[0]}", _attack, tasks, subject)
+    pairs = _Pairs(tasks, attacked)
+    measured = run.map(f"{subject.name}: {stages[1]}", _Measure(rtol), pairs, subject)
     for key, row in rows.items():
-        if all(key in results for results in stages.values()):
-            for results in stages.values():
-                row |= results[key]
+        if key in attacked and key in measured:
+            row |= attacked[key] | measured[key]
             del row["adversarial"]
             yield row
         # What follows a failed attack fails too, and says nothing new.
@@ -195,29 +190,31 @@ def _attack(model: Model, task: _Task) -> Row:
     }
 
 
-def _ends(model: Model, task: _Task) -> tuple[Tensor, Tensor]:
-    if task.adversarial is None:
-        raise KnowmatError("The attack failed, so there is no pair to measure.")
-    x = model.prepare(task.sample).x
-    return x, task.adversarial.to(x)
+@dataclass
+class _Measure:
+    """Measures a pair. It keeps the last clean matrix, which the next attack starts from too."""
+
+    rtol: float
+    _clean: km.KnowledgeMatrix | None = None
+
+    def __call__(self, model: Model, task: _Task) -> Row:
+        if task.adversarial is None:
+            raise KnowmatError("The attack failed, so there is no pair to measure.")
+        x = model.prepare(task.sample).x
+        y = task.adversarial.to(x)
+        if x.equal(y):
+            return dict(zip(_MEASURED, (0.0, 0.0, 0.0, 0.0, math.nan, 0), strict=True))
+        clean = self._clean
+        if clean is None or not clean.input.equal(x):
+            clean = self._clean = km.matrix(model.module, x)
+        attacked = km.matrix(model.module, y)
+        found = km.displacement(clean, attacked, rtol=self.rtol or None, seed=task.seed)
+        values = found.d_logits, found.d_matrix, *found.interval, found.coherence
+        return dict(zip(_MEASURED, (*values, _hamming(clean, attacked)), strict=True))
 
 
-def _distances(rtol: float, model: Model, task: _Task) -> Row:
-    x, y = _ends(model, task)
-    d_logits = d_matrix = low = high = 0.0
-    if not x.equal(y):
-        ends = km.matrix(model.module, x), km.matrix(model.module, y)
-        found = km.displacement(*ends, rtol=rtol or None, seed=task.seed)
-        d_logits, d_matrix, (low, high) = found.d_logits, found.d_matrix, found.interval
-    return {
-        "d_logits": d_logits,
-        "d_matrix": d_matrix,
-        "d_matrix_low": low,
-        "d_matrix_high": high,
-        "coherence": (d_logits / d_matrix) ** 2 if d_matrix else math.nan,
-    }
-
-
-def _hamming(model: Model, task: _Task) -> Row:
-    x, y = _ends(model, task)
-    return {"hamming": 0 if x.equal(y) else int(km.hamming(model.module, x, y))}
+def _hamming(*ends: km.KnowledgeMatrix) -> int | None:
+    """`km.hamming` from the passes that are already recorded; None where it is undefined."""
+    first, second = (cast(Traced, end._slope).trace for end in ends)
+    comparable = not (first.not_relu_like or second.not_relu_like) and same_graph(first, second)
+    return distance(first, second) if comparable else None

@@ -7,7 +7,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from knowmat import stats
-from knowmat._errors import InvalidInput
+from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.analysis.pattern import hamming
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
 from knowmat.studies._blocks import Block, Dots, Points, Table
@@ -46,16 +47,33 @@ def mechanism(
     """
     paper = _pairs.PAPER | {"models": ("torchvision:vgg16",), "attacks": tuple(PUBLISHED)}
     study = Study("mechanism", models, inputs, options, default=_pairs.DEFAULT, paper=paper)
-    rows = _pairs.measured_pairs(study, attacks, rtol, pairs, hamming=True)
+    _require_patterns(study)
+    rows = _pairs.measured_pairs(study, attacks, rtol, pairs)
+    for row in rows:
+        if row["hamming"] is None:
+            place = f"{row['model']}: {row['attack']} on {row['input']}"
+            study.failed[place] = "The model runs other operations on the attacked input."
     summary = summarise(rows, study.choose("resamples", None), study.seed)
     return study.finish(_LEAD, rows, summary, _blocks(rows, summary["correlations"]))
+
+
+def _require_patterns(study: Study) -> None:
+    """A model that is not ReLU-like is refused here, before any attack is spent on it."""
+    for subject in study.subjects:
+        for sample in study.samples:
+            try:
+                x = subject().prepare(sample).x
+            except KnowmatError:  # Its own task will fail, and say why.
+                continue
+            hamming(subject().module, x, x)
+            break
 
 
 def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
     """`correlations[model][attack][target][control]`, over the pairs that pass the guard."""
     found: dict[str, Any] = {}
     for (model, attack), cell in _pairs.cells(rows).items():
-        kept = [row for row in cell if row["guard"]]
+        kept = [row for row in cell if _usable(row)]
         median = float(np.median([row["hamming"] for row in kept])) if kept else None
         found.setdefault(model, {})[attack] = {"pairs": len(kept), "median_hamming": median} | {
             target: {
@@ -67,18 +85,22 @@ def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
     return {"correlations": found}
 
 
+def _usable(row: Row) -> bool:
+    return row["guard"] and row["hamming"] is not None
+
+
 def _correlation(
     rows: Sequence[Row], target: str, control: Sequence[str], resamples: int, seed: int
 ) -> stats.Estimate | None:
     if len(rows) < _FEWEST:
         return None
-    hamming, values = ([row[key] for row in rows] for key in ("hamming", target))
+    counts, values = ([row[key] for row in rows] for key in ("hamming", target))
     # An attack that spends its whole budget has one ‖δ‖; ranking its rounding errors would not do.
     given = np.array([[row[key] for key in control] for row in rows])
     given *= np.ptp(given, axis=0) > 1e-4 * given.max(0)
     try:
         return stats.bootstrap(
-            stats.partial_spearman, hamming, values, given, resamples=resamples, seed=seed
+            stats.partial_spearman, counts, values, given, resamples=resamples, seed=seed
         )
     except InvalidInput:  # H is constant, or the controls fix its order.
         return None
@@ -117,7 +139,7 @@ def _blocks(rows: Sequence[Row], found: dict[str, Any]) -> list[Block]:
             for attack, cell in own.items()
         }
         blocks.append(Dots(f"ρ(H, A) on {model}", "partial Spearman ρ", values, reference=0))
-        kept = _pairs.cells([row for row in rows if row["guard"] and row["model"] == model])
+        kept = _pairs.cells([row for row in rows if _usable(row) and row["model"] == model])
         series: Any = {
             attack: ([row["hamming"] for row in cell], [row["d_matrix"] for row in cell])
             for (_, attack), cell in kept.items()
