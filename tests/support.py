@@ -8,7 +8,7 @@ def relative(actual, expected):
     """Relative error in the Frobenius norm, accumulated in float64."""
     actual, expected = torch.as_tensor(actual).double(), torch.as_tensor(expected).double()
     assert actual.shape == expected.shape
-    return float((actual - expected).norm() / expected.norm())
+    return float(((actual - expected).norm() / expected.norm()).detach())
 
 
 def logits_of(output):

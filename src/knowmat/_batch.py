@@ -43,13 +43,9 @@ def fill_batch(
     alone = trace(model, batch[:1], rule)
     chosen = choose(classes, alone.output.numel())
     count, like = len(batch), alone.x
-    with torch.inference_mode(False):
-        out = allocate(
-            (count, len(chosen), like.numel() + 1),
-            like,
-            "Pass fewer samples or classes, or write them to a store with knowmat.compute.",
-        )
-        logits, residuals = like.new_empty(count, len(chosen)), like.new_empty(count)
+    ways_out = "Pass fewer samples or classes, or write them to a store with knowmat.compute."
+    out = allocate((count, len(chosen), like.numel() + 1), like, ways_out)
+    logits, residuals = like.new_empty(count, len(chosen)), like.new_empty(count)
     not_germ: list[str | None] = [None] * count
     index = torch.arange(len(chosen), device=like.device)
 
@@ -73,7 +69,7 @@ def fill_batch(
     while step > 1 and first < count:
         try:
             together = trace(model, batch[first : first + step], rule)
-            if together.branched or (first == 0 and not _agrees(together, alone)):
+            if not _keeps_apart(together, alone) or (first == 0 and not _agrees(together, alone)):
                 break
             fingerprint = fill(together, first)
         except Exception:
@@ -98,6 +94,15 @@ def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None
         most = min(most, max_memory // (units * itemsize + 16 * dense.row_bytes(quiver, itemsize)))
     passes = -(-count // max(1, most))
     return -(-count // passes)
+
+
+def _keeps_apart(together: Trace, alone: Trace) -> bool:
+    """Whether everything grew with the batch, as a statistic across samples does not.
+
+    Mixing on the value path is left to the self-check, which is made sample by sample.
+    """
+    grown = {size * len(together.x) for size in alone.sizes}
+    return not together.branched and together.sizes <= grown
 
 
 def _agrees(together: Trace, alone: Trace) -> bool:

@@ -48,6 +48,7 @@ def _job_limit() -> int | None:
     return min(limits, default=None)
 
 
+@torch.inference_mode(False)
 def allocate(shape: tuple[int, ...], like: Tensor, ways_out: str) -> Tensor:
     """An uninitialised result with the dtype and device of `like`, or `TooLarge`."""
     size = math.prod(shape) * like.element_size()

@@ -4,6 +4,7 @@ Only values that a frozen form asks for are frozen in turn. So whatever feeds no
 values (queries, keys, gates, statistics, unused branches) is pruned, and needs no rule.
 """
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -35,6 +36,7 @@ class Trace:
         steepest: the layer with the largest chord slope near zero, and that slope.
         weights: the bytes of every tensor that existed before the pass and took part in it.
         branched: Python control flow depended on the input.
+        sizes: the sizes of all tensors computed from the input, frozen ones included.
     """
 
     quiver: Quiver
@@ -46,6 +48,7 @@ class Trace:
     steepest: tuple[Place, float] | None
     weights: list[Tensor]
     branched: bool
+    sizes: frozenset[int]
 
 
 def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = False) -> Trace:
@@ -83,6 +86,7 @@ def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = F
         steepest,
         tape.weights,
         tape.branched,
+        frozenset(math.prod(call.outputs[0].shape) for call in tape.calls),
     )
 
 
@@ -136,8 +140,10 @@ def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Contex
         target = vertices[value] = new_vertex(value.shape)
         edges.extend(Edge(vertex, target, arrow, call.place) for vertex, arrow in last_steps)
         if form.bias is not None:
-            # An infinite constant masks a unit out. The outputs are finite, so it meets a zero.
-            biases[target] = form.bias.to(context.dtype).nan_to_num(torch.nan, 0.0, 0.0)
+            biases[target] = form.bias.to(context.dtype)
+            if call.name != "addmm" and "bias" not in call.args:
+                # Outside a weight layer, infinity masks a unit out. It only ever meets a zero.
+                biases[target] = biases[target].nan_to_num(torch.nan, 0.0, 0.0)
     return Quiver(tuple(shapes), tuple(edges), biases)
 
 

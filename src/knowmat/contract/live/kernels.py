@@ -12,7 +12,7 @@ from knowmat.contract.live.tile import LANES, STRIP, UNITS, floats, kernel, take
 Array = np.ndarray
 
 # Sources for one pass of the tile.
-_DEPTH = 192
+_DEPTH = 128
 
 
 @kernel

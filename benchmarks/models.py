@@ -1,0 +1,69 @@
+"""The models and photographs that the benchmarks run on."""
+
+import os
+from pathlib import Path
+
+import timm
+import torch
+import torchvision
+from PIL import Image
+from tests.support import randomised
+from torch import nn
+
+PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
+RANDOM = [
+    "resnet152", "densenet121", "googlenet", "vgg11", "alexnet",
+    "vit_b_16", "convnext_tiny", "mobilenet_v3_large",
+]  # fmt: skip
+BATCHED = ["cifar_cnn", "mlp"]
+NAMES = [*PRETRAINED, *RANDOM, *BATCHED]
+SAMPLES = 512
+
+
+def data_folder() -> Path:
+    default = Path(__file__).parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("KNOWMAT_TEST_DATA", default))
+    if not (folder / "imagenet200").is_dir():
+        raise SystemExit("Set KNOWMAT_TEST_DATA to a folder with imagenet200/ and cifar10/.")
+    return folder
+
+
+def photographs(count: int, transform=None) -> list[torch.Tensor]:
+    """`count` photographs spread over the classes, each a normalised batch of one."""
+    transform = transform or timm.data.create_transform(224)
+    files = sorted((data_folder() / "imagenet200").glob("*/*.JPEG"))
+    files = files[:: len(files) // 5][:count] if count <= 5 else files[:count]
+    return [transform(Image.open(file).convert("RGB"))[None] for file in files]
+
+
+def cifar_cnn() -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in ((3, 32), (32, 64), (64, 128)):
+        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
+        layers += [nn.Conv2d(after, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
+        layers.append(nn.MaxPool2d(2))
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 16, 10))
+
+
+def load(name: str, count: int) -> tuple[nn.Module, list[torch.Tensor]]:
+    """The model, and `count` inputs for it."""
+    torch.manual_seed(0)
+    if name in PRETRAINED:
+        model = timm.create_model(PRETRAINED[name], pretrained=True).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        inputs = photographs(count, transform)
+    elif name == "cifar_cnn":
+        import numpy as np
+
+        images = np.load(data_folder() / "cifar10" / "train.npz")["images"][: count * SAMPLES]
+        pixels = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255
+        model, inputs = randomised(cifar_cnn(), (3, 32, 32)), list((4 * pixels - 2).split(SAMPLES))
+    elif name == "mlp":
+        hidden = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU()
+        model = randomised(nn.Sequential(*hidden, nn.Linear(512, 10)))
+        inputs = list(torch.randn(count, SAMPLES, 784))
+    else:
+        options = {"aux_logits": False, "init_weights": False} if name == "googlenet" else {}
+        model = randomised(torchvision.models.get_model(name, **options), (3, 224, 224))
+        inputs = photographs(count)
+    return model.requires_grad_(False), inputs
