@@ -14,6 +14,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = ["DispatchMode", "Op", "StorageWeakRef"]
 
+_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
 
 class DispatchMode(TorchDispatchMode):
     """A dispatch mode that does not import the compiler, which would take seconds."""
@@ -60,8 +64,27 @@ def run_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for matrices; through oneDNN if large, since MKL uses half an AMD core's width."""
+    plain = a.device.type == "cpu" and a.dtype == torch.float32 and not torch.is_grad_enabled()
+    packed = b.is_contiguous() or b.T.is_contiguous()
+    if plain and packed and _HAS_ONEDNN and len(a) * b.numel() > 1e7:
+        return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
+    return a @ b
+
+
 def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
+
+
+@contextmanager
+def with_autograd(wanted: bool) -> Iterator[None]:
+    """Inside a dispatch mode autograd is off, so copies and views of weights lose their history."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.ADInplaceOrView) if wanted else ():
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat._errors import UnsupportedOperation
-from knowmat._torch import StorageWeakRef, storage_key
+from knowmat._torch import StorageWeakRef, storage_key, with_autograd
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
 from knowmat.quiver.moves import memory_order
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
@@ -135,7 +135,8 @@ class Memory:
 
     def _release(self, storage: _Storage) -> None:
         for value in storage.holders:
-            value.held = value.tensor.clone()
+            with with_autograd(self._differentiable and not value.varying):
+                value.held = value.tensor.clone()
         storage.holders.clear()
 
     def _resolve(self, storage: _Storage, tensor: Tensor) -> Value:
@@ -163,7 +164,8 @@ class Memory:
             for number in writers:
                 mask = writer == number
                 if number < 0:
-                    bias = torch.where(mask, tensor, 0)
+                    with with_autograd(self._differentiable):
+                        bias = torch.where(mask, tensor, 0)
                     continue
                 written, value = storage.writes[number]
                 if len(writers) == 1 and written == geometry:

@@ -84,6 +84,7 @@ class Recorder(DispatchMode):
         self.branched = False
         self.error: KnowmatError | None = None
         self._tangent = tangent
+        self._differentiable = differentiable
         self._hold = hold
         self._paused = False
         self._spelling: list[str] = []
@@ -217,7 +218,7 @@ class Recorder(DispatchMode):
             return None
         self._spelling.append(call.name)
         try:
-            with self:
+            with _torch.with_autograd(self._differentiable), self:
                 outputs = spell()
         finally:
             self._spelling.pop()
