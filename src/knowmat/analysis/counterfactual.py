@@ -181,7 +181,19 @@ class _Search:
             promised = here.lead + float(here.slope @ (there.change - here.change))
             loss = max(0.0, promised - there.lead) * decay**2
             here, best, stride = there, self._better(best, there), stride * decay
-        return self._better(best, self.walk(here))
+        return self._trimmed(self._better(best, self.walk(here)))
+
+    def _trimmed(self, best: _Point) -> _Point:
+        """Scale the change down, by Newton's method, while it leads by more than the margin."""
+        for _ in range(3):
+            excess, rate = best.lead - self.margin, float(best.slope @ best.change)
+            if not 0.01 * rate < excess < rate:
+                break
+            scaled = self.at(best.change * (1 - excess / rate))
+            if not self._arrived(scaled):
+                break
+            best = scaled
+        return best
 
     def _arrived(self, point: _Point) -> bool:
         return point.lead >= 0.9 * self.margin
