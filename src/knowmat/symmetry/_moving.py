@@ -139,7 +139,8 @@ class _Moving(Neurons):
         def draw(*shape: int) -> np.ndarray:
             return random.integers(2**64, size=shape, dtype=np.uint64) | np.uint64(1)
 
-        classes, (first, second) = self.classes.numpy(), draw(2, len(self.rank))[:, self.rank]
+        classes, rank = self.classes.numpy(), self.rank.numpy()
+        first, second = draw(2, len(rank))[:, rank]
         for seen in map(Tensor.numpy, self._seen):
             np.add.at(marks, classes[seen], draw(len(seen), 1) * first[seen])
         for left, right in map(Tensor.numpy, self.ties):

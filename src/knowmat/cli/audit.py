@@ -1,0 +1,58 @@
+"""`knowmat audit`: the paper's claims, checked numerically."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+import knowmat
+from knowmat.cli.options import Json, Layout, Mean, Size, Std, Weights, print_json
+
+
+def register(app: Typer) -> None:
+    app.command()(audit)
+
+
+def audit(
+    model: Annotated[
+        str | None,
+        Argument(metavar="[MODEL]", help="As for compute. By default, small built-in networks."),
+    ] = None,
+    input: Annotated[
+        Path | None,
+        Argument(metavar="[INPUT]", help="Its first sample is used. By default, random pixels."),
+    ] = None,
+    text: Annotated[
+        str | None, Option("--text", metavar="TEXT", help="The input of a language model.")
+    ] = None,
+    weights: Weights = None,
+    size: Size = None,
+    mean: Mean = None,
+    std: Std = None,
+    layout: Layout = None,
+    seed: Annotated[int, Option("--seed", metavar="N", help="For every random choice.")] = 0,
+    json: Json = False,
+) -> None:
+    """Check each of the paper's identities on a model, and build its witnesses."""
+    from knowmat.io.inputs import open_inputs
+    from knowmat.io.models import ModelSpec
+
+    loaded = x = None
+    if input is not None and text is not None:
+        raise knowmat.InvalidInput("The audit takes one input. Give INPUT or --text, not both.")
+    if model is not None:
+        loaded = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std).load()
+        if input is not None or text is not None:
+            inputs = open_inputs(input or (), text=() if text is None else text, layout=layout)
+            x = loaded.prepare(inputs[0]).x
+    elif any(option is not None for option in (text, weights, size, mean, std, layout)):
+        raise knowmat.InvalidInput("These options describe a model or its input. Name a MODEL too.")
+    result = knowmat.audit(loaded, x, seed=seed, progress=loaded is not None)
+    if json:
+        findings = [asdict(finding) for finding in result.values()]
+        print_json({"model": result.model, "passed": result.passed, "findings": findings})
+    else:
+        print(result)
+    if not result.passed:
+        raise Exit(1)
