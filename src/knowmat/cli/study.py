@@ -36,7 +36,13 @@ Probes = Annotated[
     Option("--probes", metavar="N", min=0, help="Random probes for a matrix distance; 0 is exact."),
 ]
 Rows = Annotated[
-    str | None, Option("--classes", metavar="all|281,285", help="Compare only these classes' rows.")
+    str | None,
+    Option(
+        "--classes",
+        metavar="all|281,285",
+        callback=options.parse_classes,
+        help="Compare only these classes' rows.",
+    ),
 ]
 
 

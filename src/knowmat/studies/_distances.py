@@ -5,7 +5,6 @@ so here all matrices meet the same random probes, and the cost grows with models
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -45,10 +44,6 @@ class Ruler:
     def checked(cls, rule: str, classes: Any, probes: Any) -> "Ruler":
         if rule not in ("chord", "tangent"):
             raise InvalidInput(f"rule is 'chord' or 'tangent', not {rule!r}.")
-        if isinstance(classes, str) and all(
-            part.strip().isdecimal() for part in classes.split(",")
-        ):
-            classes = [int(part) for part in classes.split(",")]
         everything = classes is None or (isinstance(classes, str) and classes == "all")
         return cls(
             rule, None if everything else output_indices(classes), whole(probes, "probes", 0)
@@ -82,19 +77,21 @@ class Ruler:
             matrix = km.matrix(*cases[key], rule=self.rule)
             classes = choose(self.classes, matrix.shape[0])
             logits[key], streams[key] = matrix.logits[classes], self._rows(matrix, classes, seed)
-        squares: Counter[Any] = Counter()
+        sizes: dict[Hashable, np.ndarray] = {key: np.zeros(2) for key in streams}
+        gaps = np.zeros((len(pairs), 2))
         for blocks in zip(*streams.values(), strict=True):
             block = dict(zip(streams, blocks, strict=True))
-            squares.update({(key,): square(rows) for key, rows in block.items()})
-            squares.update({(a, b): square(block[a] - block[b].to(block[a])) for a, b in pairs})
+            sizes = {key: sizes[key] + _squares(rows) for key, rows in block.items()}
+            gaps += [_squares(block[a] - block[b].to(block[a])) for a, b in pairs]
         return [
             {
-                "d_matrix": math.sqrt(squares[a, b]),
-                "rms": math.sqrt(squares[a, b] / (len(logits[a]) * (cases[a][1].numel() + 1))),
-                "relative": math.sqrt(squares[a, b] / (squares[a,] + squares[b,] or 1)),
+                "d_matrix": math.sqrt(gap.sum()),
+                "rms": math.sqrt(gap.sum() / (len(logits[a]) * (cases[a][1].numel() + 1))),
+                "relative": math.sqrt(gap.sum() / ((sizes[a] + sizes[b]).sum() or 1)),
+                "relative_no_bias": math.sqrt(gap[0] / (sizes[a][0] + sizes[b][0] or 1)),
                 "d_logits": math.sqrt(square(logits[a] - logits[b].to(logits[a]))),
             }
-            for a, b in pairs
+            for (a, b), gap in zip(pairs, gaps, strict=True)
         ]
 
     def _rows(self, matrix: KnowledgeMatrix, classes: list[int], seed: int) -> Iterator[Tensor]:
@@ -114,6 +111,11 @@ class Ruler:
 def square(tensor: Tensor) -> float:
     """The sum of squares, accumulated in float64."""
     return float(torch.linalg.vector_norm(tensor.cpu(), dtype=torch.float64)) ** 2
+
+
+def _squares(rows: Tensor) -> np.ndarray:
+    """The sums of squares of the input's columns and of the bias column."""
+    return np.array([square(rows[:, :-1]), square(rows[:, -1])])
 
 
 def readable(model: Model, couple: Sequence[Sample]) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -163,9 +165,9 @@ def average(rows: Sequence[Row], field: str, seed: int, per: str | None = None) 
     below = np.bincount(couple, [row[per] if per else 1 for row in rows])
     if not below.any():
         return None
-    return replace(bootstrap(_ratio, above, below, seed=seed), n=len(rows))
 
+    def ratio(picks: np.ndarray, axis: int = -1) -> np.ndarray:
+        total = below[picks.astype(int)].sum(axis)
+        return above[picks.astype(int)].sum(axis) / np.where(total, total, math.nan)
 
-def _ratio(above: np.ndarray, below: np.ndarray) -> float:
-    total = below.sum()
-    return above.sum() / total if total else math.nan
+    return replace(bootstrap(ratio, np.arange(len(above)), seed=seed), n=len(rows))

@@ -27,6 +27,7 @@ _PAPER_RMS = {
     "DenseNet-121 – GoogLeNet": 0.0180,
 }
 _CONDITIONS = ("models", "untrained", "shuffled")
+_FIELDS = ("rms", "relative", "relative_no_bias", "d_logits")
 _LEAD = (
     "Knowledge matrices have one shape whatever the architecture, so two models are compared on "
     "each input by subtraction. Two controls show what no agreement looks like: “untrained” gives "
@@ -107,7 +108,7 @@ def architectures(
         ]
         panel = panels.get(f"{c.pair}, {c.condition}")
         pairs.setdefault(c.pair, {"first": c.names[0], "second": c.names[1]})[c.condition] = {
-            field: average(own, field, study.seed) for field in ("rms", "relative", "d_logits")
+            field: average(own, field, study.seed) for field in _FIELDS
         } | {"panel": _panels.estimates(panel) if panel else {}}
     outputs = views[0].logits.shape[1]
     notes = _panels.notes(panels.values())
@@ -217,6 +218,13 @@ def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
         ),
         Dots(
             "The models beside their controls", "relative distance", relative, log=tiny, reference=1
+        ),
+        Table(
+            "The same without the bias column",
+            ["pair", *_CONDITIONS],
+            [[name, *_across(pair, "relative_no_bias").values()] for name, pair in pairs.items()],
+            "The bias column can be most of a matrix and much the same for every input, so two "
+            "models may seem to agree through it alone.",
         ),
         Table(
             "RMS distance between matrices",

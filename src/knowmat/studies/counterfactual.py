@@ -133,7 +133,7 @@ def _trial(model: Model, task: tuple[Sample, int | str, float | None, int]) -> l
                 "target_name": names.get(target),
                 "above_source": bool(after[target] > after[source]),
                 "predicted": bool(after.argmax() == target),
-                "region_ok": bool(found.region_ok),
+                "region_ok": found.region_ok,
                 "l1": float(found.l1),
                 "pixel_linf": float(change.max()),
                 "changed": int(change.count_nonzero()),
@@ -156,7 +156,9 @@ def _cell(rows: list[Row], seed: int) -> Row:
     )
 
 
-def _rate(outcomes: list[bool]) -> Estimate:
+def _rate(outcomes: list[Any]) -> Estimate | None:
+    if None in outcomes:  # Only ReLU-like networks have regions.
+        return None
     # A bootstrap of outcomes that are all alike would claim certainty; Wilson's interval does not.
     test = binomtest(sum(outcomes), len(outcomes))
     return Estimate(test.statistic, *test.proportion_ci(method="wilson"), len(outcomes))
