@@ -10,10 +10,14 @@ from knowmat.io.atomic import replacing
 _FIGURES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def check_figure_path(path: Path) -> None:
     # The suffix also keeps a slip of the hand from replacing a result or a model.
     if path.suffix.lower() not in _FIGURES:
         raise InvalidInput(f"Cannot draw to {path}. End the name in one of {', '.join(_FIGURES)}.")
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    check_figure_path(path)
     with replacing(path) as file:
         figure.savefig(file, format=path.suffix[1:].lower())
 
