@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import timm
 import torch
 import torchvision
@@ -15,7 +16,7 @@ RANDOM = [
     "resnet152", "densenet121", "googlenet", "vgg11", "alexnet",
     "vit_b_16", "convnext_tiny", "mobilenet_v3_large",
 ]  # fmt: skip
-BATCHED = ["cifar_cnn", "mlp"]
+BATCHED = ["cifar_cnn3", "cifar_cnn6", "mlp"]
 NAMES = [*PRETRAINED, *RANDOM, *BATCHED]
 SAMPLES = 512
 
@@ -36,11 +37,12 @@ def photographs(count: int, transform=None) -> list[torch.Tensor]:
     return [transform(Image.open(file).convert("RGB"))[None] for file in files]
 
 
-def cifar_cnn() -> nn.Module:
+def cifar_cnn(depth: int) -> nn.Module:
+    """Three stages of `depth` convolutions and a max pool, 32 to 128 channels wide."""
     layers: list[nn.Module] = []
     for before, after in ((3, 32), (32, 64), (64, 128)):
-        layers += [nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
-        layers += [nn.Conv2d(after, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
+        for width in (before, after)[:depth]:
+            layers += [nn.Conv2d(width, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
         layers.append(nn.MaxPool2d(2))
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 16, 10))
 
@@ -52,12 +54,11 @@ def load(name: str, count: int) -> tuple[nn.Module, list[torch.Tensor]]:
         model = timm.create_model(PRETRAINED[name], pretrained=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
         inputs = photographs(count, transform)
-    elif name == "cifar_cnn":
-        import numpy as np
-
+    elif name.startswith("cifar_cnn"):
         images = np.load(data_folder() / "cifar10" / "train.npz")["images"][: count * SAMPLES]
         pixels = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255
-        model, inputs = randomised(cifar_cnn(), (3, 32, 32)), list((4 * pixels - 2).split(SAMPLES))
+        model = randomised(cifar_cnn(int(name[-1]) // 3), (3, 32, 32))
+        inputs = list((4 * pixels - 2).split(SAMPLES))
     elif name == "mlp":
         hidden = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU()
         model = randomised(nn.Sequential(*hidden, nn.Linear(512, 10)))

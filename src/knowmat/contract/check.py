@@ -110,9 +110,13 @@ class Check:
         return torch.stack(vectors).view(len(vectors), *self._quiver.shapes[0])
 
     def _units(self) -> dict[int, Tensor]:
-        """Every vertex's value at x and at the probe."""
+        """The size of each unit in the passes behind the two sums: at x or zero, and the probe."""
         units: dict[int, Tensor] = {}
-        self._quiver.push(self._stack(self.x, self.probe), 1, units.__setitem__)
+
+        def note(vertex: int, stack: Tensor) -> None:
+            units[vertex] = torch.stack([torch.hypot(stack[0], stack[1]), stack[2]])
+
+        self._quiver.push(self._stack(self.x, torch.zeros_like(self.x), self.probe), 2, note)
         return units
 
     def _spread(self, seed: Tensor, units: dict[int, Tensor]) -> Tensor:

@@ -1,6 +1,7 @@
 """The induced quiver representation: an affine map, laid out on the network's graph."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,8 +9,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from knowmat.quiver.arrow import Adjoint, Arrow, Shape
-from knowmat.quiver.moves import View
+from knowmat.quiver.arrow import Adjoint, Arrow, Scale, Shape
+from knowmat.quiver.moves import View, is_packed
 
 Visitor = Callable[[int, Tensor], None]
 
@@ -66,15 +67,12 @@ class Quiver:
 
         `visit(vertex, stack)` sees each vertex, in order, once it is complete.
         """
+        uses = Counter(edge.source for edge in self.edges)
         last_use = {edge.source: edge for edge in self.edges}
-        sums = _Sums({0: v})
+        sums = _Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex, edges in enumerate(self.incoming):
             for edge in edges:
-                arrow, stack = edge.arrow, sums.stacks[edge.source]
-                if isinstance(arrow, Adjoint):
-                    sums.add_pull(vertex, arrow.arrow, stack)
-                else:
-                    sums.add(vertex, arrow.push(stack), stack)
+                sums.carry(edge.source, vertex, edge.arrow, False, uses[edge.source] == 1)
                 if last_use[edge.source] is edge:
                     del sums.stacks[edge.source]
             if vertex not in sums.stacks:
@@ -90,49 +88,62 @@ class Quiver:
 
         `visit(vertex, stack)` sees each vertex that the output depends on, last to first.
         """
-        sums = _Sums({self.output: g})
+        sums = _Sums({self.output: g}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex in range(self.output, -1, -1):
-            if (stack := sums.stacks.pop(vertex, None)) is None:
+            if vertex not in sums.stacks:
                 continue
             if visit:
-                visit(vertex, stack)
+                visit(vertex, sums.stacks[vertex])
             if vertex == 0:
-                return stack
+                return sums.stacks[0]
             for edge in self.incoming[vertex]:
-                sums.add_pull(edge.source, edge.arrow, stack)
+                sums.carry(vertex, edge.source, edge.arrow, True, len(self.incoming[vertex]) == 1)
+            del sums.stacks[vertex]
         return g.new_zeros(len(g), *self.shapes[0])
 
 
 @dataclass
 class _Sums:
-    """Running sums at vertices, added in place wherever no other stack shares their memory."""
+    """Running sums at vertices.
+
+    Attributes:
+        in_place: stacks may be overwritten. Not so if autograd or a visitor may keep them.
+        owned: the vertices whose stacks share memory with nothing else.
+    """
 
     stacks: dict[int, Tensor]
+    in_place: bool
     owned: set[int] = field(default_factory=set)
 
     def own(self, vertex: int) -> Tensor:
-        # Autograd may have saved the tensor, so it is never overwritten while gradients are on.
-        if vertex not in self.owned or torch.is_grad_enabled():
-            self.stacks[vertex] = self.stacks[vertex].clone()
-            self.owned.add(vertex)
+        if vertex not in self.owned:
+            self._put(vertex, self.stacks[vertex].clone())
         return self.stacks[vertex]
 
-    def add(self, vertex: int, term: Tensor, origin: Tensor) -> None:
-        shared = term.untyped_storage().data_ptr() == origin.untyped_storage().data_ptr()
-        fresh = not shared and 0 not in term.stride() and not torch.is_grad_enabled()
-        if vertex not in self.stacks:
-            self.stacks[vertex] = term
+    def carry(self, start: int, end: int, arrow: Arrow, pull: bool, only_use: bool) -> None:
+        """Add the stack at `start`, pushed or pulled through the arrow, to the sum at `end`."""
+        if isinstance(arrow, Adjoint):
+            arrow, pull = arrow.arrow, not pull
+        stack, spent = self.stacks[start], only_use and start in self.owned
+        if pull and isinstance(arrow, View) and arrow.partial and end in self.stacks:
+            self.stacks[end] = arrow.pull_onto(self.own(end), stack)
+            return
+        if spent and isinstance(arrow, Scale):
+            term = stack.mul_(arrow.factor)
+        else:
+            term = arrow.pull(stack) if pull else arrow.push(stack)
+        shared = term.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
+        fresh = self.in_place and (spent or not shared) and is_packed(term)
+        if end not in self.stacks:
+            self.stacks[end] = term
             if fresh:
-                self.owned.add(vertex)
-        elif vertex in self.owned:
-            self.own(vertex).add_(term)
+                self.owned.add(end)
+        elif end in self.owned:
+            self.stacks[end].add_(term)
         else:
-            total = self.stacks[vertex]
-            self.stacks[vertex] = term.add_(total) if fresh else total + term
-            self.owned.add(vertex)
+            self._put(end, term.add_(self.stacks[end]) if fresh else self.stacks[end] + term)
 
-    def add_pull(self, vertex: int, arrow: Arrow, stack: Tensor) -> None:
-        if isinstance(arrow, View) and arrow.partial and vertex in self.stacks:
-            self.stacks[vertex] = arrow.pull_onto(self.own(vertex), stack)
-        else:
-            self.add(vertex, arrow.pull(stack), stack)
+    def _put(self, vertex: int, fresh: Tensor) -> None:
+        self.stacks[vertex] = fresh
+        if self.in_place:
+            self.owned.add(vertex)

@@ -20,6 +20,11 @@ def memory_order(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
 
+def is_packed(tensor: Tensor) -> bool:
+    """Whether the tensor's elements lie side by side in some order, none of them twice."""
+    return tensor.is_contiguous() or tensor.permute(memory_order(tensor.stride())).is_contiguous()
+
+
 def _stacked(axes: Sequence[int]) -> list[int]:
     return [0, *(axis + 1 for axis in axes)]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from knowmat._torch import matmul
 from knowmat.quiver.arrow import Arrow, Shape
 
 
@@ -27,7 +28,7 @@ class MatMul(Arrow):
             weight, v = weight.mT, v.mT
         # Rows join the free axis: broadcasting the weight over them would copy it R times.
         if weight.ndim == 2:
-            out = (v.reshape(-1, v.shape[-1]) @ weight).unflatten(0, v.shape[:-1])
+            out = matmul(v.reshape(-1, v.shape[-1]), weight).unflatten(0, v.shape[:-1])
         else:
             out = torch.bmm(v.transpose(0, 1).flatten(1, 2), weight)
             out = out.unflatten(1, (len(v), -1)).transpose(0, 1)

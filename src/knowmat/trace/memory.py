@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from knowmat._errors import UnsupportedOperation
 from knowmat._torch import StorageWeakRef, storage_key, with_autograd
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
-from knowmat.quiver.moves import memory_order
+from knowmat.quiver.moves import is_packed, memory_order
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
 
 Geometry = tuple[Shape, Shape, int]
@@ -189,9 +189,7 @@ def _geometry(tensor: Tensor) -> Geometry:
 
 def _fills(tensor: Tensor) -> bool:
     """Whether the tensor is its whole storage, each element once."""
-    size = tensor.numel() * tensor.element_size()
-    laid = tensor.permute(memory_order(tensor.stride()))
-    return size == tensor.untyped_storage().nbytes() and laid.is_contiguous()
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and is_packed(tensor)
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -123,7 +123,7 @@ class Recorder(DispatchMode):
         signature, memory = _signature(op), self.memory
         name = signature.name
         named = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
-        tensors = list(leaves(list(named.values()), Tensor))
+        tensors = leaves(list(named.values()), Tensor)
         for tensor in tensors:
             memory.meet(tensor, literal=name.startswith("lift_fresh"))
         if op.is_view or torch.Tag.inplace_view in op.tags:
@@ -131,12 +131,12 @@ class Recorder(DispatchMode):
         if error := training_error(op, name, named):
             raise error
 
-        written = list(leaves([named[n] for n in signature.written], Tensor))
+        written = leaves([named[n] for n in signature.written], Tensor)
         for unread in signature.outs:
             del named[unread]
         if name in _IGNORE_SELF:
             named["self"] = None
-        read = list(leaves(list(named.values()), Tensor))
+        read = leaves(list(named.values()), Tensor)
         decided = any(map(self.depends, read))
         call = spelled = None
         if any(map(memory.varies, read)):
@@ -154,7 +154,7 @@ class Recorder(DispatchMode):
             memory.before_write(tensor)
         result = op(*args, **kwargs)
 
-        returned = list(leaves(result, Tensor))
+        returned = leaves(result, Tensor)
         self.branched |= decided and not returned and not written
         keys = {_torch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if _torch.storage_key(tensor) not in keys]

@@ -1,7 +1,7 @@
 """The recorded forward pass, with views and in-place writes already resolved."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from knowmat.quiver import Arrow, Shape
 
+_SCALARS = {int, float, bool, type(None)}
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
@@ -115,7 +116,7 @@ class Call:
 
     @property
     def values(self) -> list[Value]:
-        return list(leaves(list(self.args.values()), Value))
+        return leaves(list(self.args.values()), Value)
 
     @property
     def varying(self) -> list[Value]:
@@ -126,7 +127,7 @@ class Call:
         """The operation's outputs on other tensors, with the arguments in `changes` replaced."""
         assert self.function is not None
         args = substituted(self.args, Value, tensor_of) | changes
-        return list(leaves(self.function(args), Tensor))
+        return leaves(self.function(args), Tensor)
 
 
 @dataclass(eq=False)
@@ -145,13 +146,15 @@ class Tape:
     branched: bool
 
 
-def leaves(tree: Any, kind: type) -> Iterator[Any]:
+def leaves(tree: Any, kind: type) -> list[Any]:
     """The instances of `kind` in nested lists and tuples."""
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, list | tuple):
-        for item in tree:
-            yield from leaves(item, kind)
+    found = []
+    for item in tree if isinstance(tree, (list, tuple)) else (tree,):
+        if isinstance(item, (list, tuple)):
+            found += leaves(item, kind)
+        elif type(item) not in _SCALARS and isinstance(item, kind):
+            found.append(item)
+    return found
 
 
 def substituted(args: Mapping[str, Any], kind: type, change: Callable[..., Any]) -> dict[str, Any]:

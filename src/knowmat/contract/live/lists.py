@@ -61,6 +61,23 @@ def targets(
 
 
 @kernel
+def scatter(index: Array, lines: Array, out: Array) -> bool:
+    """Put the non-zero lines at `index`, which counts through (N, channels, positions).
+
+    `out` is (N, positions, channels) and zero. Gives up, returning False, if two lines meet.
+    """
+    positions, channels = uint64(out.shape[1]), uint64(out.shape[2])
+    for k in range(len(index)):
+        if lines[k] != 0:
+            plane, position = divmod(uint64(index[k]), positions)
+            sample, channel = divmod(plane, channels)
+            if out[sample, position, channel] != 0:
+                return False
+            out[sample, position, channel] = lines[k]
+    return True
+
+
+@kernel
 def tally(keys: Array, lines: Array, counts: Array) -> None:
     """Count the non-zero lines under each key."""
     for k in range(len(keys)):

@@ -49,14 +49,14 @@ class _Term:
     Attributes:
         step: the step that fills those lines.
         distinct: no two units share a line.
-        within: a mask that the term is known to be zero outside of.
+        masked: it is zero wherever the vertex's mask is.
     """
 
     step: Step
     lines: Tensor
     factor: Tensor | None = None
     distinct: bool = True
-    within: Tensor | None = None
+    masked: bool = False
 
 
 class _DoesNotFit(Exception):
@@ -97,13 +97,15 @@ class _Planner:
 
     def _pull(self, edge: Edge) -> None:
         arrow, (term,) = edge.arrow, self._waiting[edge.target]
+        # A vertex with one edge has that edge's image for its mask, so masking carries back.
+        masked = term.masked and len(self._quiver.incoming[edge.target]) == 1
         pulled: _Term | None
         if isinstance(arrow, Conv | MatMul):
             return self._through_weights(edge, Stencil.of(arrow))
         if isinstance(arrow, Identity):
             pulled = term
         elif isinstance(arrow, Scale):
-            pulled = _scaled(term, arrow)
+            pulled = _scaled(term, arrow, masked)
         elif isinstance(arrow, View) and not arrow.repeated and not arrow.overlaps:
             pulled = _moved(term, arrow, True)
         elif isinstance(arrow, View | Gather):
@@ -114,6 +116,8 @@ class _Planner:
         else:
             pulled = self._through_pytorch(edge)
         if pulled is not None:
+            if pulled.step is term.step:
+                pulled = replace(pulled, masked=masked and not isinstance(arrow, Adjoint))
             self._waiting.setdefault(edge.source, []).append(pulled)
 
     def _through_weights(self, edge: Edge, stencil: Stencil) -> None:
@@ -159,7 +163,7 @@ class _Planner:
         arrays = starts, channels, packed, taps, *sources
         self._append(step, [term, addend], size + sum(array.nbytes for array in arrays))
         lines = stencil.uncells(_shifted(torch.from_numpy(numbers), step.first))
-        self._waiting[edge.source] = [_Term(step, lines, within=mask)]
+        self._waiting[edge.source] = [_Term(step, lines, masked=True)]
 
     def _through_pytorch(self, edge: Edge) -> _Term | None:
         if (term := self._plain(edge.target)) is None:
@@ -197,6 +201,12 @@ class _Planner:
 
     def _collect(self, term: _Term, arrow: View | Gather, mask: Tensor | None) -> _Term | None:
         """Pull through an arrow that may read a source unit many times."""
+        if isinstance(arrow, Gather) and len(arrow.source) > 2 and term.factor is None:
+            # Pooling windows that do not overlap: a short cut past the sorting in `_sum`.
+            batch, channels, *space = arrow.source
+            out = np.zeros((batch, math.prod(space), channels), np.int32)
+            if lists.scatter(_flat(arrow.index), _flat(term.lines), out):
+                return replace(term, lines=torch.from_numpy(out).mT.unflatten(2, space))
         alike = len(arrow.source) == len(arrow.target)
         units = _numbered(arrow.source, memory_order(term.lines.stride()) if alike else None)
         return self._sum([term], arrow.push(units[None])[0], units, mask, may_alias=True)
@@ -236,12 +246,12 @@ class _Planner:
                 factor = laid(factors[slots])
             elif factor is not None:
                 factor = factor.reshape(())
-            return _Term(term.step, laid(dealt[slots] * live), factor, term.distinct, mask)
+            return _Term(term.step, laid(dealt[slots] * live), factor, term.distinct)
         starts = np.concatenate([np.zeros(1, np.int64), ends[live]])
         step = SumStep(*self._reserve(count), starts, dealt, factors)
         self._append(step, terms, starts.nbytes + dealt.nbytes + factors.nbytes)
         numbers = (np.cumsum(live, dtype=np.int32) + np.int32(step.first - 1)) * live
-        return _Term(step, laid(numbers), within=mask)
+        return _Term(step, laid(numbers), masked=True)
 
     def _reserve(self, count: int) -> tuple[int, int]:
         """The first gap of `count` lines that no waiting term reads."""
@@ -266,10 +276,9 @@ class _Planner:
             raise _DoesNotFit
 
 
-def _scaled(term: _Term, arrow: Scale) -> _Term:
-    on, lines, factor = nonzero(arrow), term.lines, term.factor
-    known = term.within is not None and on is not None and term.within.is_set_to(on)
-    if on is not None and not known:
+def _scaled(term: _Term, arrow: Scale, masked: bool) -> _Term:
+    lines, factor = term.lines, term.factor
+    if not masked and (on := nonzero(arrow)) is not None:
         lines = lines * on
     if arrow.factor.dtype is not torch.bool:
         factor = arrow.factor.detach() if factor is None else factor * arrow.factor

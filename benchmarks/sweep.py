@@ -1,0 +1,114 @@
+"""Every torchvision classifier and one model of each timm family: `python -m benchmarks.sweep`.
+
+Weights are redrawn and batch norms calibrated. A model is *exact* if, on two rows,
+
+- both rules pass the self-check with a residual of at most 1e-4,
+- the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
+- and the live back end equals the dense one to 1e-4.
+
+A model that float32 rounding keeps from this gets a second try in float64, at 1e-6 (some cast to
+float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation` or
+`TrainingMode`. Anything else is *wrong*.
+"""
+
+import argparse
+import re
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from unittest import mock
+
+import timm
+import torch
+import torchvision
+from tests.support import autograd_matrix, randomised, relative
+
+import knowmat as km
+
+ROWS = [0, 1]
+SMALL = "zepto atto femto pico nano xxs tiny _xs _t0 _t small _s0 b0 _s 18 26 50 base".split()  # noqa: SIM905
+
+
+def names() -> Iterator[tuple[str, str]]:
+    for name in torchvision.models.list_models(torchvision.models):
+        yield "torchvision", name
+
+    def size(name: str) -> tuple[int, list[int]]:
+        rank = next((i for i, word in enumerate(SMALL) if word in name), len(SMALL))
+        return rank, [int(number) for number in re.findall(r"\d+", name)]
+
+    for family in timm.list_modules():
+        yield "timm", min(timm.list_models(module=family), key=size)
+
+
+def build(library: str, name: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
+    # Every parameter is redrawn, so the slow default draws are left out.
+    with (
+        mock.patch.object(torch.Tensor, "uniform_", lambda self, *_, **__: self.zero_()),
+        mock.patch.object(torch.Tensor, "normal_", lambda self, *_, **__: self.zero_()),
+        mock.patch.object(torch.nn.init, "trunc_normal_", lambda tensor, *_, **__: tensor),
+    ):
+        if library == "timm":
+            model = timm.create_model(name, num_classes=10)
+            shape = model.pretrained_cfg["input_size"]
+        else:
+            model = torchvision.models.get_model(name, num_classes=10)
+            side = 224 if "vit" in name else 96
+            shape = (3, side, side)
+    return randomised(model, shape).requires_grad_(False), shape
+
+
+def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
+    expected = autograd_matrix(model, x, ROWS)
+    if not expected[:, :-1].any():
+        raise ValueError("the redrawn model ignores its input")
+    chord, tangent = (km.matrix(model, x, ROWS, rule, "dense") for rule in ("chord", "tangent"))
+    rows = chord.dense()
+    # The slope block apart, since a large bias column would hide its errors.
+    errors = [relative(tangent.dense()[:, :-1], expected[:, :-1]), chord.residual, tangent.residual]
+    if chord.is_germ:
+        errors.append(relative(rows[:, :-1], expected[:, :-1]))
+    if x.dtype == torch.float32:
+        live = km.matrix(model, x, ROWS, backend="live").dense()
+        errors.append(relative(live[:, :-1], rows[:, :-1]))
+    return float(torch.tensor(errors).max())
+
+
+def verdict(library: str, name: str) -> tuple[str, str]:
+    torch.manual_seed(0)
+    try:
+        model, shape = build(library, name)
+        x = torch.randn(1, *shape)
+        if (error := worst_error(model, x)) <= 1e-4:
+            return "exact", f"{error:.0e}"
+        wide = worst_error(model.double(), x.double())
+        return (
+            "exact" if wide <= 1e-6 else "wrong",
+            f"{wide:.0e} in float64, {error:.0e} in float32",
+        )
+    except (km.UnsupportedOperation, km.TrainingMode) as error:
+        return "refused", str(error).split(". ")[0]
+    except Exception as error:
+        return "wrong", f"{type(error).__name__}: {error}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="only LIBRARY:NAME that match")
+    pattern = parser.parse_args().pattern
+    warnings.simplefilter("ignore")
+    counts: Counter[tuple[str, str]] = Counter()
+    for library, name in names():
+        if re.search(pattern, f"{library}:{name}"):
+            outcome, detail = verdict(library, name)
+            counts[library, outcome] += 1
+            print(f"{library + ':' + name:48}{outcome:9}{detail}", flush=True)
+    print(
+        ", ".join(f"{library}: {n} {outcome}" for (library, outcome), n in sorted(counts.items()))
+    )
+    sys.exit(any(outcome == "wrong" for _, outcome in counts))
+
+
+if __name__ == "__main__":
+    main()
