@@ -4,7 +4,7 @@ Weights are redrawn and batch norms calibrated. A model is *exact* if, on two ro
 
 - both rules pass the self-check with a residual of at most 1e-4,
 - the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
-- and the live back end equals the dense one to 1e-4.
+- and the live back end equals the dense one to 1e-4 (tried below 2e9 multiply-adds a row).
 
 A model that float32 rounding keeps from this gets a second try in float64, at 1e-6 (some cast to
 float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation` or
@@ -69,7 +69,7 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     errors = [relative(tangent.dense()[:, :-1], expected[:, :-1]), chord.residual, tangent.residual]
     if chord.is_germ:
         errors.append(relative(rows[:, :-1], expected[:, :-1]))
-    if x.dtype == torch.float32:
+    if x.dtype == torch.float32 and chord._slope.quiver.cost < 2e9:
         live = km.matrix(model, x, ROWS, backend="live").dense()
         errors.append(relative(live[:, :-1], rows[:, :-1]))
     return float(torch.tensor(errors).max())

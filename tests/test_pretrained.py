@@ -39,7 +39,6 @@ def test_vit(portrait):
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     M = km.matrix(model.eval(), portrait, "top2")
     assert M.grouped("patch").shape == (2, 197)
-    print(M.residual)
     assert M.residual < 1e-4
 
 
@@ -62,5 +61,4 @@ def test_language_models(name, kind):
 
     M = km.matrix(model, lm.get_input_embeddings()(ids), "top2")
     assert M.grouped("token")[:, :-1].abs().min() > 0
-    print(M.residual)
     assert M.residual < 1e-4

@@ -69,7 +69,7 @@ def fill_batch(
     while step > 1 and first < count:
         try:
             together = trace(model, batch[first : first + step], rule)
-            if not _keeps_apart(together, alone) or (first == 0 and not _agrees(together, alone)):
+            if not keeps_apart(together, alone, starts_with_it=first == 0):
                 break
             fingerprint = fill(together, first)
         except Exception:
@@ -96,19 +96,17 @@ def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None
     return -(-count // passes)
 
 
-def _keeps_apart(together: Trace, alone: Trace) -> bool:
-    """Whether everything grew with the batch, as a statistic across samples does not.
+def keeps_apart(together: Trace, alone: Trace, starts_with_it: bool = True) -> bool:
+    """Whether a batch's frozen values are each sample's own, judging by one traced `alone`.
 
     Mixing on the value path is left to the self-check, which is made sample by sample.
     """
+    # A statistic across samples does not grow with the batch.
     grown = {size * len(together.x) for size in alone.sizes}
-    return not together.branched and together.sizes <= grown
-
-
-def _agrees(together: Trace, alone: Trace) -> bool:
-    """Whether the first sample's outputs are, up to rounding, what they are without company."""
     expected = alone.output.flatten()
+    if together.branched or not together.sizes <= grown:
+        return False
     if together.output.numel() != len(together.x) * len(expected):
         return False
     error = (together.output.flatten()[: len(expected)] - expected).abs().max()
-    return bool(error <= 64 * alone.eps * expected.abs().max())
+    return not starts_with_it or bool(error <= 64 * alone.eps * expected.abs().max())

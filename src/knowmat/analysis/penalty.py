@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from knowmat._arguments import check_options
-from knowmat._batch import _agrees
+from knowmat._batch import keeps_apart
 from knowmat._errors import InvalidInput, TooLarge
 from knowmat._memory import free_memory, readable
 from knowmat._torch import exact
@@ -72,7 +72,7 @@ def _traces(model: Model, batch: Tensor, rule: str, grad: bool, alone: Trace) ->
             # A fixed batch size. Any real fault shows again one by one.
             together = None
         with torch.no_grad():
-            if together is not None and not together.branched and _agrees(together, alone):
+            if together is not None and keeps_apart(together, alone):
                 return [together]
     return [trace(model, sample, rule, grad) for sample in batch.split(1)]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from knowmat._torch import matmul
 from knowmat.quiver import Quiver
 
 Seeds = Callable[[int, int], Tensor]
@@ -47,12 +48,18 @@ def pull_rows(quiver: Quiver, seeds: Seeds, out: Tensor, budget: int) -> None:
         out[:, first:end] = pulled.reshape(end - first, samples, width).transpose(0, 1)
 
 
+def push_rows(quiver: Quiver, v: Tensor, budget: int) -> Tensor:
+    """(R, d) -> (R, C), through the linear part."""
+    stacks = v.reshape(len(v), *quiver.shapes[0]).split(block_rows(quiver, v, budget))
+    return torch.cat([quiver.push(stack).flatten(1) for stack in stacks])
+
+
 def expand_in_place(head: Tensor, out: Tensor, budget: int) -> None:
     """out = head @ out[:k], for a head of shape (rows, k), a tile of columns at a time."""
     rows, width = head.shape
     step = max(1, min(_TILE_BYTES, budget // 2) // (rows * out.element_size()))
     for tile in out.split(step, 1):
-        tile.copy_(head @ tile[:width])
+        tile.copy_(matmul(head, tile[:width].contiguous()))
 
 
 def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:

@@ -1,12 +1,18 @@
 """Which units are live, what a row costs, and where the quiver is narrowest."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from knowmat.contract import dense
 from knowmat.quiver import Adjoint, Arrow, Edge, Gather, Identity, Quiver, Scale, View
+
+# One block of the live back end. For fewer rows, looking for a cut costs more than it saves.
+_FEW_ROWS = 16
+_HEAD_BUDGET = 1 << 26
 
 Masks = list[Tensor | None]
 """For each vertex, the units that can depend on the input. None means all of them."""
@@ -58,11 +64,7 @@ def nonzero(arrow: Scale) -> Tensor | None:
     return None if arrow.factor.count_nonzero() == arrow.factor.numel() else arrow.factor != 0
 
 
-def live_counts(quiver: Quiver, masks: Masks) -> list[int]:
-    return [quiver.size(v) if m is None else int(m.count_nonzero()) for v, m in enumerate(masks)]
-
-
-def live_cost(quiver: Quiver, counts: list[int]) -> float:
+def _live_cost(quiver: Quiver, counts: list[int]) -> float:
     """An estimate of the multiply-adds for one row, between live units only."""
     share = [count / max(1, quiver.size(vertex)) for vertex, count in enumerate(counts)]
     needed = [0.0] * quiver.output + [1.0]
@@ -85,10 +87,68 @@ class Cut:
     body: Quiver
     tail: Quiver
     width: int
+    like: Tensor
+
+    @cached_property
+    def head(self) -> Tensor:
+        """The tail as a matrix, (C, width)."""
+        identity = torch.eye(self.width, dtype=self.like.dtype, device=self.like.device)
+        return dense.push_rows(self.tail, identity, _HEAD_BUDGET).T.contiguous()
 
 
-def narrowest_cut(
-    quiver: Quiver, masks: Masks, counts: list[int], below: float, device: torch.device
+class Plan:
+    """What is worth knowing about a quiver with output (samples, C), each found on first use."""
+
+    def __init__(self, quiver: Quiver, x: Tensor) -> None:
+        self._quiver, self._x = quiver, x
+
+    def masks_of(self, part: Quiver) -> Masks:
+        """For the quiver or its cut's body, which differ from the vertices that gather the cut."""
+        if part is self._quiver:
+            return self._masks
+        shared = part.output - len(part.incoming[-1])
+        return self._masks[:shared] + [None] * (len(part.shapes) - shared)
+
+    @cached_property
+    def cut(self) -> Cut | None:
+        """The narrowest cut, if two factors through it are smaller than J."""
+        (samples, rows), columns = self._quiver.shapes[-1], self._x.numel()
+        if samples > 1:
+            return None
+        below = rows * columns / (rows + columns)
+        return _narrowest_cut(self._quiver, self._masks, self._counts, below, self._x)
+
+    def cut_for(self, rows: int, live: bool, budget: int) -> Cut | None:
+        """The cut, if that many rows come cheaper through it."""
+        if rows <= _FEW_ROWS or (cut := self.cut) is None or cut.width >= rows:
+            return None
+        if 2 * cut.width * self._quiver.shapes[-1][1] * self._x.element_size() > budget:
+            return None
+        whole: float = self._quiver.cost
+        body = whole - cut.tail.cost
+        if live:
+            whole = body = _live_cost(self._quiver, self._counts)
+        through = cut.width * (body + cut.tail.cost + rows * self._x.numel())
+        return cut if through < rows * whole else None
+
+    @cached_property
+    def planning_cost(self) -> int:
+        """What listing the live units takes, in multiply-adds of the dense back end."""
+        size = self._quiver.size
+        return 100 * sum(max(size(edge.source), size(edge.target)) for edge in self._quiver.edges)
+
+    @cached_property
+    def _masks(self) -> Masks:
+        return reached(self._quiver, self._x.device)
+
+    @cached_property
+    def _counts(self) -> list[int]:
+        size = self._quiver.size
+        return [size(v) if m is None else int(m.count_nonzero()) for v, m in enumerate(self._masks)]
+
+
+def _narrowest_cut(
+    quiver: Quiver, masks: Masks, counts: list[int], below: float, like: Tensor
 ) -> Cut | None:
     """Split where the fewest live units cross, skips included, if they are fewer than `below`."""
     last_use = {edge.source: edge.target for edge in quiver.edges}
@@ -112,7 +172,9 @@ def narrowest_cut(
     for vertex in sorted(v for v, last in last_use.items() if v <= at < last):
         mask, count = masks[vertex], counts[vertex]
         index = (
-            torch.arange(count, device=device) if mask is None else mask.flatten().nonzero()[:, 0]
+            torch.arange(count, device=like.device)
+            if mask is None
+            else mask.flatten().nonzero()[:, 0]
         )
         pick = Gather(quiver.shapes[vertex], (count,), index)
         part = View(shape, (count,), (0,), (1,), first)
@@ -132,4 +194,6 @@ def narrowest_cut(
         if edge.target > at
     ]
     body = Quiver((*body_shapes, shape), tuple(body_edges))
-    return Cut(body, Quiver((*tail_shapes, *quiver.shapes[at + 1 :]), tuple(tail_edges)), shape[0])
+    return Cut(
+        body, Quiver((*tail_shapes, *quiver.shapes[at + 1 :]), tuple(tail_edges)), shape[0], like
+    )

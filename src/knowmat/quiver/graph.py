@@ -41,7 +41,7 @@ class Quiver:
     def output(self) -> int:
         return len(self.shapes) - 1
 
-    @property
+    @cached_property
     def cost(self) -> int:
         """Multiply-adds for one row, with every unit counted."""
         return sum(edge.arrow.cost for edge in self.edges)

@@ -40,6 +40,8 @@ from knowmat.quiver import (
 from knowmat.quiver.moves import memory_order
 
 _MOST_LINES = 2**31 - 1
+# Each term is as large as its vertex, and a recurrent network slices one vertex at every step.
+_MOST_TERMS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +121,8 @@ class _Planner:
             if pulled.step is term.step:
                 pulled = replace(pulled, masked=masked and not isinstance(arrow, Adjoint))
             self._waiting.setdefault(edge.source, []).append(pulled)
+            if len(self._waiting[edge.source]) > _MOST_TERMS:
+                self._add_up(edge.source)
 
     def _through_weights(self, edge: Edge, stencil: Stencil) -> None:
         term: _Term | None = self._waiting[edge.target][0]
