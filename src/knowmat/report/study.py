@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from knowmat.report.study_figures import svg
-from knowmat.studies._blocks import PAPER, Block, Table, text
+from knowmat.studies._blocks import Block, Table, is_published, text
 
 
 def study_html(lead: str, blocks: Sequence[Block], record: Mapping[str, Any]) -> str:
@@ -20,7 +20,7 @@ def study_html(lead: str, blocks: Sequence[Block], record: Mapping[str, Any]) ->
     environment.filters |= {"text": text, "setting": _setting, "picture": _picture}
     environment.tests |= {
         "table": lambda block: isinstance(block, Table),
-        "published": lambda name: name.startswith(PAPER),
+        "published": is_published,
     }
     source = files("knowmat.report").joinpath("study.html").read_text("utf-8")
     return environment.from_string(source).render(lead=lead, blocks=blocks, **record)

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from knowmat.stats import Estimate
-from knowmat.studies._blocks import PAPER, Dots, Points, Value, text
+from knowmat.studies._blocks import Dots, Points, Value, is_published, text
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -112,7 +112,7 @@ def _unpack(values: Sequence[Value]) -> tuple[np.ndarray, np.ndarray]:
 
 def _look(name: str, i: int) -> dict[str, Any]:
     look = {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)], "ms": 5}
-    return look | {"color": "black", "mfc": "none"} if name.startswith(PAPER) else look
+    return look | {"color": "black", "mfc": "none"} if is_published(name) else look
 
 
 def _logarithmic(axes: Axes, axis: str, values: Sequence[Any]) -> None:

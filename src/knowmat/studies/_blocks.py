@@ -1,6 +1,7 @@
 """What a study shows: tables and two kinds of figure, as plain data that the report draws."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,9 +12,6 @@ from knowmat.stats import Estimate
 
 Value = Estimate | float | None
 Cell = Value | str | bool
-
-PAPER = "paper"
-"""A column or series whose name starts with this holds published values, and is set apart."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +53,11 @@ class Points:
 Block = Table | Dots | Points
 
 
+def is_published(name: Cell) -> bool:
+    """Whether a row, column or series holds the paper's values. The report sets those apart."""
+    return isinstance(name, str) and re.match(r"paper($|[:,' ])", name) is not None
+
+
 def text(cell: Cell) -> str:
     """A cell as people read it: three or four significant digits, an interval in brackets."""
     if isinstance(cell, Estimate):
@@ -74,4 +77,4 @@ def text(cell: Cell) -> str:
         return f"{cell:,.0f}"
     if 0 < size < 1e-3 or size >= 1e6:
         return f"{cell:.1e}"
-    return f"{cell:.4g}" if size >= 0.9 else f"{cell:.3g}"
+    return f"{cell:.4g}" if size >= 0.99 else f"{cell:.3g}"

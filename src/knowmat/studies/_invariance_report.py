@@ -74,7 +74,7 @@ def _drift_table(name: str, model: Row, ruler: Ruler) -> Table:
     fooled = (
         "" if model["fooled"] is None else f" The attack changed {model['fooled']:,} predictions."
     )
-    refused = {kind: reason for kind, reason in model["notes"].items() if kind in SYMMETRIES}
+    refused = [f"{kind}: {reason}" for kind, reason in model["notes"].items() if kind in SYMMETRIES]
     return Table(
         f"Drift: {name}",
         ["change", "matrix", "features", "matrix, share", "features, share", "paper"],
@@ -82,7 +82,7 @@ def _drift_table(name: str, model: Row, ruler: Ruler) -> Table:
         f"Means over {model['inputs']:,} inputs of ‖A − B‖ / √(‖A‖² + ‖B‖²). A share is the mean "
         f"distance over the mean adversarial distance.{fooled} {ruler.note(model['outputs'])} In "
         "float32, rounding flips a few units near zero, which moves the matrix. "
-        + _panels.footnote(refused),
+        + " ".join(refused),
     )
 
 

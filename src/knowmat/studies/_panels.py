@@ -107,7 +107,9 @@ def notes(panels: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 
 def footnote(reasons: Mapping[str, str]) -> str:
     """The notes as text, with measures that share a reason named together."""
-    by_reason: dict[str, list[str]] = {}
+    by_reason = {
+        "The order of samples plays no part, so shuffling is no control.": ["gromov_wasserstein"]
+    }
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)
     return " ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())

@@ -207,7 +207,7 @@ def _across(pair: Row, field: str) -> Row:
 
 def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
     relative = {name: _across(pair, "relative") for name, pair in pairs.items()}
-    rms = [[name, *_across(pair, "rms").values(), None] for name, pair in pairs.items()]
+    rms = [[name, *_across(pair, "rms").values()] for name, pair in pairs.items()]
     tiny = any(row["models"].value < 0.02 for row in relative.values())
     return [
         Table(
@@ -228,9 +228,9 @@ def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
         ),
         Table(
             "RMS distance between matrices",
-            ["pair", *_CONDITIONS, "paper"],
-            [*rms, *([name, None, None, None, value] for name, value in _PAPER_RMS.items())],
-            "‖A − B‖ / √(number of entries). It grows with the size of the matrices, so read it "
+            ["pair", *_CONDITIONS],
+            [*rms, *([f"paper: {name}", value, None, None] for name, value in _PAPER_RMS.items())],
+            "‖A − B‖ / √(number of entries). It grows with the scale of the logits, so read it "
             "beside its controls. The paper used 25,000 images and no controls.",
         ),
     ]
