@@ -8,11 +8,11 @@ from statistics import median
 
 import torch
 import torchvision
-from tests.support import randomised
 
 import knowmat as km
 from benchmarks import models
 from benchmarks.measure import measure
+from tests.support import randomised
 
 CPU = torch.device("cpu")
 KERNELS = """
@@ -58,9 +58,7 @@ def row() -> None:
         z = x.clone().requires_grad_()
         plain = seconds(lambda m=model, z=z: torch.autograd.grad(m(z)[0, 0], z))
         ours = seconds(lambda m=model, x=x: km.matrix(m, x).rows([0]))
-        print(
-            f"{name}: one row {ours:.2f} s, forward and backward {plain:.2f} s, {ours - plain:+.2f} s"
-        )
+        print(f"{name}: one row {ours:.2f} s, forward and backward {plain:.2f} s")
 
 
 def memory() -> None:

@@ -1,6 +1,5 @@
 """Seconds and peak memory of one call."""
 
-import ctypes
 import gc
 import math
 import re
@@ -12,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
+
+from knowmat._memory import return_freed_memory
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def measure(call: Callable[[], object], device: torch.device, trim: bool = False
         before = torch.cuda.memory_allocated(device)
     elif linux:
         if trim:
-            ctypes.CDLL(None).malloc_trim(0)
+            return_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")
         before = _status("VmRSS")
     start = time.perf_counter()

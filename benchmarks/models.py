@@ -8,8 +8,9 @@ import timm
 import torch
 import torchvision
 from PIL import Image
-from tests.support import randomised
 from torch import nn
+
+from tests.support import randomised
 
 PRETRAINED = {"resnet18": "resnet18.a1_in1k", "resnet50": "resnet50.a1_in1k"}
 RANDOM = [

@@ -4,9 +4,9 @@ Weights are redrawn and batch norms calibrated. A model is *exact* if, on two ro
 
 - both rules pass the self-check with a residual of at most 1e-4,
 - the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
-- and the live back end equals the dense one to 1e-4 (tried below 2e9 multiply-adds a row).
+- and the live back end equals the dense one to 1e-4 (tried below 1e9 multiply-adds a row).
 
-A model that float32 rounding keeps from this gets a second try in float64, at 1e-6 (some cast to
+A model that float32 rounding keeps from the first two gets a second try in float64, at 1e-6 (some cast to
 float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation` or
 `TrainingMode`. Anything else is *wrong*.
 """
@@ -22,12 +22,13 @@ from unittest import mock
 import timm
 import torch
 import torchvision
-from tests.support import autograd_matrix, randomised, relative
 
 import knowmat as km
+from tests.support import autograd_matrix, randomised, relative
 
 ROWS = [0, 1]
-SMALL = "zepto atto femto pico nano xxs tiny _xs _t0 _t small _s0 b0 _s 18 26 50 base".split()  # noqa: SIM905
+SMALL = "zepto atto femto pico nano xxs tiny _xs _t0 _t small _s0 b0 _s_ 18 121 26 50 base".split()  # noqa: SIM905
+SMALLEST = {"vision_transformer_sam": "samvit_base_patch16_224", "levit": "levit_128s"}
 
 
 def names() -> Iterator[tuple[str, str]]:
@@ -39,7 +40,7 @@ def names() -> Iterator[tuple[str, str]]:
         return rank, [int(number) for number in re.findall(r"\d+", name)]
 
     for family in timm.list_modules():
-        yield "timm", min(timm.list_models(module=family), key=size)
+        yield "timm", SMALLEST.get(family) or min(timm.list_models(module=family), key=size)
 
 
 def build(library: str, name: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
@@ -53,9 +54,15 @@ def build(library: str, name: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
             model = timm.create_model(name, num_classes=10)
             shape = model.pretrained_cfg["input_size"]
         else:
-            model = torchvision.models.get_model(name, num_classes=10)
-            side = 224 if "vit" in name else 96
-            shape = (3, side, side)
+            small = {"image_size": 224 if "32" in name else 112} if name.startswith("vit") else {}
+            model = torchvision.models.get_model(name, num_classes=10, **small)
+            shape = (3, *[small.get("image_size", 224)] * 2)
+    try:  # A small picture, where the architecture allows one.
+        with torch.no_grad():
+            model.eval()(torch.zeros(1, shape[0], 96, 96))
+        shape = (shape[0], 96, 96)
+    except (AssertionError, RuntimeError, ValueError):
+        pass
     return randomised(model, shape).requires_grad_(False), shape
 
 
@@ -69,9 +76,11 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     errors = [relative(tangent.dense()[:, :-1], expected[:, :-1]), chord.residual, tangent.residual]
     if chord.is_germ:
         errors.append(relative(rows[:, :-1], expected[:, :-1]))
-    if x.dtype == torch.float32 and chord._slope.quiver.cost < 2e9:
+    if x.dtype == torch.float32 and chord._slope.quiver.cost < 1e9:
         live = km.matrix(model, x, ROWS, backend="live").dense()
-        errors.append(relative(live[:, :-1], rows[:, :-1]))
+        # Not for the second try to excuse, since float64 has no live back end.
+        if not (gap := relative(live[:, :-1], rows[:, :-1])) <= 1e-4:
+            raise ValueError(f"the back ends differ by {gap:.0e}")
     return float(torch.tensor(errors).max())
 
 

@@ -144,6 +144,16 @@ def test_any_architecture(name):
     assert relative(tangent, expected) < tolerance
 
 
+def test_grouped_experts_equal_experts_in_a_loop():
+    make, shape = language("MixtralForCausalLM", intermediate_size=48, num_key_value_heads=2)
+    x = torch.randn(1, *shape)
+    looped, grouped = (
+        km.matrix(randomised(make(experts_implementation=kind)), x, ROWS).dense()
+        for kind in ("eager", "grouped_mm")
+    )
+    assert relative(grouped, looped) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
 def test_eager_and_fused_attention_give_one_matrix(name):
     make, shape = SMOOTH[name]

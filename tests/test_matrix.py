@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -54,6 +57,13 @@ def test_products(case, kind, more):
         M @ kind(v[:-1])
 
 
+def test_a_lazy_matrix_copies_but_does_not_pickle(case):
+    M, expected, _ = case
+    assert relative(copy.deepcopy(M).dense(), expected) < 1e-12
+    with pytest.raises(km.InvalidInput, match="save"):
+        pickle.dumps(M)
+
+
 def test_chosen_classes_are_addressed_by_output_index(case):
     whole, expected, model = case
     M = km.matrix(model, whole.input, classes="top3")
@@ -100,6 +110,9 @@ BATCHES = {
     "branching": lambda m: lambda x: m(x if x.sum() > 0 else 2 * x),
     "frozen statistic of the batch": lambda m: lambda x: m(x / x.abs().max()),
     "later samples see earlier ones": lambda m: lambda x: m(x.cumsum(0)),
+    "a constant for each position": lambda m: (
+        lambda x: m(x + torch.arange(len(x)).view(-1, 1, 1, 1))
+    ),
     "samples last in the output": lambda m: lambda x: m(x).T,
 }
 
@@ -110,6 +123,8 @@ def test_matrices_equal_one_matrix_for_each_sample(name):
     batch[0] *= 3
     expected = torch.stack([km.matrix(model, x[None], [4, 1]).dense() for x in batch])
     assert relative(km.matrices(model, batch, [4, 1]), expected) < 1e-12
+    expected = torch.cat([km.features(model, x[None]) for x in batch])
+    assert relative(km.features(model, batch), expected) < 1e-12
 
 
 @pytest.mark.parametrize("backend", ["dense", "live"])

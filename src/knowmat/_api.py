@@ -2,21 +2,17 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from knowmat._arguments import check_input, check_options
 from knowmat._batch import Batch, fill_batch
 from knowmat._classes import Classes, choose
-from knowmat._errors import UnsupportedOperation
 from knowmat._matrix import KnowledgeMatrix
 from knowmat._slope import Held
 from knowmat.contract.traced import Traced
-from knowmat.trace.features import last_weight_input
+from knowmat.trace.features import penultimate
 from knowmat.trace.freeze import trace
 from knowmat.trace.record import Model
-
-_FEATURE_NUMBERS = 1 << 20
 
 
 def matrix(
@@ -94,18 +90,8 @@ def features(model: Model, batch: Tensor) -> Tensor:
     """Penultimate features, (N, p): the input of the last weight layer on the way to the output."""
     check_input(batch, single=False)
     if batch.ndim == 1:
-        return last_weight_input(model, batch)[0].reshape(1, -1)
-    alone, branched = last_weight_input(model, batch[:1])
-    step = 1 if branched or alone.shape[0] != 1 else max(1, _FEATURE_NUMBERS // batch[0].numel())
-    parts = [alone.reshape(1, -1)]
-    for part in batch[1:].split(step) if len(batch) > 1 else ():
-        parts.append(last_weight_input(model, part)[0].reshape(len(part), -1))
-    if len({part.shape[1] for part in parts}) > 1:
-        raise UnsupportedOperation(
-            "The model's last weight layer differs from sample to sample, so their features do "
-            "not stack. Call features on one sample at a time."
-        )
-    return torch.cat(parts)
+        return penultimate(lambda x: model(x[0]), batch[None])
+    return penultimate(model, batch)
 
 
 def _batch(model: Model, batch: Tensor, *options: Any, scaled: bool) -> Batch:

@@ -1,6 +1,7 @@
 """Dense matrices for many samples, traced and pulled together where that gives the same result."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from knowmat._memory import allocate
 from knowmat.contract import dense
 from knowmat.contract.traced import LIVE_WORK, Traced
 from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.independence import grows_with_batch, keeps_apart
 from knowmat.trace.record import Model
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
@@ -68,8 +70,13 @@ def fill_batch(
     first, fingerprint = 0, ""
     while step > 1 and first < count:
         try:
-            together = trace(model, batch[first : first + step], rule)
-            if not keeps_apart(together, alone, starts_with_it=first == 0):
+            part = batch[first : first + step]
+            together = trace(model, part, rule)
+            if first == 0 and not keeps_apart(
+                together, alone, part, partial(trace, model, rule=rule)
+            ):
+                break
+            if not grows_with_batch(together, alone, len(part)):
                 break
             fingerprint = fill(together, first)
         except Exception:
@@ -94,19 +101,3 @@ def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None
         most = min(most, max_memory // (units * itemsize + 16 * dense.row_bytes(quiver, itemsize)))
     passes = -(-count // max(1, most))
     return -(-count // passes)
-
-
-def keeps_apart(together: Trace, alone: Trace, starts_with_it: bool = True) -> bool:
-    """Whether a batch's frozen values are each sample's own, judging by one traced `alone`.
-
-    Mixing on the value path is left to the self-check, which is made sample by sample.
-    """
-    # A statistic across samples does not grow with the batch.
-    grown = {size * len(together.x) for size in alone.sizes}
-    expected = alone.output.flatten()
-    if together.branched or not together.sizes <= grown:
-        return False
-    if together.output.numel() != len(together.x) * len(expected):
-        return False
-    error = (together.output.flatten()[: len(expected)] - expected).abs().max()
-    return not starts_with_it or bool(error <= 64 * alone.eps * expected.abs().max())

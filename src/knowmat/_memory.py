@@ -1,7 +1,9 @@
 """How much memory is free, and large allocations that refuse at once when it is not enough."""
 
+import ctypes
 import math
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,12 @@ def _job_limit() -> int | None:
     except OSError:
         pass
     return min(limits, default=None)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps the holes that freed tensors leave, and they would count against a bound."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @torch.inference_mode(False)

@@ -65,3 +65,38 @@ def test_large_rounding_names_the_steepest_layer():
     model[0].bias.data = 1e-4 - model[0].weight.data @ x
     with pytest.warns(RuntimeWarning, match=r"steepest layer is `sigmoid` in module '1'"):
         km.matrix(model, x).dense()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.AvgPool2d(128),
+        nn.AvgPool2d(100, 28),
+        nn.AdaptiveAvgPool2d(3),
+        nn.Sequential(nn.GroupNorm(2, 4), nn.MaxPool2d(64)),
+        lambda h: h.masked_fill(h < 0.1, torch.finfo().min).clamp(min=0).amax(3)[..., :5],
+    ],
+)
+def test_rounding_on_flat_pictures_is_no_false_alarm(layer, seed):
+    torch.manual_seed(seed)
+    conv, x = nn.Conv2d(3, 4, 3, padding=1), torch.full((1, 128, 128, 3), 0.4).permute(0, 3, 1, 2)
+    x[..., :9, :9] = torch.rand(3, 9, 9)
+    M = km.matrix(lambda z: layer(conv(z)), x)
+    M.dense()
+    assert M.residual < 1e-3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_most_negative_float_as_a_mask(seed):
+    torch.manual_seed(seed)
+    first, last, hidden = (
+        nn.Linear(6, 6),
+        nn.Linear(6, 3),
+        torch.tensor([0, 1, 0, 1]).bool()[:, None],
+    )
+    M = km.matrix(
+        lambda z: last(first(z).masked_fill(hidden, torch.finfo().min).max(1)[0]),
+        torch.randn(1, 4, 6),
+    )
+    assert not M.grouped("token")[:, [1, 3]].any()

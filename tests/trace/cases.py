@@ -66,6 +66,14 @@ def into_buffer(x):
     return out
 
 
+def into_garbage(x):
+    out = x.new_full((1, 4, 10, 8), torch.nan)
+    out[:, :, 1:] = x
+    out[:, :2] = out[:, 2:].clone()
+    out[:, :, 0] = out[:, :, -1].clone()
+    return out
+
+
 def constant_changes_later(x):
     scale = torch.full((8,), 2.0, dtype=x.dtype)
     h = x * scale.clone() if x.requires_grad else x * scale
@@ -115,6 +123,7 @@ CASES = {
     "in place on the input": (lambda: Net(lambda x, a: a(x.mul_(2).relu_()), conv(1)), IMAGE),
     "writes through views": between(through_views),
     "writes into a buffer": between(into_buffer),
+    "copies of memory that is filled later": between(into_garbage),
     "constant changed after use": between(constant_changes_later),
     "reshaped in place": between(reshaped_in_place),
     "indexed write": between(indexed_write),
@@ -202,6 +211,17 @@ CASES = {
         lambda x: torch.addmm(x[0, 1], ADJACENCY.to(x), x[0, 0], beta=0.5, alpha=3)
     ),
     "sparse weights": between(lambda x: torch.sparse.mm(ADJACENCY.to(x).to_sparse(), x[0, 0])),
+    "packed sequence": between(
+        lambda x: nn.utils.rnn.pack_padded_sequence(x[0, :2], [5, 3], True).data
+    ),
+    "negative log-likelihood": between(
+        lambda x: F.nll_loss(x[0, :, 0], INDEX, x.new_ones(8).cumsum(0))
+    ),
+    "outer product": between(lambda x: torch.addr(x[0, 0], x[0, 1, :, 0], x.new_ones(8), alpha=2)),
+    "summed products": between(
+        lambda x: torch.addbmm(x[0, 0], x[0], x.new_ones(4, 8, 8).tril(), beta=2)
+    ),
+    "bounded by a tensor": between(lambda x: x[:, 0].clamp_min(x[:, 1])),
     "PReLU": between(nn.PReLU(4)),
     "eval RReLU": between(nn.RReLU()),
     "abs": between(torch.abs),

@@ -54,7 +54,7 @@ def test_a_rule_replaces_a_built_in_one():
 
 def test_a_wrong_rule_fails_the_self_check():
     km.register_rule(gate)(lambda freeze, z, k: z * freeze(torch.sigmoid(z)))
-    with pytest.raises(km.Inexact, match="misses its logit.*register_rule"):
+    with pytest.raises(km.Inexact, match=r"misses its logit.*register_rule"):
         km.matrix(model, X).dense()
     km.register_rule(gate)(lambda freeze, z, k: z[:2])
     with pytest.raises(km.UnsupportedOperation, match="shape"):

@@ -134,9 +134,12 @@ class Counting(nn.Module):
         super().__init__()
         self.inner, self.fail = network(), fail
         self.register_buffer("calls", torch.zeros(()))
+        self.register_buffer("last", torch.zeros(()))
 
     def forward(self, z):
         self.calls += 1
+        self.last = self.last + z.sum()
+        self.cache = z
         y = self.inner(z.relu_()) * self.calls
         if self.fail:
             raise KeyError("the model's own")
@@ -152,6 +155,14 @@ def test_everything_is_left_as_found(fail, backend):
     with left_as_found(model, x), pytest.raises(KeyError) if fail else contextlib.nullcontext():
         dense = km.matrix(model, x, backend=backend).dense()
         assert relative(dense.sum(1), model.inner(x.relu()).detach()[0]) < 1e-5
+    assert not hasattr(model, "cache")
+
+
+def test_a_lazy_layer_is_left_lazy():
+    model = nn.LazyLinear(3)
+    with pytest.raises(km.InvalidInput, match="Run it once"):
+        km.matrix(model, torch.randn(4))
+    assert model.has_uninitialized_params()
 
 
 def test_reduced_matmul_precision_is_set_aside_and_put_back():

@@ -174,6 +174,22 @@ RULES = {
         lambda z: torch.einsum("bjd,bij->bid", z.relu(), (z @ other(z).mT).softmax(-1)),
         attention,
     ),
+    "attention over constants": (
+        lambda z: z + (z @ z.mT).softmax(-1) @ GAIN.to(z).repeat(1, TOKENS, 1).cumsum(1),
+        lambda z: z + (z @ z.mT).softmax(-1).detach() @ GAIN.repeat(1, TOKENS, 1).cumsum(1),
+    ),
+    "rank survives a shuffle": (
+        lambda z: F.pad(z.sigmoid(), (1, -1), "reflect") * other(z),
+        lambda z: F.pad(z.sigmoid(), (1, -1), "reflect").detach() * other(z),
+    ),
+    "a maximum is no activation": (
+        lambda z: z.max(-1, True).values * other(z),
+        lambda z: half_each(z.amax(-1, True), other(z)),
+    ),
+    "squared error": (
+        lambda z: F.mse_loss(z, other(z)),
+        lambda z: half_each(*[z - other(z)] * 2).mean(),
+    ),
     "softmax as an activation": (lambda z: z.softmax(-1), chord(lambda z: z.softmax(-1))),
     "log-softmax": (
         lambda z: z.log_softmax(1),
@@ -368,7 +384,7 @@ def test_a_steep_chord_warns_and_names_its_layer(dtype):
 
 def test_an_infinite_slope_is_an_error_only_on_the_way_to_the_output():
     x = torch.tensor([0.0, 4.0])
-    with pytest.raises(km.UnsupportedOperation, match="sqrt.*infinite slope"):
+    with pytest.raises(km.UnsupportedOperation, match=r"sqrt.*infinite slope"):
         km.matrix(torch.sqrt, x)
     assert km.matrix(lambda z: z / (z.sqrt() + 2), x).effective()[0, 0] == 0.5
 
@@ -387,6 +403,7 @@ def test_a_final_softmax_warns(last):
 
 def test_is_germ_depends_on_the_input():
     assert km.matrix(F.relu6, torch.tensor([-1.0, 3.0])).is_germ
+    assert not km.matrix(torch.tanh, torch.tensor([0.2], dtype=torch.bfloat16)).is_germ
     saturated = km.matrix(nn.ReLU6(), torch.tensor([-1.0, 7.0]))
     assert not saturated.is_germ
     assert "ReLU6" in repr(saturated)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from knowmat._arguments import check_options
-from knowmat._batch import keeps_apart
 from knowmat._errors import InvalidInput, TooLarge
 from knowmat._memory import free_memory, readable
 from knowmat._torch import exact
@@ -14,6 +13,7 @@ from knowmat.analysis.arguments import check_ends, check_seed
 from knowmat.contract.dense import measure_and_scale
 from knowmat.contract.traced import Traced
 from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.independence import keeps_apart
 from knowmat.trace.record import Model
 
 
@@ -72,7 +72,9 @@ def _traces(model: Model, batch: Tensor, rule: str, grad: bool, alone: Trace) ->
             # A fixed batch size. Any real fault shows again one by one.
             together = None
         with torch.no_grad():
-            if together is not None and keeps_apart(together, alone):
+            if together is not None and keeps_apart(
+                together, alone, batch, lambda x: trace(model, x, rule)
+            ):
                 return [together]
     return [trace(model, sample, rule, grad) for sample in batch.split(1)]
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from knowmat._errors import TooLarge
-from knowmat._memory import free_memory, readable
+from knowmat._memory import free_memory, readable, return_freed_memory
 from knowmat.contract.dense import row_bytes
 from knowmat.quiver import Gather, Quiver, Scale
 
@@ -30,6 +30,8 @@ class Budget:
 
     def available(self) -> int:
         if self._fixed is not None:
+            if self._row >= _TINY_ROW:
+                return_freed_memory()
             return self._fixed
         if self._device.type != "cpu":
             return free_memory(self._device) // 2

@@ -4,6 +4,7 @@ A row must sum to the logit that the user's own model gave. Sums cannot see a mi
 the row must also agree, on a random probe, with the quiver run forwards.
 """
 
+import math
 import warnings
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from knowmat._errors import Inexact, InvalidInput
-from knowmat.quiver import Quiver
+from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
 from knowmat.trace.freeze import Trace
 
 # Roundings allowed for the sum of a row's absolute values, and for the root of the summed squares
@@ -114,7 +115,9 @@ class Check:
         units: dict[int, Tensor] = {}
 
         def note(vertex: int, stack: Tensor) -> None:
-            units[vertex] = torch.stack([torch.hypot(stack[0], stack[1]), stack[2]])
+            size = torch.stack([torch.maximum(stack[0].abs(), stack[1].abs()), stack[2]])
+            window = max((_window(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1)
+            units[vertex] = (size * max(1, window / _UNIT_ROUNDINGS)).nan_to_num()
 
         self._quiver.push(self._stack(self.x, torch.zeros_like(self.x), self.probe), 2, note)
         return units
@@ -128,3 +131,12 @@ class Check:
 
         self._quiver.pull(seed.expand(1, *self.logits.shape), add)
         return total.sqrt().to(self.x)
+
+
+def _window(arrow: Arrow) -> float:
+    """How many terms a pooling arrow adds in turn. Equal terms all round the same way."""
+    if isinstance(arrow, Conv) and arrow.weight.shape[1] == 1:
+        return arrow.weight[0].numel()
+    if isinstance(arrow, Adjoint | Operator):
+        return math.prod(arrow.source) / math.prod(arrow.target)
+    return 1

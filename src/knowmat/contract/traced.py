@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
@@ -60,6 +60,15 @@ class Traced:
             self._budget = Budget(quiver, trace.x, max_memory)
             self._plan = Plan(quiver, trace.x)
             self.check = Check(trace, quiver, logits)
+
+    def __deepcopy__(self, memo: object) -> "Traced":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput(
+            "A lazy matrix refers to its model's weights, and cannot be pickled. Use M.save(path), "
+            "or pickle M.dense()."
+        )
 
     @property
     def residual(self) -> float | None:
@@ -145,6 +154,7 @@ class Traced:
                 self._program = None
                 program = compile_program(quiver, self._plan.masks_of(quiver), budget)
                 self._program = None if program is None else (quiver, program)
+                budget = self._budget.available()
             if self._program is not None and self._program[1].run(seeds, out, budget):
                 return True
             self._program = None

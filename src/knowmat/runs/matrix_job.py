@@ -1,7 +1,5 @@
 """One task of `compute`: a few inputs in, their files written to the store."""
 
-import ctypes
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +7,7 @@ from pathlib import Path
 import torch
 
 from knowmat._matrix import KnowledgeMatrix
+from knowmat._memory import return_freed_memory
 from knowmat._slope import Held
 from knowmat.io.inputs import Sample
 from knowmat.io.matrix_file import write_matrices
@@ -43,7 +42,7 @@ class MatrixJob:
     batch_shape: torch.Size | None
 
     def __call__(self, model: Model, positions: Sequence[int]) -> Written:
-        _return_freed_memory()
+        return_freed_memory()
         written, bundle, size = Written(), {}, 0
         for item, matrix in self._matrices(model, positions, written):
             if not is_small(matrix):
@@ -115,9 +114,3 @@ def _held(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
     if not isinstance(matrix._slope, Held):
         matrix._slope = Held(matrix.effective()[:, :-1], matrix.residual)
     return matrix
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the holes that freed tensors leave, and a long run's memory would creep up."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

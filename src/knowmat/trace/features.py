@@ -1,8 +1,13 @@
 """Penultimate features, found on the tape."""
 
+from dataclasses import dataclass
+from functools import partial
+
+import torch
 from torch import Tensor
 
 from knowmat._errors import UnsupportedOperation
+from knowmat.trace.independence import grows_with_batch, keeps_apart
 from knowmat.trace.record import Model, record
 
 _WEIGHT_LAYERS = {
@@ -16,10 +21,49 @@ _WEIGHT_LAYERS = {
     "convolution",
     "_convolution",
 }
+_NUMBERS_AT_ONCE = 1 << 20
 
 
-def last_weight_input(model: Model, x: Tensor) -> tuple[Tensor, bool]:
-    """What enters the last weight layer that feeds the output; and whether the model branched."""
+@dataclass(frozen=True, eq=False)
+class _Features:
+    output: Tensor
+    eps: float
+    branched: bool
+    sizes: frozenset[int]
+
+
+def penultimate(model: Model, batch: Tensor) -> Tensor:
+    """(N, p), several samples to a pass wherever that gives what one to a pass would."""
+    run = partial(_last_weight_input, model)
+    alone = run(batch[:1])
+    step = 1 if alone.branched else max(1, _NUMBERS_AT_ONCE // batch[0].numel())
+    rows: list[Tensor] = []
+    while step > 1 and len(part := batch[len(rows) : len(rows) + step]) > 1:
+        try:
+            together = run(part)
+        except Exception:
+            break  # A fixed batch size. Any real fault shows again one by one.
+        if not (
+            grows_with_batch(together, alone, len(part))
+            if rows
+            else keeps_apart(together, alone, part, run)
+        ):
+            break
+        rows += together.output.reshape(len(part), -1)
+    rows += [
+        (run(batch[i : i + 1]) if i else alone).output.flatten()
+        for i in range(len(rows), len(batch))
+    ]
+    if len({len(row) for row in rows}) > 1:
+        raise UnsupportedOperation(
+            "The model's last weight layer differs from sample to sample, so their features do "
+            "not stack. Call features on one sample at a time."
+        )
+    return torch.stack(rows)
+
+
+def _last_weight_input(model: Model, x: Tensor) -> _Features:
+    """What enters the last weight layer that feeds the output."""
     tape = record(model, x, hold=_WEIGHT_LAYERS)
     needed = {tape.output}
     for call in reversed(tape.calls):
@@ -28,7 +72,8 @@ def last_weight_input(model: Model, x: Tensor) -> tuple[Tensor, bool]:
         if call.name in _WEIGHT_LAYERS:
             factors = call.values[:2] if "conv" in call.name else call.values[-2:]
             if len(varying := [value for value in factors if value.varying]) == 1:
-                return varying[0].tensor.clone(), tape.branched
+                found = varying[0].tensor.clone()
+                return _Features(found, torch.finfo(found.dtype).eps, tape.branched, tape.sizes)
         needed.update(call.varying)
     raise UnsupportedOperation(
         "The model has no linear or convolutional layer between its input and its output, so it "

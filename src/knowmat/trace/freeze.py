@@ -4,7 +4,6 @@ Only values that a frozen form asks for are frozen in turn. So whatever feeds no
 values (queries, keys, gates, statistics, unused branches) is pruned, and needs no rule.
 """
 
-import math
 import warnings
 from dataclasses import dataclass
 
@@ -86,7 +85,7 @@ def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = F
         steepest,
         tape.weights,
         tape.branched,
-        frozenset(math.prod(call.outputs[0].shape) for call in tape.calls),
+        tape.sizes,
     )
 
 
@@ -142,8 +141,9 @@ def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Contex
         if form.bias is not None:
             biases[target] = form.bias.to(context.dtype)
             if call.name != "addmm" and "bias" not in call.args:
-                # Outside a weight layer, infinity masks a unit out. It only ever meets a zero.
-                biases[target] = biases[target].nan_to_num(torch.nan, 0.0, 0.0)
+                # The output is finite. So outside a weight layer such a constant is a mask, or
+                # memory that was never filled, and only ever meets a zero.
+                biases[target] = biases[target].nan_to_num(0.0, 0.0, 0.0)
     return Quiver(tuple(shapes), tuple(edges), biases)
 
 

@@ -1,10 +1,12 @@
 """Run a model once under the recorder, and leave it as it was found."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from knowmat import _torch
 from knowmat._errors import InvalidInput, KnowmatError, UnsupportedOperation
@@ -39,8 +41,9 @@ def record(
             raise UnsupportedOperation(
                 "Part of the forward pass runs where it cannot be recorded (in another thread, "
                 "through DLPack, or in a compiled extension), and its result depends on the "
-                "input. Run it in the calling thread with tensor operations, or wrap it in an "
-                "operator and give that a rule with knowmat.register_rule."
+                "input; or the model carries state from call to call. Run such code in the calling "
+                "thread with tensor operations, or give it a rule with knowmat.register_rule. Pass "
+                "state, such as a key-value cache, as copy.deepcopy(cache) inside the lambda."
             )
     return tape
 
@@ -89,7 +92,7 @@ def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Ta
 
 def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
     try:
-        with _torch.eager(), Guard(recorder), recorder:
+        with _attributes_kept(model), _torch.eager(), Guard(recorder), recorder:
             output = model(x)
     except Exception as error:
         if recorder.error is not None and recorder.error is not error:
@@ -100,6 +103,23 @@ def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
     if recorder.error is not None:
         raise recorder.error
     return output
+
+
+@contextmanager
+def _attributes_kept(model: Model) -> Iterator[None]:
+    """Undo assignments such as `self.state = ...`, and caches filled with gradients off."""
+    modules = list(model.modules()) if isinstance(model, nn.Module) else []
+    if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):  # type: ignore[misc]
+        raise InvalidInput("The model has lazy layers with no weights yet. Run it once first.")
+    tables = [table for m in modules for table in (vars(m), vars(m).get("_buffers"))]
+    saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    try:
+        yield
+    finally:
+        for table, before in saved:
+            table.update(before)
+            for added in table.keys() - before.keys():
+                del table[added]
 
 
 def _explain(error: Exception, model: Model, x: Tensor) -> None:

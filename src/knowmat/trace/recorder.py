@@ -145,7 +145,7 @@ class Recorder(DispatchMode):
             call = Call(name, {}, Place.here(name), signature.function, None, signature.pointwise)
             spelled = self._spell(op, call, named, args, kwargs)
             hold = name in self._hold or (
-                not spelled and rules.needs_values(name, named, memory.varies)
+                not spelled and rules.reads_values(name, named, memory.varies)
             )
             call.args = substituted(named, Tensor, lambda t: memory.read(t, hold))
             call = call if call.varying else None
@@ -170,6 +170,8 @@ class Recorder(DispatchMode):
             if call is not None and hold:
                 memory.read(tensor, hold=True)
         if call is not None and call.outputs:
+            if rules.is_masked(name):
+                call.args["on"] = result > 0
             self.calls.append(call)
         return result
 
@@ -222,6 +224,8 @@ class Recorder(DispatchMode):
                 outputs = spell()
         finally:
             self._spelling.pop()
+        if outputs is None:
+            return None
         copies: list[Call | None] = []
         for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
             if not isinstance(output, Tensor):

@@ -1,5 +1,6 @@
 """The recorded forward pass, with views and in-place writes already resolved."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -144,6 +145,11 @@ class Tape:
     calls: list[Call]
     weights: list[Tensor]
     branched: bool
+
+    @property
+    def sizes(self) -> frozenset[int]:
+        """The sizes of all tensors computed from the input."""
+        return frozenset(math.prod(call.outputs[0].shape) for call in self.calls)
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:

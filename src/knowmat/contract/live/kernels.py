@@ -143,7 +143,7 @@ def emit(
     sample_bytes: int,
     row_bytes: int,
 ) -> None:
-    """out[sample, row, j] = arena[lines[sample, j], row]: a transposition, in cache-sized blocks."""
+    """out[sample, row, j] = arena[lines[sample, j], row]: a transposition, block by block."""
     samples, size = lines.shape
     blocks = (size + 63) // 64
     values = floats(arena)

@@ -1,8 +1,8 @@
 """Turns a quiver into a program, walking from the output to the input.
 
-What has been pulled to a vertex is kept symbolically, as *terms*: for each unit, the arena line that
-holds its value and a factor. Masks, views, concatenations and residual sums only rewrite terms, and
-cost nothing when the program runs. Steps are made only for weights, and where terms must be added.
+What has been pulled to a vertex is kept symbolically, as *terms*: for each unit, the arena line
+that holds its value and a factor. Masks, views, concatenations and residual sums only rewrite
+terms, and cost nothing when the program runs. Steps are made for weights, and to add terms up.
 """
 
 import math
@@ -218,7 +218,7 @@ class _Planner:
     def _sum(
         self, terms: list[_Term], keys: Tensor, units: Tensor, mask: Tensor | None, may_alias: bool
     ) -> _Term | None:
-        """Add each entry of the terms to the unit in `keys`. `units` is numbered in memory order."""
+        """Add each entry of the terms to its unit in `keys`. `units` counts in memory order."""
         order, unit_order = memory_order(terms[0].lines.stride()), memory_order(units.stride())
         flat_keys = _flat(keys.permute(order))
         flat_lines = [_flat(term.lines.permute(order)) for term in terms]

@@ -33,8 +33,16 @@ def freeze(call: Call, out: Value, context: Context) -> Frozen:
     raise refusal(call.place)
 
 
-def needs_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
-    """Whether freezing will read the activations, because the call is not affine in them."""
+def is_masked(name: str) -> bool:
+    return name in RULES and RULES[name][1] == "masked"
+
+
+def reads_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
+    """Whether freezing may read the activations. A batched product may be attention."""
+    return name in ("bmm", "baddbmm") or _is_nonlinear(name, args, varies)
+
+
+def _is_nonlinear(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
     kind = RULES[name][1] if name in RULES else "nonlinear"
     if kind != "product":
         return kind == "nonlinear"
@@ -50,7 +58,7 @@ def is_relu_like(call: Call, form: Frozen) -> bool:
     """Whether the form is the same at every input, but for unit signs and pooling choices."""
     if form.curved or any(value.decided for value in call.values):
         return False
-    if call.frozen is not None or not needs_values(call.name, call.args, lambda v: v.varying):
+    if call.frozen is not None or not _is_nonlinear(call.name, call.args, lambda v: v.varying):
         return True
     return any(
         (isinstance(arrow, Scale) and arrow.sides is not None)
@@ -66,7 +74,7 @@ def spelling(
     """A function of the arguments that computes the same in simpler operations, if needed."""
     if call.name in SPELLINGS:
         return SPELLINGS[call.name]
-    if call.name == "clamp" and sum(map(varies, leaves(list(named.values()), Tensor))) > 1:
+    if call.name.startswith("clamp") and sum(map(varies, leaves(list(named.values()), Tensor))) > 1:
         return selection.clamp_between
     return None
 

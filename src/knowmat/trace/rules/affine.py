@@ -84,6 +84,13 @@ def _grid_sample(call: Call, out: Value, context: Context) -> Frozen:
     return Frozen(_linear(call, out, context, [image]).terms, curved=grid.varying)
 
 
+@rule("affine", "nll_loss_forward nll_loss2d_forward")
+def _pick_labels(call: Call, out: Value, context: Context) -> Frozen:
+    if call.varying != [call["self"]] or out is not call.outputs[0]:
+        raise refusal(call.place, " with input-dependent weights")
+    return _linear(call, out, context, call.varying)
+
+
 @rule("nonlinear", "torchvision::roi_align")
 def _linear_by_autograd(call: Call, out: Value, context: Context) -> Frozen:
     if call.varying != [call["input"]] and not context.tangent:

@@ -20,11 +20,13 @@ class Role:
         rank: one of the constants in `gates`; the lower one is frozen.
         root: the value that this one is an elementwise function of.
         steps: the nonlinear calls between the root and this value.
+        softmax: the value is a softmax's weights, moved or scaled at most.
     """
 
     rank: int
     root: Value
     steps: frozenset[Call] = frozenset()
+    softmax: bool = False
 
 
 @dataclass(eq=False)
@@ -48,7 +50,7 @@ class Context:
 
 
 Freezer = Callable[[Call, Value, Context], Frozen]
-Kind = Literal["affine", "product", "nonlinear"]
+Kind = Literal["affine", "masked", "product", "nonlinear"]
 
 RULES: dict[str, tuple[Freezer, Kind]] = {}
 
@@ -57,7 +59,8 @@ def rule(kind: Kind, names: str) -> Callable[[Freezer], Freezer]:
     """Register a rule for the aten operations in `names`.
 
     The kind says when the recorder keeps the activations for it: never for "affine", always for
-    "nonlinear", and for "product" unless the one varying argument enters linearly.
+    "nonlinear", and for "product" unless the one varying argument enters linearly. For "masked"
+    it keeps only `output > 0`, as the argument "on": a ninth of the memory, for the commonest case.
     """
 
     def register(freezer: Freezer) -> Freezer:

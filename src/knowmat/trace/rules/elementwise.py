@@ -18,6 +18,12 @@ _BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", 
 _THROUGH_ORIGIN = {"gelu", "silu", "hardswish", "tanh", "mish", "elu"}
 
 
+@rule("masked", "relu")
+def _relu(call: Call, out: Value, context: Context) -> Frozen:
+    sides = context.numbers(0.0), context.numbers(1.0)
+    return Frozen([(call["self"], [Scale(out.shape, out.shape, call["on"], sides, call["on"])])])
+
+
 @rule("nonlinear", "hardswish log_sigmoid_forward _prelu_kernel rrelu_with_noise floor_divide")
 def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     """f(z) for one varying z; any other arguments are constants."""
@@ -36,8 +42,7 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     if (sides := _sides(call, context)) is None:
         return frozen_unit(call, source, z, context.numbers(out), slope, context)
     # Chord and tangent coincide. The derivative is free of rounding, and settles z = 0.
-    on = z > 0
-    arrow = Scale(out.shape, out.shape, on if call.name == "relu" else slope(), sides, on)
+    arrow = Scale(out.shape, out.shape, slope(), sides, z > 0)
     return Frozen([(source, [*spread(source.shape, out.shape), arrow])])
 
 
@@ -58,7 +63,7 @@ def frozen_unit(
         else:
             factor = y / z
         if not context.curved:
-            eps = 4 * torch.finfo(source.dtype).eps
+            eps = 4 * torch.finfo(context.dtype).eps
             curved = not torch.allclose(factor, slope(), rtol=eps, atol=0)
         if call.name not in _THROUGH_ORIGIN:
             steepness = float((factor.detach().abs() * (z.abs() < _NEAR_ZERO)).max())
@@ -91,7 +96,7 @@ def _sides(call: Call, context: Context) -> tuple[Tensor, Tensor] | None:
         constant = next((value for value in call.values if not value.varying), None)
         low, high = (constant, None) if "max" in name else (None, constant)
     sides: tuple[Value | float, float]
-    if name == "relu" or (name == "threshold" and args["threshold"] == args["value"] == 0):
+    if name == "threshold" and args["threshold"] == args["value"] == 0:
         sides = 0, 1
     elif name == "leaky_relu":
         sides = args["negative_slope"], 1

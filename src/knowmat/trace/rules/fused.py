@@ -178,3 +178,30 @@ def _trilinear(args: Arguments) -> Tensor:
             factor = factor.unsqueeze(axis)
         factors.append(factor)
     return (factors[0] * factors[1] * factors[2]).sum(args["sumdim"])
+
+
+@_spells("_grouped_mm")
+def _experts(args: Arguments) -> Tensor | None:
+    """Consecutive groups of tokens, each through its own expert's weights."""
+    tokens, weights = args["self"], args["mat2"]
+    if (tokens.ndim, weights.ndim) != (2, 3) or args["bias"] is not None:
+        return None
+    *groups, rest = tokens.tensor_split(args["offs"].tolist())
+    parts = [group @ weight for group, weight in zip(groups, weights, strict=True)]
+    return torch.cat([*parts, rest.new_zeros(len(rest), weights.shape[-1])])
+
+
+@_spells("mse_loss")
+def _squared_error(args: Arguments) -> Tensor:
+    squares = (args["self"] - args["target"]).square()
+    return (squares, squares.mean(), squares.sum())[args["reduction"]]
+
+
+@_spells("addr")
+def _add_outer_product(args: Arguments) -> Tensor:
+    return args["beta"] * args["self"] + args["alpha"] * args["vec1"].outer(args["vec2"])
+
+
+@_spells("addbmm")
+def _add_summed_products(args: Arguments) -> Tensor:
+    return args["beta"] * args["self"] + args["alpha"] * (args["batch1"] @ args["batch2"]).sum(0)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from knowmat.trace.rules.base import Role, varies
+from knowmat.trace.rules.base import RULES, Role, varies
+from knowmat.trace.rules.movement import moved
 from knowmat.trace.tape import Call, Value
 
 STATISTIC, GATE, ACTIVATION, OTHER = range(4)
@@ -14,9 +15,9 @@ _ARITHMETIC = {
     "add", "sub", "rsub", "neg", "mul", "div", "clone", "_to_copy", "copy", "where", "masked_fill",
 }  # fmt: skip
 _MOVES = {
-    "view", "twin", "cat", "stack", "constant_pad_nd", "repeat", "index", "index_select", "gather",
-    "scatter", "flip", "roll", "tril", "triu", "topk", "upsample_nearest1d", "upsample_nearest2d",
-    "upsample_nearest3d", "upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d",
+    "view", "twin", "cat", "stack", "constant_pad_nd", "scatter", "index_put", "topk", "sort",
+    "max", "min", "amax", "amin", "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d",
+    "upsample_trilinear3d", *(name for name, (freezer, _) in RULES.items() if freezer is moved),
 }  # fmt: skip
 
 
@@ -29,6 +30,10 @@ def shares(first: Value, second: Value, roles: Mapping[Value, Role]) -> tuple[fl
     if a.rank == b.rank:
         return 0.5, 0.5
     return (1, 0) if a.rank > b.rank else (0, 1)
+
+
+def is_softmax(value: Value, roles: Mapping[Value, Role]) -> bool:
+    return _role(value, roles).softmax
 
 
 def roles(calls: list[Call]) -> dict[Value, Role]:
@@ -47,9 +52,9 @@ def _role_of_output(call: Call, known: Mapping[Value, Role]) -> Role:
     name, out = call.name, call.outputs[0]
     inputs = [_role(value, known) for value in call.values if value.varying]
     if name in _SOFTMAXES:
-        return Role(GATE, out)
+        return Role(GATE, out, softmax=True)
     if name in _MOVES:
-        return Role(max(role.rank for role in inputs), out)
+        return Role(max(r.rank for r in inputs), out, softmax=all(r.softmax for r in inputs))
     if not (call.pointwise or name in _ACTIVATIONS or name in _ARITHMETIC):
         return Role(OTHER, out)
     first = inputs[0]
@@ -68,7 +73,7 @@ def _role_of_output(call: Call, known: Mapping[Value, Role]) -> Role:
     if name in ("mul", "div") and one_root:
         return Role(ACTIVATION, root, steps | {call})
     if name in ("mul", "div") and _normalises(call, inputs):
-        return Role(GATE, out)
+        return Role(GATE, out, softmax=True)
     return Role(OTHER, root, steps)
 
 

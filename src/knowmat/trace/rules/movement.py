@@ -67,7 +67,7 @@ def _put(call: Call, out: Value, context: Context) -> Frozen:
     slice_scatter select_scatter diagonal_scatter masked_scatter index_copy index_fill
     max_unpool2d max_unpool3d narrow_copy view_copy permute_copy transpose_copy t_copy expand_copy
     slice_copy select_copy squeeze_copy unsqueeze_copy unfold_copy diagonal_copy split_copy
-    split_with_sizes_copy unbind_copy""",
+    split_with_sizes_copy unbind_copy _pack_padded_sequence""",
 )
 def moved(call: Call, out: Value, context: Context) -> Frozen:
     """Each output number is one input number or a constant. Running it on labels shows which."""

@@ -92,6 +92,10 @@ def _normalised(
     centred = z - z.mean(list(axes), keepdim=True)
     variance = centred.square().mean(list(axes), keepdim=True)
     scale = (variance + call.args.get("eps", call.args.get("epsilon"))).rsqrt()
+    own = call.outputs[2]
+    if own.dtype == context.dtype and math.prod(own.shape) == scale.numel():
+        # Kernels round the variance differently, so take the forward pass's own 1/σ.
+        scale = scale + (own.tensor.reshape(small) - scale).detach()
     enter, leave = reshaped(source.shape, shape), reshaped(shape, out.shape)
     mean = summed(shape, axes) + scaled(small, context.numbers(-1 / count)) + spread(small, shape)
     middles = [[], mean]

@@ -20,7 +20,7 @@ from knowmat.trace.rules.base import (
 )
 from knowmat.trace.rules.derivative import derivative
 from knowmat.trace.rules.elementwise import elementwise
-from knowmat.trace.rules.gates import shares
+from knowmat.trace.rules.gates import is_softmax, shares
 from knowmat.trace.rules.pooling import per_axis
 from knowmat.trace.tape import Call, Frozen, Term, Value
 
@@ -105,9 +105,11 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
         lambda: through(b, columns, _as(a.tensor, rows), True),
     )
     form = _bilinear(a, b, terms, out, context)
-    if not (a.varying or b.varying):
-        product = context.numbers(a) @ context.numbers(b)
-        form = Frozen([], alpha * product)
+    # Attention's weights are frozen even over constant values, as in a decoder's cross-attention.
+    lone = [factor for factor in (a, b) if factor.varying]
+    attends = len(shape) == 3 and len(lone) == 1 and is_softmax(lone[0], context.roles)
+    if attends or not lone:
+        form = Frozen([], alpha * context.numbers(a) @ context.numbers(b), curved=attends)
     if summands and call["beta"] != 0:
         return _plus(form, combination([(summands[0], call["beta"])], out, context))
     return form

@@ -58,8 +58,8 @@ def _larger(call: Call, out: Value, context: Context) -> Frozen:
 
 def clamp_between(args: dict[str, Any]) -> Tensor:
     """`clamp` with input-dependent bounds."""
-    z = args["self"] if args["min"] is None else torch.maximum(args["self"], args["min"])
-    return z if args["max"] is None else torch.minimum(z, args["max"])
+    z = args["self"] if args.get("min") is None else torch.maximum(args["self"], args["min"])
+    return z if args.get("max") is None else torch.minimum(z, args["max"])
 
 
 @rule("nonlinear", "amax amin aminmax")
