@@ -13,8 +13,9 @@ class Slope(Protocol):
     Tensors are on the input's device, in float64 if the input is, and in float32 otherwise.
     """
 
-    residual: float | None
-    """Largest row-sum error seen so far, relative to the largest logit."""
+    @property
+    def residual(self) -> float | None:
+        """Largest row-sum error seen so far, relative to the largest logit."""
 
     def head(self) -> Tensor | None:
         """The (C, k) left factor, where a cut narrower than C is worth going through."""

@@ -162,7 +162,7 @@ def _narrowest_cut(
     if not 0 < widths[at] < below:
         return None
 
-    shape = (widths[at],)
+    shape: tuple[int, ...] = (widths[at],)
     body_shapes, body_edges = (
         [*quiver.shapes[: at + 1]],
         [e for e in quiver.edges if e.target <= at],

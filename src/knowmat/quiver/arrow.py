@@ -41,7 +41,8 @@ class Identity(Arrow):
     def push(self, v: Tensor) -> Tensor:
         return v
 
-    pull = push
+    def pull(self, g: Tensor) -> Tensor:
+        return g
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,8 @@ class Scale(Arrow):
     def push(self, v: Tensor) -> Tensor:
         return v * self.factor
 
-    pull = push
+    def pull(self, g: Tensor) -> Tensor:
+        return g * self.factor
 
 
 @dataclass(frozen=True, eq=False)

@@ -109,7 +109,7 @@ def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
 def _attributes_kept(model: Model) -> Iterator[None]:
     """Undo assignments such as `self.state = ...`, and caches filled with gradients off."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):  # type: ignore[misc]
+    if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):
         raise InvalidInput("The model has lazy layers with no weights yet. Run it once first.")
     tables = [table for m in modules for table in (vars(m), vars(m).get("_buffers"))]
     saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]

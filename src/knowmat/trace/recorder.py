@@ -233,7 +233,7 @@ class Recorder(DispatchMode):
                 continue
             self.memory.meet(output)
             twin = self.memory.read(output, hold=False)
-            terms, bias = ([(twin, [])], None) if twin.varying else ([], twin.tensor.clone())
-            frozen = Frozen(terms, bias, curved=froze)  # type: ignore[arg-type]
+            bias = None if twin.varying else twin.tensor.clone()
+            frozen = Frozen([(twin, [])] if twin.varying else [], bias, curved=froze)
             copies.append(Call("twin", {"self": twin}, call.place, frozen=frozen))
         return copies

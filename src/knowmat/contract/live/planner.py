@@ -135,14 +135,14 @@ class _Planner:
         addend = self._plain(edge.source)
 
         lines = stencil.cells(term.lines).numpy()
-        room = np.count_nonzero(lines) + 1
+        room = int(np.count_nonzero(lines)) + 1
         sources = _ints(len(lines) + 1), _ints(room), _ints(room)
         lists.sources(lines, *sources)
 
         mask = self._masks[edge.source]
         whole = torch.ones((), dtype=torch.bool).expand(edge.arrow.source)
         cells = stencil.cells(whole if mask is None else mask).numpy()
-        room = np.count_nonzero(cells) + 1
+        room = int(np.count_nonzero(cells)) + 1
         starts, channels, numbers = (
             _ints(len(cells) + 1),
             _ints(room),
@@ -166,8 +166,8 @@ class _Planner:
         )
         arrays = starts, channels, packed, taps, *sources
         self._append(step, [term, addend], size + sum(array.nbytes for array in arrays))
-        lines = stencil.uncells(_shifted(torch.from_numpy(numbers), step.first))
-        self._waiting[edge.source] = [_Term(step, lines, masked=True)]
+        filled = stencil.uncells(_shifted(torch.from_numpy(numbers), step.first))
+        self._waiting[edge.source] = [_Term(step, filled, masked=True)]
 
     def _through_pytorch(self, edge: Edge) -> _Term | None:
         if (term := self._plain(edge.target)) is None:

@@ -4,15 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import config, njit, types
+from numba import config, extending, njit, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic
+
+# Compiled code calls an intrinsic without its first argument, which type checkers cannot know.
+intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 def _shape() -> tuple[int, int]:
     """Floats in a vector, and vectors across the tile: as many as the register file holds."""
-    features = config.CPU_FEATURES
+    features = vars(config)["CPU_FEATURES"]
     features = (get_host_cpu_features() if features is None else features).split(",")
     if "+avx512f" in features:
         return 16, 4
@@ -31,7 +33,11 @@ _VECTOR = ir.VectorType(_F32, LANES)
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, without the interpreter lock, and cache on disk if anywhere can."""
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract"}}
+    options: dict[str, Any] = {
+        "nogil": True,
+        "error_model": "numpy",
+        "fastmath": {"reassoc", "contract"},
+    }
     try:
         return njit(cache=True, **options)(function)
     except RuntimeError:

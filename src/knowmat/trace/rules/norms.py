@@ -29,6 +29,10 @@ def _parameters(call: Call, shape: Shape, context: Context) -> tuple[Tensor, Ten
     return gain, None if bias is None else context.numbers(bias).reshape(shape)
 
 
+def _eps(call: Call) -> float:
+    return call["eps" if "eps" in call.args else "epsilon"]
+
+
 def _per_channel(out: Value) -> Shape:
     return (-1, *(1,) * (len(out.shape) - 2))
 
@@ -47,7 +51,7 @@ def _batch_norm(call: Call, out: Value, context: Context) -> Frozen:
         axes = [0, *range(2, len(out.shape))]
         return _normalised(call, out, out.shape, axes, gain, shift, context)
     mean, variance = (context.numbers(call[n]).view(shape) for n in ("running_mean", "running_var"))
-    factor = gain * (variance + call.args.get("eps", call.args.get("epsilon"))).rsqrt()
+    factor = gain * (variance + _eps(call)).rsqrt()
     bias = -mean * factor if shift is None else shift - mean * factor
     return Frozen([(call["input"], scaled(out.shape, factor))], bias)
 
@@ -91,7 +95,7 @@ def _normalised(
     z = context.numbers(source).reshape(shape)
     centred = z - z.mean(list(axes), keepdim=True)
     variance = centred.square().mean(list(axes), keepdim=True)
-    scale = (variance + call.args.get("eps", call.args.get("epsilon"))).rsqrt()
+    scale = (variance + _eps(call)).rsqrt()
     own = call.outputs[2]
     if own.dtype == context.dtype and math.prod(own.shape) == scale.numel():
         # Kernels round the variance differently, so take the forward pass's own 1/σ.
