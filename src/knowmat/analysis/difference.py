@@ -8,7 +8,7 @@ from torch import Tensor
 
 from knowmat._matrix import KnowledgeMatrix, _widest
 
-_BLOCK_BYTES = 1 << 27
+_BLOCK_BYTES = 1 << 28
 _TILE_NUMBERS = 1 << 19
 
 
@@ -80,21 +80,21 @@ class Difference:
         two rows of the difference: qᵀMb − cos θ·pᵀMa along q, and sin θ·pᵀMa across it.
         """
         p, q, cosines, sines = principal_vectors(head_a, head_b)
-        pairs, nothing = len(cosines), torch.zeros(0)
-        for first in range(0, pairs, self.block):
-            rows = slice(first, min(first + self.block, pairs))
-            left = _pulled(self.a, p[rows])
-            norms, apart = _norms(left), sines[rows].nonzero()[:, 0]
-            yield left[apart].mul_(sines[rows][apart, None].to(left)), nothing
-            if len(apart):
-                left.mul_(cosines[rows, None].to(left))
-            yield _subtract(_pulled(self.b, q[rows]), left), norms
-            del left
-        for matrix, vectors in ((self.a, p), (self.b, q)):
-            for first in range(pairs, len(vectors), self.block):
-                alone = _pulled(matrix, vectors[first : first + self.block])
-                yield alone, _norms(alone) if vectors is p else nothing
-                del alone
+        nothing = torch.zeros(0)
+        for first in range(0, max(len(p), len(q)), self.block):
+            rows = slice(first, first + self.block)
+            left, cos, sin = _pulled(self.a, p[rows]), cosines[rows, None], sines[rows, None]
+            # Vectors beyond the last pair are at right angles to the whole of the other span.
+            pairs, apart = len(cos), sin.nonzero()[:, 0]
+            yield left[pairs:], _norms(left)
+            for some in apart.split(16):
+                part = left[some]
+                left[some] = part * cos[some].to(left)
+                yield part.mul_(sin[some].to(left)), nothing
+            right = _pulled(self.b, q[rows])
+            yield right[pairs:], nothing
+            yield _subtract(right[:pairs], left[:pairs]), nothing
+            del left, right
 
 
 def principal_vectors(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -121,17 +121,21 @@ def principal_vectors(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Te
     return p, q, cosines.masked_fill(shared, 1), sines.masked_fill(shared, 0)
 
 
-def add_squares(total: Tensor, rows: Tensor, weight: float = 1) -> None:
-    """total += weight · the sum of each column's squares, a few rows at a time."""
+def add_squares(total: Tensor, rows: Tensor) -> None:
+    """Add each column's sum of squares to `total`, widening only a few rows at a time."""
     for part in rows.split(max(1, _TILE_NUMBERS // rows.shape[1])):
         part = part.to(total)
-        for row in part if len(part) <= 8 else ():
-            total.addcmul_(row, row, value=weight)
-        if len(part) > 8:
-            total.add_(part.square().sum(0), alpha=weight)
+        if len(part) > 16:
+            total += part.square().sum(0)
+            continue
+        # PyTorch sums down a few long rows fifteen times more slowly than this.
+        for row in part:
+            total.addcmul_(row, row)
 
 
 def _pulled(matrix: KnowledgeMatrix, u: Tensor) -> Tensor:
+    if not len(u):
+        return matrix.bias.new_empty(0, matrix.shape[1] - 1)
     return matrix._slope.pull(u.to(matrix.bias)).mul_(matrix._x)
 
 
