@@ -43,7 +43,7 @@ def names() -> Iterator[tuple[str, str]]:
         yield "timm", SMALLEST.get(family) or min(timm.list_models(module=family), key=size)
 
 
-def build(library: str, name: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
+def build(library: str, name: str) -> tuple[torch.nn.Module, torch.Tensor]:
     # Every parameter is redrawn, so the slow default draws are left out.
     with (
         mock.patch.object(torch.Tensor, "uniform_", lambda self, *_, **__: self.zero_()),
@@ -63,7 +63,8 @@ def build(library: str, name: str) -> tuple[torch.nn.Module, tuple[int, ...]]:
         shape = (shape[0], 96, 96)
     except (AssertionError, RuntimeError, ValueError):
         pass
-    return randomised(model, shape).requires_grad_(False), shape
+    x = torch.randn(1, *shape)
+    return randomised(model, shape, like=x).requires_grad_(False), x
 
 
 def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
@@ -87,8 +88,7 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
 def verdict(library: str, name: str) -> tuple[str, str]:
     torch.manual_seed(0)
     try:
-        model, shape = build(library, name)
-        x = torch.randn(1, *shape)
+        model, x = build(library, name)
         if (error := worst_error(model, x)) <= 1e-4:
             return "exact", f"{error:.0e}"
         wide = worst_error(model.double(), x.double())

@@ -28,10 +28,11 @@ def autograd_matrix(model, x, classes=None):
 
 
 @torch.no_grad()
-def randomised(model, shape=None, seed=0):
+def randomised(model, shape=None, seed=0, like=None):
     """Redraw every parameter, and calibrate batch norms on noise of `shape` (one sample's).
 
-    Default initialisation zeroes whole branches and heads, which would make a test vacuous.
+    Default initialisation zeroes whole branches and heads, which would make a test vacuous. A very
+    deep network stays at order 1 only near its calibration data, which `like`, a batch, joins.
     """
     generator = torch.Generator().manual_seed(seed)
     for name, p in model.named_parameters():
@@ -48,7 +49,8 @@ def randomised(model, shape=None, seed=0):
         momenta = [norm.momentum for norm in norms]
         for norm in norms:
             norm.training, norm.momentum = True, 1.0
-        model(torch.randn(4, *shape, generator=generator).to(next(model.parameters())))
+        noise = torch.randn(4, *shape, generator=generator).to(next(model.parameters()))
+        model(noise if like is None else torch.cat([like, noise[1:]]))
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.training, norm.momentum = False, momentum
             if norm.running_var is not None:

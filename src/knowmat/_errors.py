@@ -1,5 +1,11 @@
 """The errors that knowmat raises. Each message names the cause, the place and the fix."""
 
+import os
+import sys
+import warnings
+
+_PACKAGE = os.path.dirname(__file__)
+
 
 class KnowmatError(Exception):
     """Base class of every error that knowmat raises on purpose."""
@@ -27,3 +33,11 @@ class TooLarge(KnowmatError):
 
 class StoreError(KnowmatError):
     """A stored result is damaged, from a newer format, or from another run."""
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the line of the user's code that called into knowmat."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

@@ -5,13 +5,12 @@ the row must also agree, on a random probe, with the quiver run forwards.
 """
 
 import math
-import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from knowmat._errors import Inexact, InvalidInput
+from knowmat._errors import Inexact, InvalidInput, warn
 from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
 from knowmat.trace.freeze import Trace
 
@@ -59,16 +58,15 @@ class Check:
         self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
         limit = max(_LARGE, 16 * self._trace.eps)
         if (worst := float(residuals.max())) > limit and (seen is None or seen.max() <= limit):
-            steepest = self._trace.steepest
-            cause = (
-                f" The steepest layer is {steepest[0]}, at {steepest[1]:.1e}." if steepest else ""
-            )
-            warnings.warn(
+            fix = "Use float64."
+            if steepest := self._trace.steepest:
+                fix = (
+                    f"The steepest layer is {steepest[0]}, with a slope of {steepest[1]:.1e}. "
+                    'Use float64, or rule="tangent".'
+                )
+            warn(
                 f"Rows sum to the logits only to {worst:.1e} of the largest. Rounding explains "
-                f'it: large entries cancel.{cause} Use float64, or rule="tangent" if slopes '
-                "are steep.",
-                RuntimeWarning,
-                stacklevel=6,
+                f"it: large entries cancel. {fix}"
             )
 
     def products(self, sums: Tensor, u: Tensor) -> None:

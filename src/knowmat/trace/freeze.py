@@ -4,13 +4,12 @@ Only values that a frozen form asks for are frozen in turn. So whatever feeds no
 values (queries, keys, gates, statistics, unused branches) is pruned, and needs no rule.
 """
 
-import warnings
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput, UnsupportedOperation
+from knowmat._errors import InvalidInput, UnsupportedOperation, warn
 from knowmat._torch import exact
 from knowmat.quiver import Edge, Identity, Quiver, Shape
 from knowmat.trace import rules
@@ -68,12 +67,10 @@ def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = F
     steep = [(place, form.steepness) for place, form, _ in calls if form.steepness]
     steepest = max(steep, key=lambda pair: pair[1], default=None)
     if steepest is not None and steepest[1] > _STEEP:
-        warnings.warn(
+        warn(
             f"{steepest[0]} has a chord slope of {steepest[1]:.1e}, because its input is almost "
             "zero and its output is not. The matrix is sensitive to rounding there; "
             'rule="tangent" has no such slopes.',
-            RuntimeWarning,
-            stacklevel=4,
         )
     return Trace(
         quiver,

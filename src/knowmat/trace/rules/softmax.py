@@ -1,9 +1,8 @@
 """Softmax and its logarithm, where they lie on the value path and are not frozen as weights."""
 
-import warnings
-
 import torch
 
+from knowmat._errors import warn
 from knowmat.trace.rules.base import (
     Context,
     kept,
@@ -57,9 +56,8 @@ def warn_of_final_softmax(output: Value) -> None:
     while call is not None and call.name in ("view", "clone", "_to_copy", "index"):
         call = call.varying[0].call
     if call is not None and call.name.endswith("softmax"):
-        warnings.warn(
+        warn(
             f"The model ends in {call.place}. The rows sum to those outputs, but logits are the "
             "natural output for a knowledge matrix: leave the last step off.",
             UserWarning,
-            stacklevel=6,
         )
