@@ -109,7 +109,11 @@ def test_a_text_prints_its_tokens_with_their_contributions(knowmat, tmp_path):
         ("net.py:build x.npy -o out --classes 6", "no output 6"),
         ("net.py:build x.npy -o out --shard 2/2", "0/4"),
         ("net.py:build x.npy -o out --group token --rule secant", "chord"),
-        ("net.py:build x.npy -o x.npy", "Not a directory"),
+        ("net.py:build x.npy -o x.npy", "Name a folder"),
+        ("net.py:build x.npy -o out --patch 4", "--group patch"),
+        ("net.py:build x.npy -o out --mean 0.5 0.4 0.3", "no spaces"),
+        ("net.py:build x.npy -o out --device gpu", "'cuda'"),
+        ("x.npy net.py:build -o out", "model goes before"),
         ("net.py:build --text hello", "not a text model"),
     ],
 )
@@ -119,6 +123,26 @@ def test_errors_are_one_message(knowmat, tmp_path, line, message):
     assert err.startswith("Error: ")
     assert message in err
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_file_says_which_defaults_it_runs_with(knowmat):
+    err = knowmat("compute net.py:build x.npy -o a")[2]
+    assert all(f"No {flag}" in err for flag in ("--weights", "--size", "--mean"))
+    torch.save(as_model("net.py:build").module.state_dict(), "w.pt")
+    assert (
+        "No " not in knowmat("compute net.py:build x.npy -o b --weights w.pt --size 8 --std 2")[2]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("", "the columns age, outcome. Head one 'label'"), ("--mean 0.5", "None of the 30 inputs")],
+)
+def test_a_table_that_does_not_fit_gets_one_message(knowmat, tmp_path, flags, message):
+    (tmp_path / "t.csv").write_text("age,outcome\n" + "1,0\n" * 30)
+    code, _, err = knowmat(f"compute net.py:build t.csv -o out {flags}")
+    assert (code, err.count("\n")) == (1, 1)
+    assert message in err
 
 
 def test_warnings_show_once_and_a_bug_shows_no_traceback(knowmat, monkeypatch):

@@ -84,6 +84,8 @@ def test_a_file_is_drawn_with_no_model(show, tmp_path):
         (["."], "compute"),
         (["t.csv"], "t.csv"),
         (["out", "other"], "no matrix named 'other'"),
+        (["out", "data/t.csv[1]"], "Did you mean 't.csv[1]'?"),
+        (["out/knowmat.json"], "Give the folder"),
         (["out", "t.csv[3]"], "Line 5"),
         (["out", "--classes", "cat"], "--classes"),
         (["out", "--classes", "7"], "no row for output 7"),

@@ -43,6 +43,24 @@ def noise(height, width):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
+@pytest.mark.parametrize("neighbour", ["twin_width.py", "twin_package/width.py"])
+def test_two_model_files_each_import_their_own_neighbours(tmp_path, neighbour):
+    for width in (2, 3):
+        (file := tmp_path / str(width) / neighbour).parent.mkdir(parents=True)
+        file.write_text(f"WIDTH = {width}")
+        (tmp_path / str(width) / "net.py").write_text(
+            f"from {neighbour[:-3].replace('/', '.')} import WIDTH\n"
+            "import torch\nbuild = torch.nn.Linear(1, WIDTH)"
+        )
+    for width in (2, 3, 2):
+        assert as_model(f"{tmp_path}/{width}/net.py:build").module.out_features == width
+
+
+def test_a_mean_for_pixels_up_to_255_warns():
+    with pytest.warns(UserWarning, match="divide both by 255"):
+        ModelSpec.parse("net.py:build", mean="123,117,104", std="58")
+
+
 def test_a_spec_gives_the_same_model_anywhere_and_leaves_the_generator(spec, monkeypatch):
     state = torch.get_rng_state()
     here = spec.load()

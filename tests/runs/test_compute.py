@@ -70,6 +70,43 @@ def test_a_table_keeps_its_column_names(tmp_path):
     assert relative(M.dense(), autograd_matrix(model, torch.tensor([[40, 2.5]]))) < 1e-6
 
 
+@pytest.mark.parametrize("name", ["t.csv", "u.csv"])
+def test_a_table_with_its_columns_in_another_order_does_not_join_a_store(tmp_path, name):
+    (tmp_path / "t.csv").write_text("age,dose\n30,1.5\n")
+    km.compute(model := nn.Linear(2, 1), tmp_path / "t.csv", out := tmp_path / "out")
+    before = snapshot(out)
+    (tmp_path / name).write_text("dose,age\n30,1.5\n")
+    with pytest.raises(km.InvalidInput, match=r"Feature 1 is 'dose' .* 'age' in t\.csv"):
+        km.compute(model, tmp_path / name, out)
+    assert snapshot(out) == before
+
+
+@pytest.mark.parametrize("out", [".", "out"])
+def test_results_among_the_inputs_do_not_become_inputs(tmp_path, out):
+    (tmp_path / "samples.csv").write_text("age,dose\n30,1.5\n")
+    model = nn.Linear(2, 1)
+    for _ in range(2):
+        assert list(km.compute(model, tmp_path, tmp_path / out)) == ["samples.csv[0]"]
+
+
+def test_other_files_in_the_folder_are_left_alone(x, tmp_path):
+    (tmp_path / "matrices").mkdir()
+    (tmp_path / "matrices" / "weights.safetensors").write_text("not knowmat's")
+    km.matrix(network(), x[:1]).save(tmp_path / "matrices" / "saved.safetensors")
+    before = snapshot(tmp_path)
+    assert len(km.compute(network(), x, tmp_path)) == 10
+    assert before.items() <= snapshot(tmp_path).items()
+
+
+def test_one_name_for_two_inputs_in_merged_stores_is_refused(store, x, tmp_path):
+    other = km.compute(network(), torch.cat([x[:1], -x[1:2]]), tmp_path / "other")
+    shutil.copytree(other.folder, store.folder, dirs_exist_ok=True)
+    merged = km.open_store(store.folder)
+    assert torch.equal(merged["0"].input, x[:1])
+    with pytest.raises(km.StoreError, match="several matrices named '1'"):
+        merged["1"]
+
+
 def test_inputs_of_many_sizes_share_a_store(tmp_path):
     model, items = network(), [torch.randn(3, side, 6).double() for side in (5, 9, 5, 7, 9)]
     store = km.compute(model, items, tmp_path)
@@ -274,6 +311,7 @@ def test_no_space_left_stops_the_run_at_once(x, tmp_path, monkeypatch):
         ({"classes": 5}, km.InvalidInput, "ambiguous"),
         ({"classes": "best"}, km.InvalidInput, "top5"),
         ({"group": "row"}, km.InvalidInput, "pixel"),
+        ({"group": "token"}, km.InvalidInput, "no tokens"),
         ({"rule": "secant"}, km.InvalidInput, "chord"),
         ({"weights": "w.pt"}, km.InvalidInput, "load_state_dict"),
     ],

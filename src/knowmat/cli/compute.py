@@ -39,7 +39,9 @@ def compute(
         str | None,
         Option(metavar="pixel|patch|token", help="Store sums of columns. Rows keep their sums."),
     ] = None,
-    patch: Annotated[int, Option(metavar="N", min=1, help="A patch's side, in pixels.")] = 16,
+    patch: Annotated[
+        int | None, Option(metavar="N", min=1, help="The side for --group patch. Default: 16.")
+    ] = None,
     half: Annotated[bool, Option("--half", help="Store float16: half the disk.")] = False,
     weights: options.Weights = None,
     size: options.Size = None,
@@ -55,6 +57,8 @@ def compute(
     """Compute each input's knowledge matrix, into a folder. Run it again to resume."""
     if out is None and (inputs or workers or scheduler or shard):
         raise InvalidInput("Name a folder for the results with -o DIR.")
+    if patch is not None and group != "patch":
+        raise InvalidInput("--patch is the side of the squares for --group patch. Give both.")
     chosen = options.parse_classes(classes)
 
     from knowmat.io.inputs import open_inputs
@@ -64,7 +68,7 @@ def compute(
     from knowmat.runs.workplace import Workplace
 
     where = Workplace(device, workers, scheduler, shard)
-    recipe = Recipe(chosen, rule, cast(Any, group), patch, half)  # Recipe checks the name.
+    recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half)  # Recipe checks the name.
     samples = open_inputs(inputs or (), text=text or (), layout=layout)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:

@@ -23,9 +23,10 @@ def demo(
 ) -> None:
     """Compute and draw the matrix of a pretrained ResNet-18 at a photograph."""
     from knowmat.io.demo import demo_subject
-    from knowmat.report.files import save_figure
+    from knowmat.report.files import check_figure_path, save_figure
     from knowmat.report.terminal import matrix_record, matrix_text
 
+    check_figure_path(out)
     model, sample = demo_subject(say)
     prepared = model.prepare(sample)
     say("Warming up. The first run on a machine may compile kernels, once.")

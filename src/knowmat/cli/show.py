@@ -59,6 +59,8 @@ def show(
     from knowmat.report.plot import plot_matrix
 
     wanted = parse_classes(classes)
+    if not path.exists():
+        raise InvalidInput(f"There is no file or folder {path}. Check the path.")
     store = knowmat.open_store(path) if path.is_dir() else None
     matrices = {path.name: knowmat.load(path)} if store is None else store
     chosen = _matching(matrices, names, path) if names else list(matrices)
@@ -92,7 +94,10 @@ def _matching(matrices: Mapping[str, Any], patterns: list[str], path: Path) -> l
         matches = [pattern] if pattern in matrices else fnmatch.filter(matrices, literal)
         if not matches:
             failure = getattr(matrices, "failures", {}).get(pattern)
-            advice = failure or f"`knowmat show {path}` lists the names."
+            # A name is the end of its file's path, and a table's rows add an index to it.
+            near = [n for n in matrices if f"/{pattern}".endswith(f"/{n}") or pattern in n]
+            guess = f"Did you mean {near[0]!r}? " if near else ""
+            advice = failure or f"{guess}`knowmat show {path}` lists the names."
             raise InvalidInput(f"{path} has no matrix named {pattern!r}. {advice}")
         found += matches
     return list(dict.fromkeys(found))

@@ -44,6 +44,8 @@ class Manifest:
                 return manifest
         except FileNotFoundError:
             return None
+        except NotADirectoryError:
+            raise StoreError(f"{folder} is a file, or lies in one. Name a folder.") from None
         except OSError as error:
             raise StoreError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
         except (ValueError, KeyError, TypeError):

@@ -50,7 +50,9 @@ def load(path: str | os.PathLike[str]) -> KnowledgeMatrix:
     path = Path(path).expanduser()
     if (path / NAME).is_file():
         raise InvalidInput(f"{path} is a folder of results. Open it with knowmat.open_store.")
-    file = TensorFile(path, KIND, "Check the path, or save the matrix again.")
+    if path.name == NAME:
+        raise InvalidInput(f"{path} only lists a store's settings. Give the folder that it is in.")
+    file = TensorFile(path, KIND, "Give a file that M.save wrote, or save the matrix again.")
     if (count := len(file.content["matrices"])) != 1:
         raise InvalidInput(
             f"{path} is a bundle of {count} matrices. Open the folder that `compute` wrote with "

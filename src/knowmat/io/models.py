@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +17,7 @@ from knowmat.io.preprocessing import Preprocessing
 from knowmat.io.weights import fingerprint, load_weights, redraw
 
 MAX_TOKENS = 8192
-_HUBS = ("timm:", "torchvision:", "hf:")
+HUBS = ("timm:", "torchvision:", "hf:")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Model:
         if isinstance(content.data, str):
             x, about["tokens"] = self.embed(content.data, sample.name)
         elif isinstance(content.data, Tensor) and not content.pixels and self.tokenizer is None:
-            x = self.preprocessing.untouched(content.data, sample.name)
+            x = self.preprocessing.untouched(content.data, sample.name, content.raw)
             if content.columns:
                 about["columns"] = list(content.columns)
         else:
@@ -148,13 +149,20 @@ class ModelSpec:
         std: str | float | Sequence[float] | None = None,
     ) -> "ModelSpec":
         """From values or from the text of flags: size "3x32x32", mean "0.49,0.48,0.45"."""
-        return cls(
+        spec = cls(
             os.fspath(name),
             None if weights is None else os.fspath(weights),
             _numbers(size, int, 0, 3, "--size is a side, HxW or CxHxW, such as 224 or 1x28x28"),
             _numbers(mean, float, -math.inf, None, "--mean is a number, or one for each channel"),
             _numbers(std, float, 0, None, "--std is a positive number, or one for each channel"),
         )
+        if min(spec.mean or [0]) > 1:
+            warnings.warn(
+                "--mean and --std apply to pixels in [0, 1], and this mean is above 1. If it is "
+                "for pixels from 0 to 255, divide both by 255.",
+                stacklevel=2,
+            )
+        return spec
 
     def path(self, path: str) -> str:
         """Where a path that the user gave leads."""
@@ -164,7 +172,7 @@ class ModelSpec:
         """Build the model. Every process that loads one spec gets the same weights."""
         from knowmat.io import hub_models, user_models
 
-        loader = hub_models.load if self.name.startswith(_HUBS) else user_models.load
+        loader = hub_models.load if self.name.startswith(HUBS) else user_models.load
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.untrained or 0)
             model = loader(self)

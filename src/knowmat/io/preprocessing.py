@@ -69,9 +69,9 @@ class Preprocessing:
         mean, std = self._statistics(x)
         return x * std + mean
 
-    def untouched(self, data: Tensor, name: str) -> Tensor:
-        """`data` as a batch of one, unless it is plain that it needed these steps."""
-        image = data.ndim == 3 and self.channels in (None, len(data))
+    def untouched(self, data: Tensor, name: str, raw: bool) -> Tensor:
+        """`data` as a batch of one, unless that would pass over steps that were asked for."""
+        image = raw and data.ndim == 3 and self.channels in (None, len(data))
         if not image and (self.size or self._normalises):
             raise InvalidInput(
                 f"{name} has shape {tuple(data.shape)}, and the model is set up for images. If it "

@@ -52,12 +52,25 @@ class Store(Mapping[str, KnowledgeMatrix]):
             for number, item in enumerate(index.files[file])
         }
         self._places = dict(sorted(places.items(), key=lambda place: place[1]))
+        # Runs that start together cannot see each other's inputs, nor can stores that are merged.
+        digests: dict[str, str] = {}
+        self._disputed = {
+            item.name
+            for file in present
+            for item in index.files[file]
+            if digests.setdefault(item.name, item.digest) != item.digest
+        }
         self.failures = {name: why for name, why in index.failures.items() if name not in places}
         self.pending = max(0, index.planned - len(places) - len(self.failures))
 
     def __getitem__(self, name: str) -> KnowledgeMatrix:
         if name not in self._places:
             raise _NoSuchName(self, name)
+        if name in self._disputed:
+            raise StoreError(
+                f"{self.folder} holds several matrices named {name!r}, made from different inputs "
+                "by different runs. Compute each set of inputs into a folder of its own."
+            )
         _, file, number = self._places[name]
         return read_matrix(self._open(file), number)
 
@@ -106,6 +119,7 @@ def _manifest(folder: Path) -> Manifest:
         raise StoreError(f"{folder} {problem}. Give the folder that `compute` wrote.")
     if manifest.kind != KIND:
         raise StoreError(
-            f"{folder} holds {manifest.kind}, not {KIND}. Give the folder that `compute` wrote."
+            f"{folder} holds a study ({manifest.kind}), not {KIND}. Open its report.html, or give "
+            "the folder that `compute` wrote."
         )
     return manifest

@@ -21,7 +21,9 @@ from knowmat.io.tensor_file import Damaged, TensorFile
 
 FILES = "matrices"
 
-_REMEDY = "Run the same `compute` again to recompute what it held."
+# Only a file that is named as `file_name` names them is ever read, or deleted as damaged.
+_OWN_NAME = re.compile(r"[A-Za-z0-9_]+-[0-9a-f]{16}\.safetensors")
+_REMEDY = "Delete it if it is there, and run the same `compute` again to recompute what it held."
 
 
 class Item(NamedTuple):
@@ -62,7 +64,7 @@ class Index:
     def present(self) -> list[str]:
         """The result files on the disk, indexed or not."""
         paths = (self.folder / FILES).glob("*.safetensors")
-        return sorted(path.name for path in paths if not path.name.startswith("."))
+        return sorted(path.name for path in paths if _OWN_NAME.fullmatch(path.name))
 
     def open(self, name: str) -> TensorFile:
         file = TensorFile(self.folder / FILES / name, KIND, _REMEDY)

@@ -21,6 +21,9 @@ from knowmat._errors import InvalidInput, KnowmatError
 from knowmat.io.models import Model, ModelSpec
 from knowmat.io.preprocessing import Preprocessing
 
+# The modules and packages that model files have imported from beside them, with the folder.
+_NEIGHBOURS: dict[str, Path] = {}
+
 
 def load(spec: ModelSpec) -> Model:
     """The model as built, with its source code in place of a fingerprint."""
@@ -38,7 +41,8 @@ def load(spec: ModelSpec) -> Model:
         raise InvalidInput(f"There is no model file {path}. Check the path.")
     if path.suffix == ".pt2":
         return _exported(spec.name, path)
-    with redirect_stdout(sys.stderr):  # What the file prints would spoil the output of --json.
+    # What the file prints would spoil the output of --json.
+    with redirect_stdout(sys.stderr), _importing_from(path.parent.resolve()):
         module = _built(path, factory)
     # Through the syntax tree, so that editing a comment does not make it another model.
     code = f"{factory}\n{ast.unparse(ast.parse(path.read_bytes()))}"
@@ -53,12 +57,33 @@ def default_preprocessing(module: nn.Module) -> Preprocessing:
     return Preprocessing(channels=1 if grey else None)
 
 
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """Let a model file import its neighbours, and not another model's of the same names."""
+    for top in [top for top, home in _NEIGHBOURS.items() if home != folder]:
+        del _NEIGHBOURS[top]
+        for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+            del sys.modules[name]
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - before:
+            top = name.partition(".")[0]
+            file = Path(getattr(sys.modules[name], "__dict__", {}).get("__file__") or "")
+            if top not in before and (
+                file == folder / f"{top}.py" or file.is_relative_to(folder / top)
+            ):
+                _NEIGHBOURS[top] = folder
+
+
 def _built(path: Path, factory: str) -> nn.Module:
     name = f"_knowmat_model_{xxhash.xxh32_hexdigest(os.fsencode(path))}"
     source = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
     source.__file__ = str(path)
     sys.modules[name] = source  # Dataclasses and pickle look classes up here.
-    sys.path.insert(0, str(path.parent))  # The file may import its neighbours.
     try:
         # Compiled here because an import would trust bytecode cached within the same second.
         exec(compile(path.read_bytes(), path, "exec"), vars(source))
@@ -79,8 +104,6 @@ def _built(path: Path, factory: str) -> nn.Module:
             f"Building the model failed in {place}: {type(error).__name__}: {error}. The file must "
             f"import cleanly, and {factory}() must need no arguments."
         ) from error
-    finally:
-        sys.path.remove(str(path.parent))
     if not isinstance(module, nn.Module):
         raise InvalidInput(
             f"{factory} in {path} gave a {type(module).__name__}. Return a torch.nn.Module."

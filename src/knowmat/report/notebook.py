@@ -14,9 +14,17 @@ from PIL import Image
 from knowmat._errors import KnowmatError
 from knowmat._matrix import KnowledgeMatrix
 from knowmat.report.colours import backdrop, coloured, ink
-from knowmat.report.view import View, aligned, largest, matrix_view, outputs, visible
+from knowmat.report.view import (
+    MAX_BARS,
+    View,
+    aligned,
+    bars,
+    largest,
+    matrix_view,
+    outputs,
+    visible,
+)
 
-_MAX_BARS = 20
 _MAX_SIDE = 448
 
 
@@ -97,15 +105,7 @@ def _tokens(view: View, number: int, limit: float) -> list[dict[str, Any]]:
 
 
 def _bars(view: View, number: int, limit: float) -> list[dict[str, Any]]:
-    shown = largest(view, _MAX_BARS)
-    rest = len(view.labels) - len(shown)
-    names = [view.labels[i] for i in shown] + [f"the other {rest:,}"] * bool(rest) + ["bias"]
-    table = np.array(
-        [
-            [*p.values[shown], *[np.delete(p.values, shown).sum()] * bool(rest), p.bias]
-            for p in view.panels
-        ]
-    )
+    names, table = bars(view, largest(view, MAX_BARS))
     values, widths = table[number], 50 * table[number] / (np.abs(table).max() or 1)
     fills = [*map(_css, coloured(np.sign(values[:-1]), 1.4)), "#8c8c8c"]
     return [

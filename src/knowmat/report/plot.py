@@ -17,9 +17,18 @@ from torch import Tensor
 from knowmat._classes import Classes
 from knowmat._matrix import KnowledgeMatrix
 from knowmat.report.colours import SCALE, coloured, ink, overlay
-from knowmat.report.view import Names, Panel, View, displacement_view, largest, matrix_view, visible
+from knowmat.report.view import (
+    MAX_BARS,
+    Names,
+    Panel,
+    View,
+    bars,
+    displacement_view,
+    largest,
+    matrix_view,
+    visible,
+)
 
-_MAX_BARS = 20
 _MAX_TOKENS = 400
 _LINE = 88  # Characters.
 _CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
@@ -157,15 +166,10 @@ def _tokens(figure: Figure, view: View, limit: float) -> list[Axes]:
 
 
 def _bars(figure: Figure, view: View, meaning: str, signed: bool) -> None:
-    shown = largest(view, _MAX_BARS)
-    rest = len(view.labels) - len(shown)
-    labels = [visible(view.labels[i], 28) for i in shown]
-    labels += [f"the other {rest:,}"] * bool(rest) + ["bias"]
+    names, table = bars(view, largest(view, MAX_BARS), signed)
+    labels = [visible(name, 28) for name in names]
     grid = _grid(figure, len(view.panels), 3, (3.2, 0.24 * len(labels) + 1.2))
-    for axes, panel in zip(grid, view.panels, strict=True):
-        others = np.delete(panel.values, shown)
-        total = others.sum() if signed else np.linalg.norm(others)
-        values = np.array([*panel.values[shown], *[total] * bool(rest), panel.bias])
+    for axes, panel, values in zip(grid, view.panels, table, strict=True):
         colours = [*map(tuple, coloured(np.sign(values[:-1]), 1.4)), (0.55, 0.55, 0.55)]
         axes.barh(range(len(values)), values, color=colours)
         axes.axvline(0, color="black", linewidth=0.8)

@@ -13,6 +13,7 @@ from knowmat.report.view import (
     Output,
     View,
     aligned,
+    bars,
     largest,
     matrix_view,
     outputs,
@@ -24,11 +25,7 @@ _MAX_COLUMNS = 5
 
 
 def matrix_record(
-    matrix: KnowledgeMatrix,
-    classes: Classes | str = "top5",
-    against: int | None = None,
-    *,
-    contributions: bool = True,
+    matrix: KnowledgeMatrix, classes: Classes | str = "top5", against: int | None = None
 ) -> dict[str, Any]:
     """What `matrix_text` prints. Rows are read only for a text's or a table's contributions."""
     chosen = outputs(matrix, classes, against)
@@ -38,7 +35,7 @@ def matrix_record(
     ]
     about = matrix.provenance
     record: dict[str, Any] = {key: about[key] for key in ("name", "label", "model") if key in about}
-    if contributions and (view := _itemised(matrix, chosen[:MAX_ROWS], against)):
+    if view := _itemised(matrix, chosen[:MAX_ROWS], against):
         record["tokens" if view.kind == "tokens" else "columns"] = list(view.labels)
         for entry, panel in zip(entries, view.panels, strict=False):
             entry["contributions"] = panel.values.tolist()
@@ -116,15 +113,9 @@ def _itemised(matrix: KnowledgeMatrix, chosen: list[Output], against: int | None
 def _items_text(view: View) -> str:
     """A line for each token or column, in their own order, and a column for each class."""
     shown = np.sort(largest(view, _MAX_LINES))
-    values = np.stack([panel.values for panel in view.panels], 1)
+    names, values = bars(view, shown)
     quoted = '"{}"' if view.kind == "tokens" else "{}"
-    names = [quoted.format(visible(view.labels[i], 30)) for i in shown]
-    lines = list(values[shown])
-    if rest := len(values) - len(shown):
-        names.append(f"the other {rest:,}")
-        lines.append(np.delete(values, shown, 0).sum(0))
-    names.append("bias")
-    lines.append(np.array([panel.bias for panel in view.panels]))
-    cells = np.reshape(aligned(*np.ravel(lines)), (len(lines), -1)).tolist()
+    names[: len(shown)] = [quoted.format(visible(name, 30)) for name in names[: len(shown)]]
+    cells = np.reshape(aligned(*values.T.ravel()), (len(names), -1)).tolist()
     header = [view.unit, *(visible(panel.title, 24) for panel in view.panels)]
     return table(header, [[name, *line] for name, line in zip(names, cells, strict=True)], left={0})

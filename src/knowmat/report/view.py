@@ -14,6 +14,7 @@ from knowmat._matrix import KnowledgeMatrix
 from knowmat.runs.progress import printable
 
 MAX_ROWS = 32
+MAX_BARS = 20
 Names = Sequence[str] | Mapping[int, str]
 
 
@@ -179,6 +180,17 @@ def largest(view: View, count: int) -> np.ndarray:
     """The positions of the tokens or bars that matter most in any panel, the largest first."""
     sizes = np.abs(np.stack([panel.values for panel in view.panels])).max(0)
     return np.argsort(-sizes, kind="stable")[:count]
+
+
+def bars(view: View, shown: np.ndarray, signed: bool = True) -> tuple[list[str], np.ndarray]:
+    """Names and values, (panels, names), of the entries `shown`, all the rest, and the bias."""
+    values = np.stack([panel.values for panel in view.panels])
+    names, columns = [view.labels[i] for i in shown], [values[:, shown]]
+    if rest := len(view.labels) - len(shown):
+        others = np.delete(values, shown, 1)
+        names.append(f"the other {rest:,}")
+        columns.append(others.sum(1) if signed else np.linalg.norm(others, axis=1))
+    return [*names, "bias"], np.column_stack([*columns, [panel.bias for panel in view.panels]])
 
 
 def aligned(*numbers: float) -> list[str]:

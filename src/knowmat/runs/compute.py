@@ -120,6 +120,7 @@ def fill_store(
     finished = index.finished()
     share = where.share(range(len(inputs)))
     resume.check_inputs(folder, [inputs[at] for at in share], finished)
+    resume.check_columns(index, inputs.samples)
     resume.check_function(index, model, recipe, inputs.samples, finished)
     remove_abandoned(folder / FILES)
     todo = {at: inputs[at] for at in share if inputs[at].name not in finished}
@@ -131,6 +132,8 @@ def fill_store(
     if pilot:
         _estimate(pilot, folder, len(todo), lacking, where)
     manifest.claim(folder)
+    if pilot and (defaults := source.defaults(images=pilot.sample.x.ndim == 4)):
+        tell(defaults)
     failures: dict[str, str] = {}
     if pilot:
         index.note(planned=len(finished) + lacking)

@@ -12,7 +12,7 @@ from knowmat._errors import InvalidInput, KnowmatError, TooLarge
 from knowmat._matrix import KnowledgeMatrix
 from knowmat.io.inputs import Sample
 from knowmat.io.models import Model, Prepared
-from knowmat.runs.pool import Failure, attempt, tasks_failed
+from knowmat.runs.pool import Failure, TasksFailed, attempt
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size
 
 BUNDLE_COUNT = 256
@@ -111,19 +111,20 @@ def _probes(model: Model, samples: Sequence[Sample]) -> list[Prepared]:
             return probes
         if len(failures) >= 100:
             break
-    if len(failures) == len(samples):
-        raise tasks_failed(failures, len(samples), "inputs")
-    raise InvalidInput(
-        f"None of {len(failures)} inputs from all over the list is usable. The first: "
-        f"{next(iter(failures.values()))}"
-    )
+    tried = "" if len(failures) == len(samples) else " tried, from all over the list,"
+    first = next(iter(failures.values()))
+    message = f"None of the {len(failures):,} inputs{tried} is usable. The first: {first}"
+    raise TasksFailed(message, failures)
 
 
 def _misfit(model: Model, sample: Prepared, cause: Exception) -> InvalidInput:
+    advice = "State the shape that it takes with --size CxHxW, or an array's axes with --layout."
+    if columns := sample.provenance.get("columns"):
+        given = ", ".join(columns if len(columns) <= 12 else [*columns[:6], "...", *columns[-6:]])
+        advice = f"It was given the columns {given}. Head one 'label' or 'id' to keep it back."
     error = InvalidInput(
         f"{model.name} failed on {sample.provenance['name']}, of shape {tuple(sample.x.shape)} "
-        f"and {sample.x.dtype}: {type(cause).__name__}: {cause}. If it takes another shape, "
-        "state it with --size CxHxW, or an array's axes with --layout."
+        f"and {sample.x.dtype}: {type(cause).__name__}: {cause}. {advice}"
     )
     error.__cause__ = cause
     return error

@@ -122,6 +122,11 @@ class Recipe:
         if not isinstance(self.group, str):
             return 1, count
         if self.group == "token":
+            if x.ndim != 3:
+                raise InvalidInput(
+                    f"An input of shape {tuple(x.shape)} has no tokens to group by. For an image, "
+                    "group by 'pixel' or 'patch'."
+                )
             return *x.shape[:-1], 1
         side = self.patch if self.group == "patch" else 1
         return 1, 1, *(math.ceil(length / side) for length in x.shape[2:])

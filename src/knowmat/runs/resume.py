@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 
 from knowmat._errors import StoreError
-from knowmat.io.inputs import Sample
+from knowmat.io.inputs import Sample, tables
 from knowmat.io.manifest import Manifest
 from knowmat.io.matrix_file import KIND, read_matrix
-from knowmat.io.models import Model
+from knowmat.io.models import HUBS, Model
 from knowmat.io.store_index import Index, Item, items_of
 from knowmat.runs.pool import Failure, attempt
 from knowmat.runs.recipe import Recipe
@@ -20,9 +20,8 @@ _ELSEWHERE = "Nothing was overwritten. Choose another folder"
 
 def manifest_of(model: Model, recipe: Recipe, layout: str | None) -> Manifest:
     # A file's folder is left out, so that a run resumes from any working directory.
-    is_hub = model.name.startswith(("timm:", "torchvision:", "hf:"))
     settings = {
-        "model": model.name if is_hub else os.path.basename(model.name),
+        "model": model.name if model.name.startswith(HUBS) else os.path.basename(model.name),
         "weights": model.fingerprint,
         "preprocessing": "raw" if str(layout).lower() == "raw" else model.preprocessing.as_json(),
     }
@@ -47,6 +46,22 @@ def check_inputs(folder: Path, samples: Sequence[Sample], finished: Mapping[str,
         )
 
 
+def check_columns(index: Index, samples: Sequence[Sample]) -> None:
+    """Refuse tables whose header is not that of the tables in the store."""
+    if not any(sample.columns for sample in samples):
+        return
+    one_row_each = {
+        source: (file, number, item.name)
+        for file in index.present()
+        for number, item in enumerate(index.files.get(file, ()))
+        if (source := item.name.rpartition("[")[0])
+    }
+    for file, number, name in one_row_each.values():
+        if columns := read_matrix(index.open(file), number).provenance.get("columns"):
+            tables.check_columns(samples, f"{name}, which {index.folder} holds", columns)
+            return  # The others were checked against this one.
+
+
 def check_function(
     index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample], done: Mapping[str, Item]
 ) -> None:
@@ -63,10 +78,15 @@ def check_function(
             return
         x = prepared.x
     now = attempt(recipe.logits, model, x, stored.classes)
+    if isinstance(now, Failure):
+        raise StoreError(
+            f"{index.folder} holds a matrix for {name!r}, but this model fails on that input: "
+            f"{now.reason.rstrip('.')}. {_ELSEWHERE} if the model has changed."
+        )
     # Wide enough for another device's rounding, TF32 included.
     tolerance = max(1e-2, 16 * torch.finfo(x.dtype).eps)
     old = stored.logits.double()
-    if isinstance(now, Failure) or (now.cpu() - old).abs().max() > tolerance * old.abs().max():
+    if (now.cpu() - old).abs().max() > tolerance * old.abs().max():
         raise StoreError(
             f"{index.folder} holds the results of another model: it has the same weights, but "
             f"gave {name!r} other outputs than this one does. {_ELSEWHERE}."

@@ -42,6 +42,18 @@ class Source:
             )
         )
 
+    def defaults(self, images: bool) -> str:
+        """What a model file runs with for want of a flag. Forgetting one gives no error."""
+        spec = self.given
+        if not isinstance(spec, ModelSpec) or not spec.name.rpartition(":")[0].endswith(".py"):
+            return ""
+        notes = ["No --weights: the model runs as its file builds it."] * (spec.weights is None)
+        if images and spec.size is None:
+            notes.append("No --size: images keep their own.")
+        if images and spec.mean is None and spec.std is None:
+            notes.append("No --mean or --std: images are not normalised.")
+        return " ".join(notes)
+
     def load(self, device: torch.device | None) -> Model:
         if isinstance(self.given, ModelSpec):
             return self.given.load(device or "cpu")

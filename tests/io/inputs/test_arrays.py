@@ -84,6 +84,12 @@ def test_normalised_floats_are_never_normalised_twice():
 def test_a_normalisation_is_never_silently_skipped():
     with pytest.raises(km.InvalidInput, match="drop --size, --mean"):
         batch(torch.rand(2, 5), NORMALISING)
+    bands = torch.rand(2, 13, 6, 8)
+    halved = Model("m", torch.nn.Identity(), Preprocessing(std=(2.0,)))
+    with pytest.raises(km.InvalidInput, match="--layout"):
+        batch(bands, halved)
+    assert (batch(bands, halved, "NCHW") == bands.numpy() / 2).all()
+    assert (batch(bands) == bands.numpy()).all()
 
 
 def test_cifar_comes_with_its_labels(data):

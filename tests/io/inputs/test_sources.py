@@ -116,6 +116,13 @@ def test_a_tensor_dataset_carries_labels():
     assert content.label == 8
 
 
+def test_a_picture_cannot_be_raw(tmp_path):
+    with pytest.raises(km.InvalidInput, match=r"a\.png is a picture"):
+        open_inputs(picture(tmp_path / "a.png"), layout="raw")
+    with pytest.raises(km.InvalidInput, match=r"Item 0 .* is a picture"):
+        open_inputs([Image.new("L", (2, 2))], layout="raw")[0].read()
+
+
 def test_what_is_not_an_input_is_refused_with_the_fix(tmp_path):
     (tmp_path / "empty").mkdir()
     (tmp_path / "x.pt").touch()

@@ -85,6 +85,7 @@ def test_headers_are_told_from_data(tmp_path, content, expected):
         ("a,b\nn/a,n/a\n4,5\n", "Line 2 .* 'n/a'"),
         ("a,b\n1,1e999\n", "not a finite number"),
         ("a,b,city\n1,2,Oslo\n", "'city' .* 'Oslo'"),
+        ("a,b\n1,2\nb,a\n2,1\n", "Line 3 .* another order"),
         ("a,b\n", "no rows"),
         ("", "no rows"),
     ],
@@ -97,6 +98,15 @@ def test_a_doubtful_table_names_the_cause(tmp_path, content, message):
 def test_a_bad_row_fails_alone(tmp_path):
     found = samples(tmp_path, "a,b\n1,2\n3,\n5,6\n")
     assert [found[i].read().data.tolist() for i in (0, 2)] == [[1, 2], [5, 6]]
+
+
+def test_tables_of_one_run_must_agree_on_their_columns(tmp_path):
+    for name, text in {"a": "age,dose,label", "b": "id,Age,Dose", "c": "7,8"}.items():
+        (tmp_path / f"{name}.csv").write_text(f"{text}\n{'1,2' if name == 'c' else '1,2,3'}\n")
+    assert len(open_inputs(tmp_path)) == 4
+    (tmp_path / "d.csv").write_text("dose,age\n1,2\n")
+    with pytest.raises(km.InvalidInput, match=r"'dose' in d\.csv\[0\] and 'age' in a\.csv"):
+        open_inputs(tmp_path)
 
 
 @given(

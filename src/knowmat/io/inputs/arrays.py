@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -74,8 +75,9 @@ def from_item(item: Tensor | np.ndarray, layout: str | None, place: str) -> Cont
     """One sample, with no batch axis. Floats in memory are in PyTorch's order unless told."""
     tensor = _tensor(item, place).clone()
     if layout is None and tensor.dtype != torch.uint8:
-        image = tensor.ndim == 3 and len(tensor) in _CHANNELS
-        layout = "NCHW" if image else "raw"
+        if tensor.ndim != 3 or len(tensor) not in _CHANNELS:
+            return replace(_content(tensor, "raw", place), raw=False)
+        layout = "NCHW"
     elif layout is None and tensor.ndim == 2:
         layout = "NHW"
     elif layout in ("CHW", "HWC", "HW"):
@@ -115,7 +117,7 @@ def _content(tensor: Tensor, layout: str, place: str) -> Content:
     if not tensor.isfinite().all():
         raise InvalidInput(f"{place} holds NaN or infinity. Fill those in, or leave it out.")
     if layout == "raw":
-        return Content(tensor)
+        return Content(tensor, raw=True)
     if tensor.dtype != torch.uint8 and not tensor.is_floating_point():
         raise InvalidInput(
             f"{place} is an image of {tensor.dtype}, whose white level is unknown. Convert it to "

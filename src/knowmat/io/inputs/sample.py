@@ -21,12 +21,14 @@ class Content:
         pixels: whether a tensor is an image, (C, H, W). Any other goes to the model as it is.
         columns: the names of a table row's entries.
         label: the true class, where only reading reveals it.
+        raw: whether a tensor is known to need no preprocessing, even if it looks like an image.
     """
 
     data: str | Image | Tensor
     pixels: bool = False
     columns: tuple[str, ...] | None = None
     label: int | None = None
+    raw: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,12 +40,14 @@ class Sample:
         read: returns the content, or raises a `KnowmatError` that names the file.
         label: the true class, where it is known without reading.
         file: the file, where it holds this sample alone.
+        columns: the header of the table that it is a row of.
     """
 
     name: str
     read: Callable[[], Content]
     label: int | None = None
     file: Path | None = None
+    columns: tuple[str, ...] | None = None
 
     def digest(self) -> str:
         """A hash of the content. Unlike a modification time, it survives copying."""

@@ -16,11 +16,13 @@ from torch import Tensor
 from knowmat._errors import InvalidInput
 from knowmat.io.inputs import arrays, images, tables, texts
 from knowmat.io.inputs.sample import Content, Sample, unreadable
+from knowmat.io.manifest import NAME
 
 # Within a folder, the first of these kinds that is present is the data. The rest is taken for
 # what lies around data: notes, label lists, cached statistics.
 _KINDS = (images.SUFFIXES, arrays.SUFFIXES, tables.SUFFIXES, texts.SUFFIXES)
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)\b", re.IGNORECASE)
+_RESULT_FOLDERS = ("matrices", "index", "tasks")
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ def open_inputs(
         raise InvalidInput("There are no inputs. Name a file or a folder, or give --text.")
     if repeated := [name for name, n in Counter(s.name for s in samples).items() if n > 1]:
         raise InvalidInput(f"Two inputs would both be named {repeated[0]!r}. Rename one of them.")
+    if row := next((sample for sample in samples if sample.columns), None):
+        tables.check_columns(samples, row.name, row.columns or ())
     return Inputs(tuple(samples), tuple(skipped))
 
 
@@ -94,14 +98,23 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
         elif root.is_file():
             depths.setdefault(root, 1)
         else:
-            raise InvalidInput(
-                f"There is no file or folder {root}. Check the path; a text goes after --text."
-            )
+            raise InvalidInput(f"There is no file or folder {root}. {_advice(root.name)}")
     samples = []
     for file, name in _unique_names(depths).items():
         label = _imagenet_index(file.parent.name)
         samples += _from_file(file, name, labels.get(file) if label is None else label, layout)
     return samples, [file for file in dict.fromkeys(skipped) if file not in depths]
+
+
+def _advice(name: str) -> str:
+    """What a word that is no path was probably meant for."""
+    if re.fullmatch(r"[\d.,]+", name):
+        return "Check the path; join a flag's values with no spaces, as in --mean 0.5,0.4,0.3."
+    if re.search(r"\.py:|^(timm|torchvision|hf):", name):
+        return "The model goes before the inputs."
+    if "*" in name:
+        return "Name the folder itself; only a shell expands a pattern."
+    return "Check the path; a text goes after --text."
 
 
 def _walk(root: Path) -> tuple[list[Path], list[Path]]:
@@ -115,6 +128,10 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         here = Path(folder)
         above = {path.resolve() for path in (here, *here.parents)}
+        if NAME in names:  # Results that were written among the inputs must not become inputs.
+            folders[:] = [name for name in folders if name not in _RESULT_FOLDERS]
+            if "summary.json" in names:
+                names = [name for name in names if name != "samples.csv"]
         folders[:] = [
             name
             for name in folders
@@ -179,9 +196,18 @@ def _from_file(file: Path, name: str, label: int | None, layout: str | None) -> 
             f"Cannot read {file}: {suffix} files are not inputs. Save tensors as .safetensors or "
             ".npy, tables as .csv and texts as .txt."
         )
+    elif layout == "raw":
+        raise _not_raw(str(file))
     else:
         return [Sample(name, partial(images.read_image, file), label, file)]
     return [replace(sample, label=label) if sample.label is None else sample for sample in samples]
+
+
+def _not_raw(picture: str) -> InvalidInput:
+    return InvalidInput(
+        f"--layout raw is for arrays, and {picture} is a picture, which is always preprocessed. "
+        "Drop the layout; --mean 0 --std 1 leaves pixels in [0, 1]."
+    )
 
 
 def _from_dataset(dataset: Any, layout: str | None) -> list[Sample]:
@@ -215,6 +241,8 @@ def _read_item(dataset: Any, index: int, layout: str | None) -> Content:
     if isinstance(data, str):
         return Content(data, label=label)
     if isinstance(data, Image):
+        if layout == "raw":
+            raise _not_raw(place)
         return Content(images.as_viewed(data), label=label)
     if isinstance(data, Tensor | np.ndarray):
         return replace(arrays.from_item(data, layout, place), label=label)

@@ -6,10 +6,10 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
 import torch
@@ -69,13 +69,38 @@ def from_file(path: Path, name: str) -> list[Sample]:
     samples: list[Sample] = []
     try:
         for line, text, cells in _records(lines, delimiter):
-            if line >= first and (header is None or _trimmed(cells) != header):
-                known = _label(cells[label]) if label is not None and label < len(cells) else None
-                read = partial(_read, table, line, text)
-                samples.append(Sample(f"{name}[{len(samples)}]", read, known))
+            if line < first or (header and _repeats(header, cells, f"Line {line} of {path}")):
+                continue
+            known = _label(cells[label]) if label is not None and label < len(cells) else None
+            read = partial(_read, table, line, text)
+            samples.append(Sample(f"{name}[{len(samples)}]", read, known, columns=columns))
     except csv.Error as error:
         raise InvalidInput(f"Cannot read {path}: {error}. Look for an unclosed quote.") from None
     return samples
+
+
+def check_columns(rows: Sequence[Sample], name: str, columns: Sequence[str]) -> None:
+    """Refuse a table whose header differs from that of the row `name`: a model goes by position."""
+    for row in {id(row.columns): row for row in reversed(rows)}.values():
+        pairs = zip_longest(row.columns or columns, columns, fillvalue="")
+        for number, pair in enumerate(pairs, 1):
+            if pair[0].casefold() != pair[1].casefold():
+                new, old = (repr(column) if column else "absent" for column in pair)
+                raise InvalidInput(
+                    f"Feature {number} is {new} in {row.name} and {old} in {name}. Columns go to "
+                    "the model by position, so give every table the same ones, in the same order."
+                )
+
+
+def _repeats(header: list[str], cells: list[str], place: str) -> bool:
+    """Whether a row is the header again, as where files were joined end to end."""
+    cells = _trimmed(cells)
+    if cells != header and sorted(cells) == sorted(header) and not all(map(_readings, cells)):
+        raise InvalidInput(
+            f"{place} repeats the header in another order. Columns go to the model by position, "
+            "so put those of the rows below it in the first header's order."
+        )
+    return cells == header
 
 
 def _records(lines: list[str], delimiter: str) -> Iterator[tuple[int, str, list[str]]]:
