@@ -77,7 +77,8 @@ class Index:
 
         A file is read whole unless it has the size and the time that the index has for it.
         """
-        sound, damaged = {}, []
+        sound: dict[str, Item] = {}
+        damaged = []
         for name in self.present():
             path = self.folder / FILES / name
             stamp = _stamp(path)

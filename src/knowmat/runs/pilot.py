@@ -112,8 +112,8 @@ def _probes(model: Model, samples: Sequence[Sample]) -> list[Prepared]:
         if len(failures) >= 100:
             break
     tried = "" if len(failures) == len(samples) else " tried, from all over the list,"
-    first = next(iter(failures.values()))
-    message = f"None of the {len(failures):,} inputs{tried} is usable. The first: {first}"
+    reason = next(iter(failures.values()))
+    message = f"None of the {len(failures):,} inputs{tried} is usable. The first: {reason}"
     raise TasksFailed(message, failures)
 
 
