@@ -1,5 +1,6 @@
 """Random programs: any wiring of these operations must keep its function, or be refused."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import example, given, settings
@@ -57,6 +58,7 @@ class Program(nn.Module):
         return self.head(stack[-1].flatten(1)) + self.head(stack[-2].flatten(1))
 
 
+@pytest.mark.filterwarnings("ignore:The model does not use")
 @settings(max_examples=60)
 @example([("gain", 1, 1, 3), ("part", 1, 2, 3), ("halves", 1, 2, 2)], 0)
 @example([("shuffle", 1, 2, 4), ("reorder", 1, 2, 4), ("rows", 0, 2, 3), ("pool", 1, 2, 1)], 0)

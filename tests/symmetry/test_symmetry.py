@@ -1,6 +1,9 @@
 import copy
+import dataclasses
 import functools
 import io
+import types
+import warnings
 
 import pytest
 import timm
@@ -230,6 +233,58 @@ def test_another_path_at_another_size_is_refused_when_it_is_taken():
         new(noise(4, 6))
 
 
+@dataclasses.dataclass(slots=True)
+class Extras:
+    hidden: torch.Tensor
+
+
+@pytest.mark.parametrize("name", ["teleport", "permute", "rescale", "widen"])
+@pytest.mark.parametrize("holder", [Extras, types.SimpleNamespace])
+def test_an_output_inside_an_object_stays_as_it_is(name, holder):
+    def forward(m, x):
+        hidden = m.net[:4](x)
+        return m.net[4](hidden), holder(hidden=hidden)
+
+    model, x = randomised(Custom(forward, net=mlp()).double()), noise(3, 6)
+    new = ALL[name](model, x[:1])
+    assert changed(new, model)
+    assert relative(new(x)[1].hidden, model(x)[1].hidden) < 1e-10
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_function_is_refused_even_where_its_branch_is_off():
+    scripted = torch.jit.trace(lambda z: z.relu(), noise(1, 4))
+
+    def forward(m, x):
+        return m.net(x) + (m.late(scripted(m.side(x))) - 100).relu()
+
+    model = Custom(forward, net=mlp(), side=nn.Linear(6, 4), late=nn.Linear(4, 4)).double().eval()
+    with pytest.raises(km.UnsupportedOperation, match=r"`relu`.*TorchScript"):
+        permute(model, noise(1, 6))
+
+
+@pytest.mark.parametrize("name", ["teleport", "permute", "rescale", "widen"])
+def test_a_layer_that_the_example_does_not_reach_is_named(name):
+    def forward(m, x):
+        return (m.few if len(x) < 4 else m.many)(m.net(x).relu())
+
+    model = Custom(forward, net=mlp(), few=nn.Linear(4, 2), many=nn.Linear(4, 2)).double().eval()
+    with pytest.warns(UserWarning, match="'many.weight' at x") as caught:
+        ALL[name](model, noise(1, 6))
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        ALL[name](built("raw").requires_grad_(False), noise(1, 3, 8, 8))
+
+
+def test_teleport_adds_no_batch_axis():
+    def forward(m, x):
+        return m.head(torch.cat([m.net(x), m.side(x)], -1).tanh())
+
+    model = Custom(forward, net=mlp(), side=nn.Linear(6, 2), head=nn.Linear(6, 3)).double().eval()
+    new, x = teleport(model, noise(1, 6)), noise(6)
+    assert new(x).shape == (3,) and same_outputs(new, model, x)
+
+
 def test_a_wrong_result_is_withheld(monkeypatch):
     monkeypatch.setattr(_draft.Draft, "write", lambda self, name, _: self.weights[name].mul_(1.01))
     with pytest.raises(km.Inexact, match="withheld"):
@@ -284,3 +339,5 @@ def test_bad_arguments(call):
 def test_a_width_past_memory_is_refused():
     with pytest.raises(km.TooLarge, match="smaller factor"):
         widen(mlp(), torch.randn(6), factor=1e7)
+    with pytest.raises(km.TooLarge, match="fewer layers"):
+        deepen(nn.Linear(1, 10**6), torch.randn(1))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat._errors import InvalidInput, UnsupportedOperation
+from knowmat._memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft
 from knowmat.symmetry._edited import Append, Edited, Skip
@@ -26,7 +27,7 @@ def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn
     A new layer is z ↦ Qᵀ·(relu(u) − relu(−u) − b), with u = Qz + b and Q a random rotation.
 
     Args:
-        x: an example input. The result takes any input that the model takes.
+        x: an example input. The result serves every input that runs the same operations.
         layers: how many to add; at most one for each weight layer.
     """
     if not isinstance(layers, numbers.Integral) or layers < 1:
@@ -54,6 +55,8 @@ def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn
 
 def _identity_layers(draft: Draft, value: Value, axis: int) -> nn.Module:
     width = value.shape[axis]
+    # The rotation, its workspace and both layers, in float64.
+    allocate((8, width, width), torch.empty(0).double(), "Ask for fewer layers, or use widen.")
     noise = torch.randn(width, width + 1, generator=draft.generator, dtype=torch.float64)
     rotation, shift = torch.linalg.qr(noise[:, 1:]).Q, 0.1 * noise[:, 0]
     both = torch.cat([rotation, -rotation])
@@ -84,7 +87,7 @@ def fold(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     """The model with each batch norm merged into the weight layer before it, where there is one.
 
     Args:
-        x: an example input. The result takes any input that the model takes.
+        x: an example input. The result serves every input that runs the same operations.
         seed: only chooses the inputs on which the result is checked.
     """
     draft = Draft("fold", model, x, seed)

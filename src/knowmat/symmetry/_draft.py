@@ -3,6 +3,7 @@
 import copy
 import math
 import numbers
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from knowmat._errors import Inexact, InvalidInput, KnowmatError, TrainingMode, UnsupportedOperation
 from knowmat.symmetry._operations import is_training
-from knowmat.symmetry._record import output_tensors, record, weights_of
+from knowmat.symmetry._record import Weight, output_tensors, record, weights_of
 
 
 class Draft:
@@ -81,9 +82,27 @@ class Draft:
                         f"{self.symmetry} moved the model's output by {gap:.1e}, relative, so the "
                         f"result is withheld. Either {old.dtype} is too narrow (try "
                         "model.double()), or the model reads weights or activations out of "
-                        "PyTorch's sight, in TorchScript or an extension."
+                        "PyTorch's sight, in NumPy or an extension."
                     )
+        if self.symmetry != "deepen":  # It alone changes no weight.
+            self._warn_of_idle_layers()
         return result
+
+    def _warn_of_idle_layers(self) -> None:
+        """A layer that the example does not reach has not followed the neurons around it."""
+        steps = self.recording.steps
+        read = self.recording.opaque | {w.name for step in steps for w in step.operands(Weight)}
+        idle = [
+            name for name, p in self.model.named_parameters() if p.ndim > 1 and name not in read
+        ]
+        if idle:
+            more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
+            warnings.warn(
+                f"The model does not use {idle[0]!r}{more} at x, so they stay as they are. On an "
+                "input shape or in a mode that does use them, the result is another function: "
+                "transform the original again with such an example.",
+                stacklevel=6,
+            )
 
     def _elsewhere(self) -> list[tuple[Tensor, list[Tensor]]]:
         """The original's output on a batch of other inputs, or on one if it takes no batch."""

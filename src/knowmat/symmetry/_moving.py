@@ -21,7 +21,7 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     """A copy of the model with its hidden neurons in another order.
 
     Args:
-        x: an example input. The result takes any input that the model takes.
+        x: an example input. The result serves every input that runs the same operations.
     """
     draft = Draft("permute", model, x, seed)
     neurons = _Moving(draft.recording)
@@ -54,7 +54,7 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
     Neurons chosen at random are duplicated, and the copies share out the outgoing weights.
 
     Args:
-        x: an example input. The result takes any input that the model takes.
+        x: an example input. The result serves every input that runs the same operations.
         factor: how many times wider each hidden layer becomes, rounded up.
     """
     factor = number("factor", factor, lambda value: value > 1, "a number above 1")

@@ -6,8 +6,9 @@ gradients right.
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import chain
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -105,10 +106,26 @@ def replaced(tree: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any
 
 
 def output_tensors(output: Any) -> list[Tensor]:
-    """Every tensor that a model returned, in containers or as attributes of an object."""
-    if not isinstance(output, Tensor | list | tuple | Mapping):
-        output = getattr(output, "__dict__", None) or getattr(output, "logits", None)
-    return list(leaves(output))
+    """Every tensor that a model returned, in containers or as attributes, at any depth."""
+    opened: dict[int, Any] = {}
+
+    def inside(tree: Any) -> Iterator[Tensor]:
+        if isinstance(tree, Tensor):
+            yield tree
+        elif id(tree) not in opened and not isinstance(tree, type | ModuleType | nn.Module):
+            opened[id(tree)] = tree
+            for part in _parts(tree):
+                yield from inside(part)
+
+    return list(inside(output))
+
+
+def _parts(tree: Any) -> list[Any]:
+    if isinstance(tree, list | tuple | Mapping):
+        return list(tree.values() if isinstance(tree, Mapping) else tree)
+    if is_dataclass(tree):
+        return [getattr(tree, field.name, None) for field in fields(tree)]
+    return list(getattr(tree, "__dict__", {}).values()) or [getattr(tree, "logits", None)]
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
@@ -134,8 +151,13 @@ def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
     """Run `model` on x once; the recording, and what the model returned."""
     x = x.clone()
     recorder = _Recorder(model, x)
-    with _torch.eager(), recorder:
+    with _torch.eager(), _Watch(recorder) as watch, recorder:
         output = model(x)
+    if watch.unseen is not None:
+        raise UnsupportedOperation(
+            f"The model runs `{watch.unseen}` on its activations from TorchScript or an extension, "
+            "where neurons cannot be followed. Call a plain Python function in its place."
+        )
     tensors = output_tensors(output)
     outputs = [recorder.values[t] for t in tensors if t in recorder.values]
     recorder.opaque.update(recorder.weights[t].name for t in tensors if t in recorder.weights)
@@ -147,6 +169,7 @@ class _Recorder(TorchFunctionMode):
         super().__init__()
         self.steps: list[Step] = []
         self.opaque: set[str] = set()
+        self.busy = False
         self.values = WeakIdKeyDictionary({x: Value(x.shape, x.dtype)})
         self.weights = WeakIdKeyDictionary(
             {t: Weight(n, t.shape, tuple(range(t.ndim))) for n, t in weights_of(model).items()}
@@ -155,7 +178,11 @@ class _Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, tensors = name_of(func), list(leaves((args, kwargs)))
-        result = func(*args, **kwargs)
+        outer, self.busy = self.busy, True
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            self.busy = outer
         results = results_of(name, args, result)
         escapes = name in _ESCAPES and not results
         if not any(t in self.values for t in tensors):
@@ -208,3 +235,26 @@ class _Recorder(TorchFunctionMode):
             return None
         axes = tuple(known[size, stride] if size > 1 else None for size, stride in layout)
         return Weight(weight.name, view.shape, axes, is_view=True)
+
+
+class _Watch(_torch.DispatchMode):
+    """Sees the operations that are part of no recorded call.
+
+    Their results would pass for constants, and the check of the outputs misses that wherever the
+    example leaves their branch off.
+    """
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+        self.unseen: str | None = None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        recorder = self.recorder
+        for tensor in () if recorder.busy else leaves((args, kwargs)):
+            if tensor in recorder.values:
+                self.unseen = self.unseen or name_of(func)
+            elif tensor in recorder.weights:
+                recorder.opaque.add(recorder.weights[tensor].name)
+        with _torch.without_function_modes():
+            return func(*args, **(kwargs or {}))

@@ -20,7 +20,7 @@ def teleport(
     """The same function in another basis: weights T_out·W·T_in⁻¹, activations τ·f(z/τ).
 
     Args:
-        x: an example input. The result takes any input that the model takes.
+        x: an example input. The result serves every input that runs the same operations.
         radius: each neuron's τ is uniform on [1 − radius, 1 + radius].
         signs: also give each τ a random sign.
     """
@@ -43,7 +43,7 @@ def rescale(model: nn.Module, x: Tensor, seed: int = 0, *, limit: float = 4.0) -
     """A copy of the model with neurons scaled by positive factors, by a change of weights alone.
 
     Args:
-        x: an example input. The result takes any input that the model takes.
+        x: an example input. The result serves every input that runs the same operations.
         limit: factors are log-uniform on [1 / limit, limit].
     """
     limit = number("limit", limit, lambda value: value > 1, "a number above 1")
@@ -87,7 +87,7 @@ class _Change:
         ratios = [tau[new] / tau[old] for old, new in zip(self.given, self.wanted, strict=True)]
         values = [*self.step.operands(), self.step.outputs[0]]
         *before, after = scales = [
-            None if (scale == 1).all() else scale.to(device, value.dtype)
+            None if (scale == 1).all() else _trailing(scale).to(device, value.dtype)
             for scale, value in zip([*ratios, tau[self.after]], values, strict=True)
         ]
         if all(scale is None for scale in scales):
@@ -164,6 +164,13 @@ class _Scaling(Neurons):
         given = [self.of(value) for value in step.operands()]
         self.changes.append(_Change(step, given, [PINNED] * len(given), labels, commutes))
         return labels
+
+
+def _trailing(scale: Tensor) -> Tensor:
+    """Without leading axes of size 1, which would give an unbatched input a batch axis."""
+    while scale.ndim and len(scale) == 1:
+        scale = scale[0]
+    return scale
 
 
 def _prominence(value: Value) -> tuple[bool, int]:
