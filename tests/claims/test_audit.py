@@ -7,6 +7,7 @@ from torch import nn
 
 import knowmat as km
 from knowmat.claims import _subject
+from knowmat.contract.live.program import Program
 from tests.support import randomised
 from tests.symmetry.zoo import Custom
 
@@ -113,6 +114,51 @@ def test_a_symmetry_that_changes_the_function_fails(monkeypatch):
         km.symmetry, "permute", lambda m, x, seed: randomised(copy.deepcopy(m), seed=1)
     )
     assert with_verdict(km.audit(mlp(), torch.randn(6)), "fail") == {"permute"}
+
+
+def test_a_symmetry_that_changes_nothing_fails(monkeypatch):
+    monkeypatch.setattr(km.symmetry, "permute", lambda m, x, seed: copy.deepcopy(m))
+    assert with_verdict(km.audit(mlp(), torch.randn(6)), "fail") == {"permute"}
+
+
+def test_a_fault_in_the_live_kernels_fails(monkeypatch):
+    honest = Program.run
+
+    def run(self, seeds, out, budget):
+        done = honest(self, seeds, out, budget)
+        out.mul_(1.01)
+        return done
+
+    monkeypatch.setattr(Program, "run", run)
+    assert with_verdict(km.audit(mlp(), torch.randn(6)), "fail") == {"as_given"}
+
+
+def test_the_mirror_image_is_never_the_identity(monkeypatch):
+    honest, moved = km.equivariance_defect, []
+
+    def defect(model, x, action, *rest):
+        moved.append(not action(x).equal(x))
+        return honest(model, x, action, *rest)
+
+    monkeypatch.setattr(km, "equivariance_defect", defect, raising=False)
+    audit = km.audit(nn.Sequential(nn.Flatten(), mlp()).eval(), torch.randn(1, 6, 1))
+    assert audit["equivariance"].verdict == "pass" and moved == [True, True]
+
+
+def test_a_model_whose_outputs_are_constant():
+    model = mlp()
+    nn.init.zeros_(model[-1].weight)
+    audit = km.audit(model, torch.randn(6))
+    assert audit.passed and "do not depend" in audit["integrated_gradients"].note, audit
+
+
+def test_a_model_with_no_matrix_does_not_pass_on_the_witnesses_alone():
+    edge = Custom(lambda m, x: m.net((1 - x).sqrt()), net=mlp()).eval()
+    with pytest.raises(km.InvalidInput, match="domain"):
+        km.audit(edge, torch.full((6,), 1 - 1e-6))
+    no_chord = Custom(lambda m, x: m.net(x.cumprod(-1)), net=mlp()).eval()
+    with pytest.raises(km.UnsupportedOperation, match="cumprod"):
+        km.audit(no_chord, torch.randn(6))
 
 
 def test_a_claim_that_is_too_large_says_so(monkeypatch):

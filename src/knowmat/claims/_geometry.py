@@ -79,6 +79,7 @@ class Segment:
     def y(self) -> Tensor:
         s = self.s
         s.require_germ()
+        s.require_dependence()
         wanted, direction = 30 if s.is_small else 6, 1e-2 * s.noise()
         for _ in range(12):
             walls = km.hamming(s.model, s.x, s.x + direction)

@@ -1,6 +1,7 @@
 """Claims about one matrix: what it is, and what leaves it unchanged."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -31,16 +32,21 @@ def autograd(s: Subject) -> Measured:
 
 
 def as_given(s: Subject) -> Measured:
-    """The one check of the user's own dtype and input, and so of the back end that serves them."""
+    """The one check of the user's own dtype and input, and so of the live back end."""
     s.require_autograd()
     rule = "chord" if s.matrix.is_germ else "tangent"
-    dense = km.matrix(s.given, s.given_x, rule=rule).dense()
-    expected = autograd_matrix(s.given, s.given_x, len(dense))
+    expected = autograd_matrix(s.given, s.given_x, len(s.given.classes))
+    # "auto" never takes the live kernels for so few rows, though it does for the whole matrix.
+    live = s.given_x.device.type == "cpu" and s.given_x.dtype == torch.float32
+    errors = [
+        relative(km.matrix(s.given, s.given_x, rule=rule, backend=backend).dense(), expected)
+        for backend in (("dense", "live") if live else ("dense",))
+    ]
     tolerance = s.tolerance
     if s.given_x.dtype != torch.float64:
         tolerance = max(tolerance, torch.finfo(s.given_x.dtype).eps ** 0.5)
     note = f"in {str(s.given_x.dtype).removeprefix('torch.')}, with the {rule} rule"
-    return Measured(relative(dense, expected), tolerance, note)
+    return Measured(worst(*errors), tolerance, note + (", on both back ends" if live else ""))
 
 
 def germ(s: Subject) -> Measured:
@@ -70,7 +76,10 @@ def invariance(name: str, **options: Any) -> Callable[[Subject], Measured]:
         other = getattr(km.symmetry, name)(s.model, s.x, s.seed, **options)
         with torch.no_grad():
             logits = relative(other(s.x.clone()), s(s.x))
-        return Measured(worst(s.drift(other), logits), s.tolerance)
+        pairs = zip_longest(other.parameters(), s.model.parameters())
+        moved = any(new is None or old is None or not new.equal(old) for new, old in pairs)
+        note = "" if moved else "the weights did not change"
+        return Measured(worst(s.drift(other), logits), s.tolerance, note, holds=moved)
 
     return check
 
@@ -90,7 +99,10 @@ def hidden_distance(s: Subject) -> Measured:
 
 
 def equivariance(s: Subject) -> Measured:
-    defect = _symmetrised_defect(s, lambda z: z.flip(-1))
+    # Along an axis of length 1 the mirror image is the identity, which any matrix would obey.
+    if not (axes := [axis for axis, length in enumerate(s.x.shape) if length > 1]):
+        raise Inapplicable("needs an input of two or more coordinates")
+    defect = _symmetrised_defect(s, lambda z: z.flip(axes[-1]))
     note = "for x ↦ (Ψ(x), Ψ(πx)), with π a mirror image"
     return Measured(worst(defect.matrix, defect.effective), s.tolerance, note)
 

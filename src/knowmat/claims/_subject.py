@@ -1,13 +1,14 @@
 """The model under audit: a float64 copy, a few of its outputs, and inputs near a given one."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 import knowmat as km
-from knowmat._errors import InvalidInput, TooLarge
+from knowmat._errors import Inexact, InvalidInput, TooLarge
 from knowmat._memory import free_memory, readable
 from knowmat.claims._findings import EXACT, Inapplicable, relative
 from knowmat.symmetry._draft import copied
@@ -62,6 +63,15 @@ class Subject:
         """Wider than `EXACT` where the model's own code casts to a narrower type."""
         self.pools = any("max_pool" in call.name or call.name in _MANY_WAY for call in calls)
         self.is_small = sum(torch.Size(value.shape).numel() for value in values) < 1e6
+        # With no matrix to audit, every claim would be "not applicable" and the audit would pass.
+        try:
+            with suppress(Inexact):  # That is a verdict, which the claims report.
+                _ = self.dense
+        except InvalidInput as error:
+            raise InvalidInput(
+                f"The audit moves x by about 0.1%, and has no matrix there. {error} Give an input "
+                "that lies further inside the model's domain."
+            ) from error
 
     @cached_property
     def matrix(self) -> "km.KnowledgeMatrix":
@@ -89,10 +99,13 @@ class Subject:
 
     def coordinates(self, count: int) -> Tensor:
         """Up to `count` random input coordinates, of those that the outputs depend on."""
+        self.require_dependence()
         live = self.dense[:, :-1].abs().sum(0).nonzero().flatten()
-        if not len(live):
-            raise Inapplicable("the outputs do not depend on the input here")
         return live[torch.randperm(len(live), generator=self.generator)[:count]]
+
+    def require_dependence(self) -> None:
+        if not self.dense[:, :-1].any():
+            raise Inapplicable("the outputs do not depend on the input here")
 
     def require_germ(self) -> None:
         if not self.matrix.is_germ:
