@@ -107,6 +107,7 @@ def test_the_null_of_kendall_w_shuffles_each_rater():
         (lambda: km.stats.bootstrap(np.mean, []), "one or more values"),
         (lambda: km.stats.bootstrap(np.dot, [1, 2], [1]), r"\[2, 1\] rows"),
         (lambda: km.stats.bootstrap(np.mean, [1, 2], confidence=95), "between 0 and 1"),
+        (lambda: km.stats.bootstrap(np.mean, [1, 2], seed=-1), "seed must be"),
         (lambda: km.stats.permutation_null(np.mean, [1, 2]), "paired samples"),
     ],
 )

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.stats import rankdata
 
 from knowmat._errors import InvalidInput
+from knowmat._whole import whole
 
 __all__ = [
     "Estimate",
@@ -96,7 +97,7 @@ def bootstrap(
     is undefined (it raises `InvalidInput` or gives NaN) is left out.
     """
     arrays = _paired(samples)
-    _at_least_one(resamples, "resamples")
+    resamples, seed = whole(resamples, "resamples", 1), whole(seed, "seed", 0)
     if not 0 < confidence < 1:
         raise InvalidInput(f"confidence lies between 0 and 1, such as 0.95, not {confidence}.")
     n, value = len(arrays[0]), float(statistic(*arrays))
@@ -135,7 +136,7 @@ def permutation_null(
     among the draws, so it is never 0.
     """
     arrays = _paired(samples)
-    _at_least_one(permutations, "permutations")
+    permutations, seed = whole(permutations, "permutations", 1), whole(seed, "seed", 0)
     if alternative not in ("greater", "less", "two-sided"):
         raise InvalidInput(f"alternative is 'greater', 'less' or 'two-sided', not {alternative!r}.")
     first, *rest = arrays
@@ -178,11 +179,6 @@ def _paired(samples: tuple[Any, ...]) -> list[np.ndarray]:
             f"{[len(array) for array in arrays]} rows."
         )
     return arrays
-
-
-def _at_least_one(count: int, name: str) -> None:
-    if not isinstance(count, int | np.integer) or count < 1:
-        raise InvalidInput(f"{name} is a whole number from 1 up, not {count!r}.")
 
 
 def _takes_axis(statistic: Callable[..., Any]) -> bool:

@@ -15,7 +15,6 @@ CHANGES = {
     "orthogonal": lambda Y, rng: Y @ np.linalg.qr(rng.normal(size=(P, P)))[0],
     "diagonal": lambda Y, rng: Y * rng.permutation(np.geomspace(1e-3, 2, P)),
     "linear": lambda Y, rng: Y @ (rng.normal(size=(P, P)) * np.geomspace(1e-3, 2, P)),
-    "sample_order": lambda Y, rng: rng.permutation(Y),
     "logit_shift": lambda Y, rng: Y + rng.normal(size=(N, 1)),
 }
 DECLARED = [(name, change) for name, m in MEASURES.items() for change in sorted(m.invariances)]

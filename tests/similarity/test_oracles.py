@@ -152,3 +152,10 @@ def test_gromov_wasserstein_agrees_with_pot_at_any_scale(scale):
     expected = ot.gromov.gromov_wasserstein2(cdist(X, X), cdist(Y, Y), G0=np.eye(80) / 80)
     actual = km.similarity.gromov_wasserstein(scale * X, scale * rng.permutation(Y))
     assert actual / scale**2 == pytest.approx(expected, rel=1e-6)
+
+
+def test_gromov_wasserstein_is_no_worse_than_matching_each_sample_with_itself():
+    X, noise = np.random.default_rng(0).normal(size=(2, 50, 500))
+    Y = X + 0.2 * noise
+    paired = np.square(cdist(X, X) - cdist(Y, Y)).mean()
+    assert km.similarity.gromov_wasserstein(X, Y) <= paired * (1 + 1e-9)

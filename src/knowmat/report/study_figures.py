@@ -61,7 +61,8 @@ def _height(block: Dots | Points) -> float:
 def _dots(axes: Axes, block: Dots) -> dict[str, Any]:
     rows = list(block.values.values())
     names = list(dict.fromkeys(name for row in rows for name in row))
-    handles, seen = {}, []
+    handles = {}
+    seen: list[float] = []
     for i, name in enumerate(names):
         value, whiskers = _unpack([row.get(name) for row in rows])
         height = np.arange(len(rows)) + 0.6 * ((i + 0.5) / len(names) - 0.5)
@@ -83,7 +84,8 @@ def _dots(axes: Axes, block: Dots) -> dict[str, Any]:
 def _points(axes: Axes, block: Points) -> dict[str, Any]:
     across = [x for xs, _ in block.series.values() for x in xs]
     labels = list(dict.fromkeys(x for x in across if isinstance(x, str)))
-    handles, seen = {}, []
+    handles = {}
+    seen: list[float] = []
     for i, (name, (xs, ys)) in enumerate(block.series.items()):
         value, whiskers = _unpack(ys)
         style: dict[str, Any] = {"lw": 1.2} if block.joined else {"ls": "", "alpha": 0.7, "ms": 4}

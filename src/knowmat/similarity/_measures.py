@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from knowmat._errors import InvalidInput
+from knowmat._whole import whole
 from knowmat.similarity import _canonical, _geometry, _transport
 from knowmat.similarity._pair import Pair, Representation
 
@@ -45,7 +46,7 @@ class Measure:
         bounds: the least and the greatest value.
         invariances: the changes to Y that leave the value as it was, among "translation",
             "scale", "permutation" (of units), "orthogonal", "diagonal", "linear", and
-            "sample_order" and "logit_shift" (a constant for each sample).
+            "logit_shift" (a constant for each sample).
         max_samples: past this many samples it takes a seeded random subset, and says so.
     """
 
@@ -64,8 +65,9 @@ class Measure:
         return self._score(Pair(Representation(X, "X"), Representation(Y, "Y")), max_samples, seed)
 
     def _score(self, pair: Pair, max_samples: int | None, seed: int) -> Score:
-        if max_samples is not None and (not isinstance(max_samples, int) or max_samples < 1):
-            raise InvalidInput(f"max_samples is a whole number from 1 up, not {max_samples!r}.")
+        seed = whole(seed, "seed", 0)
+        if max_samples is not None:
+            max_samples = whole(max_samples, "max_samples", 1)
         total = pair.n
         used = min(total, max_samples or self.max_samples or total)
         if used < self._min_samples:
@@ -111,9 +113,7 @@ soft_matching = _distance(_transport.soft_matching, {"permutation", "translation
 rsa = _similarity(_geometry.rsa, _ROTATION | {"scale"}, -1.0, max_samples=5000, _min_samples=3)
 distance_correlation = _similarity(_geometry.distance_correlation, _SIMILAR, _min_samples=4)
 output_jsd = _distance(_geometry.output_jsd, {"logit_shift"}, math.log(2) ** 0.5, _min_samples=1)
-gromov_wasserstein = _distance(
-    _transport.gromov_wasserstein, _RIGID | {"sample_order"}, max_samples=1000
-)
+gromov_wasserstein = _distance(_transport.gromov_wasserstein, _RIGID, max_samples=1000)
 cca = _similarity(_canonical.cca, _AFFINE)
 pwcca = _similarity(_canonical.pwcca, _AFFINE)
 svcca = _similarity(_canonical.svcca, _SIMILAR)

@@ -49,7 +49,7 @@ class Representation:
     def narrow(self) -> np.ndarray:
         """(n, min(n, p)): `centred`, rotated so that no product is larger than the data."""
         n, p = self.centred.shape
-        return self.centred if p <= n else np.linalg.qr(self.centred.T, mode="r").T
+        return self.centred if p <= n else np.transpose(np.linalg.qr(self.centred.T, mode="r"))
 
     @cached_property
     def squares(self) -> np.ndarray:

@@ -36,14 +36,18 @@ def gromov_wasserstein(pair: Pair) -> float:
     """
     require(80 * pair.n**2, "the distances between all pairs of samples")
     a, b = pair.x.distances(), pair.y.distances()
-    gain, best = _entropic_gain(a - a.mean(), b - b.mean()), math.inf
-    while True:
+    _, entropic = linear_sum_assignment(_entropic_gain(a - a.mean(), b - b.mean()), maximize=True)
+    # Distances of high-rank features are nearly equal, and the search can then end above the cost
+    # of matching each sample with itself.
+    return min(_descend(a, b, entropic), _descend(a, b, np.arange(pair.n)))
+
+
+def _descend(a: np.ndarray, b: np.ndarray, match: np.ndarray) -> float:
+    best = math.inf
+    while (cost := float(np.square(a - b[np.ix_(match, match)]).mean())) < best:
         # The cost is concave in the plan, so the best step of a descent ends at a matching.
-        _, match = linear_sum_assignment(gain, maximize=True)
-        cost = float(np.square(a - b[np.ix_(match, match)]).mean())
-        if cost >= best:
-            return best
-        gain, best = a @ b[match], cost
+        best, match = cost, linear_sum_assignment(a @ b[match], maximize=True)[1]
+    return best
 
 
 def pot() -> ModuleType:

@@ -17,10 +17,11 @@ import knowmat as km
 from knowmat._classes import choose, output_indices
 from knowmat._errors import InvalidInput, KnowmatError
 from knowmat._matrix import KnowledgeMatrix
+from knowmat._whole import whole
 from knowmat.io.inputs import Sample
 from knowmat.io.models import Model
 from knowmat.stats import Estimate, bootstrap
-from knowmat.studies._study import Study, whole
+from knowmat.studies._study import Study
 
 _BLOCK_BYTES = 1 << 26
 
@@ -104,7 +105,7 @@ class Ruler:
         mean = np.full((1, len(classes)), len(classes) ** -0.5)
         signs = (signs - signs.mean(1, keepdims=True)) / math.sqrt(self.probes)
         weights = np.zeros((self.probes + 1, matrix.shape[0]))
-        np.add.at(weights, (slice(None), classes), np.vstack([mean, signs]))
+        np.add.at(weights.T, classes, np.vstack([mean, signs]).T)
         return iter([torch.from_numpy(weights) @ matrix])
 
 
@@ -141,7 +142,7 @@ def partners(inputs: Mapping[str, Tensor]) -> dict[str, str]:
 def gathered(study: Study, found: Mapping[str, Row]) -> tuple[list[Row], list[Sample], list[Any]]:
     """From the couples' results: their rows, the samples that were read, and their views."""
     rows: list[Row] = []
-    views = {}
+    views: Row = {}
     for couple, result in enumerate(found.values()):
         study.failed |= result["failed"]
         views |= result["views"]

@@ -117,6 +117,7 @@ def _panel_table(name: str, model: Row) -> Table:
         f"The panel and its controls: {name}",
         ["measure (if alike)", *conditions, *(f"{kind}, share" for kind in shares)],
         [row(measure) for measure in MEASURES],
-        "A share is the score's distance from that of alike features, over the attack's. "
-        + _panels.footnote(notes),
+        "A share is the score's distance from that of alike features, over the attack's. The "
+        "similarities and gromov_wasserstein move with the square of a small drift, and the matrix "
+        "in proportion to it, so their shares are on different scales. " + _panels.footnote(notes),
     )

@@ -108,7 +108,9 @@ def notes(panels: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 def footnote(reasons: Mapping[str, str]) -> str:
     """The notes as text, with measures that share a reason named together."""
     by_reason = {
-        "The order of samples plays no part, so shuffling is no control.": ["gromov_wasserstein"]
+        "Its optimum ignores the order of samples, so shuffling only hinders the search.": [
+            "gromov_wasserstein"
+        ]
     }
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib import metadata
-from numbers import Integral
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from knowmat import __version__
 from knowmat._errors import InvalidInput, KnowmatError
+from knowmat._whole import whole
 from knowmat.io.inputs import Sample, open_inputs
 from knowmat.io.manifest import Manifest, digest
 from knowmat.io.models import Model
@@ -237,13 +237,6 @@ class Study:
                 content = f"{value.name} {value.label} {label} {value.digest()}"
             self._digests[id(value)] = value, content
         return self._digests[id(value)][1]
-
-
-def whole(value: Any, name: str, least: int) -> int:
-    """`value` if it is a whole number from `least` up, or an error that names the option."""
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InvalidInput(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    return int(value)
 
 
 def _versions() -> dict[str, str]:

@@ -82,7 +82,7 @@ def counterfactual(
 
 
 def _targets(given: Any) -> list[int | str]:
-    listed = [given] if isinstance(given, str | Integral) else list(given)
+    listed: list[Any] = [given] if isinstance(given, str | Integral) else list(given)
     targets = [int(t) if str(t).isdecimal() else t for t in listed]
     if (
         not targets
@@ -93,7 +93,7 @@ def _targets(given: Any) -> list[int | str]:
     return list(dict.fromkeys(targets))
 
 
-def _trial(model: Model, task: tuple[Sample, int | str, float | None, int]) -> list[Row]:
+def _trial(model: Model, task: tuple[Sample, Any, float | None, int]) -> list[Row]:
     """A row for each search; none if the target is what the model already predicts."""
     sample, aim, max_change, seed = task
     x = model.prepare(sample).x
@@ -161,7 +161,8 @@ def _rate(outcomes: list[Any]) -> Estimate | None:
         return None
     # A bootstrap of outcomes that are all alike would claim certainty; Wilson's interval does not.
     test = binomtest(sum(outcomes), len(outcomes))
-    return Estimate(test.statistic, *test.proportion_ci(method="wilson"), len(outcomes))
+    low, high = test.proportion_ci(method="wilson")
+    return Estimate(test.statistic, low, high, len(outcomes))
 
 
 def _blocks(cells: list[Row], rows: list[Row]) -> list[Block]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from knowmat import attacks, symmetry
 from knowmat._classes import Classes
 from knowmat._errors import InvalidInput, UnsupportedOperation
+from knowmat._whole import whole
 from knowmat.io.inputs import Sample
 from knowmat.io.models import Model
 from knowmat.similarity import MEASURES
@@ -21,7 +22,7 @@ from knowmat.studies._attack_list import describe
 from knowmat.studies._distances import Row, Ruler, average, gathered, partners, readable, square
 from knowmat.studies._invariance_report import LEAD, PAPER, SYMMETRIES, blocks
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study, whole
+from knowmat.studies._study import Options, Study
 from knowmat.studies._subjects import PAPER_MODELS, Subject
 
 _BATCH = 16
@@ -124,7 +125,8 @@ class _Family:
     refused: dict[str, str] = field(default_factory=dict)
 
     def moved(self, draw: str, x: Tensor) -> nn.Module:
-        module, seed = self.model.module, self.setup.seeds[draw]
+        module: Any = self.model.module
+        seed = self.setup.seeds[draw]
         if draw.startswith("teleport"):
             return symmetry.teleport(module, x, seed=seed, radius=self.setup.radius)
         return symmetry.permute(module, x, seed=seed)
@@ -159,7 +161,7 @@ def _drifts(family: _Family, task: tuple[list[Sample], Any, Ruler, dict[str, int
         views[name][condition] = _panels.view(*case)
     pairs = [((name, "model"), (name, kind)) for name, kind in cases if kind != "model"]
     pairs += [((name, "model"), (other, "model")) for name, other in partners(inputs).items()]
-    rows = []
+    rows: list[Row] = []
     distances = ruler.distances(cases, pairs, sum(seeds.values()))
     for ((name, _), (other, kind)), matrix in zip(pairs, distances, strict=True):
         a, b = views[name]["model"][0], views[other][kind][0]
