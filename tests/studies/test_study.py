@@ -53,6 +53,13 @@ def test_the_files_hold_the_result_and_keep_their_format(tmp_path):
     assert table(FORMAT_1)[0].keys() <= table(tmp_path)[0].keys()
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    study(MODELS, images(1), out="~/run").save("~/copy")
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["copy", "run"]
+
+
 def test_a_rerun_computes_only_new_and_changed_inputs(tmp_path, computed):
     _, pictures = files(tmp_path, 4)
     out = tmp_path / "out"

@@ -61,7 +61,9 @@ class Run:
         self._pool = Pool(self._where)
         if folder is None and self._where.shard is not None:
             raise InvalidInput("Shards meet in a folder. Give all of them the same output folder.")
-        self._kept = _Memory() if folder is None else _Folder(Path(folder), kind, settings)
+        self._kept = (
+            _Memory() if folder is None else _Folder(Path(folder).expanduser(), kind, settings)
+        )
 
     def __enter__(self) -> "Run":
         return self

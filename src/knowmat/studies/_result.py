@@ -68,7 +68,7 @@ class Result:
 
     @staticmethod
     def _write(folder: str | os.PathLike[str], name: str, content: str) -> None:
-        with replacing(Path(folder) / name) as file:
+        with replacing(Path(folder).expanduser() / name) as file:
             file.write(content.encode(errors="backslashreplace"))
 
 

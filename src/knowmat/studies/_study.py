@@ -78,7 +78,8 @@ class Study:
         given: dict[str, Any] = dict(options)
         if unknown := sorted(given.keys() - Options.__annotations__.keys()):
             raise InvalidInput(f"{name} has no option {unknown[0]!r}. See docs/studies.md.")
-        self.name, self.preset, self._out = name, given.get("preset"), given.get("out")
+        self.name, self.preset = name, given.get("preset")
+        self._out = None if given.get("out") is None else Path(given["out"]).expanduser()
         if self.preset not in (None, "paper"):
             raise InvalidInput(f"The only preset is 'paper', not {self.preset!r}.")
         self._values = {**default, **(paper if self.preset else {})}
@@ -130,7 +131,7 @@ class Study:
             yield
             self.wait()
         if self._out is not None:
-            Manifest(self.name, identity).claim(Path(self._out))
+            Manifest(self.name, identity).claim(self._out)
 
     def map(
         self,
