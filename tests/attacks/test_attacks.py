@@ -98,7 +98,7 @@ def test_budget_and_box_hold_in_pixel_space_for_a_normalised_model(attack, eps, 
 def test_normalising_outside_the_model_changes_nothing(attack):
     model, pixels = cnn().double(), torch.rand(5, 3, 6, 8, dtype=torch.float64)
     outside = run(attack, model, normalised(pixels), mean=MEAN, std=STD)
-    inside = attack(lambda p: model(normalised(p)), pixels, outside.labels)
+    inside = run(attack, lambda p: model(normalised(p)), pixels).adversarial
     assert (inside != pixels).any()
     torch.testing.assert_close(outside.adversarial, normalised(inside))
 
@@ -169,6 +169,17 @@ def test_any_callable_is_an_attack():
     assert not torch.equal(first.adversarial, other.adversarial)
     assert torch.equal(first.success, model(first.adversarial).argmax(1) != model(x).argmax(1))
     assert 0 < first.success.sum() < 20
+
+
+def test_built_in_attacks_restart_afresh_inside_ones_own():
+    def twice(model, pixels, labels):
+        first, second = (PGD(steps=1)(model, pixels, labels) for _ in range(2))
+        assert not torch.equal(first, second)
+        return second
+
+    model, x = cnn(), torch.rand(2, 3, 6, 8)
+    first, again, other = (run(twice, model, x, seed=seed).adversarial for seed in (0, 0, 1))
+    assert torch.equal(first, again) and not torch.equal(first, other)
 
 
 def test_names_carry_settings():

@@ -71,6 +71,15 @@ def test_lee_distances_share_one_covariance_a_layer(net):
         )
 
 
+def test_lee_averages_sequences_over_positions_in_either_layout():
+    conv, linear = nn.Conv1d(3, 4, 1), nn.Linear(3, 4)
+    linear.load_state_dict({"weight": conv.weight[..., 0], "bias": conv.bias})
+    x, labels = torch.randn(30, 3, 9), np.arange(30) % 2
+    models = (lambda z: conv(z).relu()), (lambda z: linear(z.mT).relu())
+    first, second = (lee(model, x, labels).distances(x) for model in models)
+    assert relative(first, second) < 1e-4
+
+
 def test_lee_learns_which_way_an_attack_moves(net):
     """Inputs that are too typical defeat one-class detectors; a supervised one finds them."""
     fitted, clean = lee(net, images(150), np.arange(150) % 3), images(40)

@@ -44,7 +44,9 @@ class BuiltIn(ABC):
     def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
         from knowmat.attacks._run import run
 
-        return run(self, model, pixels, labels).adversarial
+        # Inside a user's attack `run` has seeded this generator, and each restart draws anew.
+        seed = int(torch.randint(2**31, (), device="cpu"))
+        return run(self, model, pixels, labels, seed=seed).adversarial
 
     @abstractmethod
     def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:

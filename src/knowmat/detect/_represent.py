@@ -61,7 +61,10 @@ def batches(x: Tensor, size: int) -> Iterator[Tensor]:
 
 
 def activations(model: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
-    """The output of each activation function that the model calls, in order, each (N, ...)."""
+    """The output of each activation function that the model calls, in order, each (N, ...).
+
+    One with three axes is (N, positions, channels), also after a 1-D convolution.
+    """
     require_eval(model)
     with torch.no_grad(), _Recorder() as recorder:
         model(x.clone())
@@ -85,9 +88,14 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.outputs: list[Tensor] = []
+        self._channels_first = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "").partition(".")[0].rstrip("_") in _ACTIVATIONS:
-            self.outputs.append(result.clone())
+        name = getattr(func, "__name__", "").partition(".")[0].rstrip("_")
+        if name in ("conv1d", "conv_transpose1d", "linear"):
+            self._channels_first = name != "linear"
+        elif name in _ACTIVATIONS:
+            turn = result.ndim == 3 and self._channels_first
+            self.outputs.append((result.mT if turn else result).clone())
         return result

@@ -45,8 +45,8 @@ _LEAD = (
 
 
 def coherence(
-    models: Any,
-    inputs: Any,
+    models: Any = None,
+    inputs: Any = None,
     *,
     attacks: Attacks | None = None,
     rtol: float | None = None,

@@ -53,8 +53,8 @@ class _Images:
 
 
 def detection(
-    model: Any,
-    inputs: Any,
+    models: Any = None,
+    inputs: Any = None,
     *,
     train: Any = None,
     attacks: Attacks | None = None,
@@ -65,7 +65,7 @@ def detection(
     """Six detectors on each representation, and two baselines, against each attack.
 
     Args:
-        model: one classifier, or None to train an AlexNet on `train`, at 32 × 32.
+        models: one classifier, or None to train an AlexNet on `train`, at 32 × 32.
         inputs: held-out images. `count` of them are attacked; half of those tune, half score.
         train: the images that detectors are fitted on; by default, the rest of `inputs`.
         attacks: names such as "pgd:steps=5", callables, or a dict that names them.
@@ -73,9 +73,9 @@ def detection(
         epochs: of training, where no model is given.
     """
     require_sklearn()
-    trains = model is None
+    trains = models is None
     everything = open_inputs(() if inputs is None else inputs, layout=options.get("layout"))
-    stand_in = nn.Identity() if trains else model
+    stand_in = nn.Identity() if trains else models
     study = Study("detection", stand_in, everything, options, default=_DEFAULT, paper=_PAPER)
     _check(study, trains, epochs, options)
     chosen = choose_attacks(_installed() if attacks is None else attacks, _BUDGETS)

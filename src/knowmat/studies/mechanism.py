@@ -33,8 +33,8 @@ _LEAD = (
 
 
 def mechanism(
-    models: Any,
-    inputs: Any,
+    models: Any = None,
+    inputs: Any = None,
     *,
     attacks: Attacks | None = None,
     rtol: float | None = None,
