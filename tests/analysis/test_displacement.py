@@ -159,6 +159,13 @@ def test_matrices_that_do_not_correspond_are_refused():
             km.displacement(a, a, **options)
 
 
+def test_rules_may_be_mixed_only_where_they_agree():
+    x, rules = torch.randn(5), ("chord", "tangent")
+    assert km.displacement(*(km.matrix(nn.ReLU(), x, rule=rule) for rule in rules)).d_matrix == 0
+    with pytest.raises(km.InvalidInput, match="one rule"):
+        km.displacement(*(km.matrix(nn.GELU(), x, rule=rule) for rule in rules))
+
+
 def test_the_plot_is_titled_with_the_distance():
     model, (x, y) = network(20), inputs()
     found = km.displacement(km.matrix(model, x), km.matrix(model, y))

@@ -131,3 +131,9 @@ def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
             f"The matrices hold different classes: row {row} is output {a.classes[row]} in one "
             f"and {b.classes[row]} in the other. Compute the second with classes=Ma.classes."
         )
+    # The rules agree on germs. Elsewhere their difference would pass for a movement.
+    if a.rule != b.rule and not (a.is_germ and b.is_germ):
+        raise InvalidInput(
+            f"One matrix has rule={a.rule!r} and the other rule={b.rule!r}, which differ on this "
+            "model. Compute both with one rule."
+        )
