@@ -12,6 +12,7 @@ float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperatio
 """
 
 import argparse
+import contextlib
 import re
 import sys
 import warnings
@@ -57,18 +58,26 @@ def build(library: str, name: str) -> tuple[torch.nn.Module, torch.Tensor]:
             small = {"image_size": 224 if "32" in name else 112} if name.startswith("vit") else {}
             model = torchvision.models.get_model(name, num_classes=10, **small)
             shape = (3, *[small.get("image_size", 224)] * 2)
-    try:  # A small picture, where the architecture allows one.
-        with torch.no_grad():
-            model.eval()(torch.zeros(1, shape[0], 96, 96))
-        shape = (shape[0], 96, 96)
-    except (AssertionError, RuntimeError, ValueError):
-        pass
+    for side in (96, 224) if shape[1] > 400 else (96,):  # A small picture, if the model takes it.
+        with contextlib.suppress(AssertionError, RuntimeError, ValueError), torch.no_grad():
+            model.eval()(torch.zeros(1, shape[0], side, side))
+            shape = (shape[0], side, side)
+            break
     x = torch.randn(1, *shape)
     return randomised(model, shape, like=x).requires_grad_(False), x
 
 
+def contiguous_gradient(module: torch.nn.Module, args: object, output: torch.Tensor) -> None:
+    """PyTorch 2.14's batch norm backward misreads a transposed gradient in a batch of one."""
+    output.register_hook(torch.Tensor.contiguous)
+
+
 def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
-    expected = autograd_matrix(model, x, ROWS)
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, torch.nn.modules.batchnorm._BatchNorm):
+                hooks.enter_context(module.register_forward_hook(contiguous_gradient))
+        expected = autograd_matrix(model, x, ROWS)
     if not expected[:, :-1].any():
         raise ValueError("the redrawn model ignores its input")
     chord, tangent = (km.matrix(model, x, ROWS, rule, "dense") for rule in ("chord", "tangent"))

@@ -144,6 +144,19 @@ def test_any_architecture(name):
     assert relative(tangent, expected) < tolerance
 
 
+def test_batch_norm_before_a_transposition_against_finite_differences():
+    """Autograd is no oracle here: PyTorch 2.14 gets this gradient wrong on the CPU."""
+    norm, head = randomised(nn.BatchNorm2d(4)).double(), nn.Linear(4, 2).double()
+
+    def model(x):
+        return head(norm(x).flatten(2).transpose(1, 2).contiguous())
+
+    x = torch.randn(1, 4, 3, 3, dtype=torch.float64)
+    steps = torch.eye(36, dtype=torch.float64).view(36, 4, 3, 3)
+    expected = (model(x + steps) - model(x)).flatten(1).T
+    assert relative(km.matrix(model, x).effective()[:, :-1], expected) < 1e-12
+
+
 def test_grouped_experts_equal_experts_in_a_loop():
     make, shape = language("MixtralForCausalLM", intermediate_size=48, num_key_value_heads=2)
     x = torch.randn(1, *shape)
