@@ -13,6 +13,7 @@ from torch import nn
 
 import knowmat as km
 from knowmat.cli import main
+from knowmat.io.inputs import images
 from knowmat.runs.runner import Unfinished
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import choose_attacks, describe
@@ -142,6 +143,12 @@ def test_the_studies_share_pairs_and_redo_only_what_changed(folder, tmp_path, mo
     km.studies.coherence(cnn(), folder, **options | {"attacks": ["pgd:steps=3"]})
     km.studies.coherence(cnn(), folder, **options, seed=1)
     assert calls.count("run") == 13
+
+    # The same bytes, decoded differently, are another input.
+    viewed = images.as_viewed
+    monkeypatch.setattr(images, "as_viewed", lambda image: viewed(image).point(lambda v: v // 2))
+    km.studies.coherence(cnn(), folder, **options)
+    assert calls.count("run") == 16
 
 
 def test_shards_give_the_same_rows(pixels, tmp_path):

@@ -13,6 +13,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
+import xxhash
 from torch import Tensor
 
 import knowmat as km
@@ -22,6 +23,7 @@ from knowmat.analysis.pattern import distance, same_graph
 from knowmat.attacks._base import Attack
 from knowmat.contract.traced import Traced
 from knowmat.io.inputs import Sample
+from knowmat.io.inputs.sample import hash_tensor
 from knowmat.io.manifest import digest
 from knowmat.io.models import Model
 from knowmat.runs.runner import Run
@@ -82,11 +84,8 @@ def measured_pairs(
         folder = Path(study._out) / "pairs"
     settings = {"attacks": {name: describe(a) for name, a in chosen.items()}, "rtol": rtol}
     with study.running(settings), Run(folder, "attacked pairs", {}, study._where) as run:
-        contents = {sample.name: _content(sample) for sample in study.samples}
         rows = [
-            row
-            for subject in study.subjects
-            for row in _rows(study, run, subject, chosen, contents, rtol)
+            row for subject in study.subjects for row in _rows(study, run, subject, chosen, rtol)
         ]
         if not rows and not run.pending:
             run.raise_failures()
@@ -114,17 +113,16 @@ def _rows(
     run: Run,
     subject: Subject,
     chosen: Mapping[str, Attack],
-    contents: Mapping[str, tuple[str, int | None]],
     rtol: float,
 ) -> Iterator[Row]:
     model = study.settings["models"][subject.name]
     tasks, rows = {}, {}
     for sample in study.samples:
-        content, label = contents[sample.name]
+        given, seed = _identity(subject(), sample, study.seed)
         for name, attack in chosen.items():
             about = [model["fingerprint"], model["preprocessing"], study.settings["attacks"][name]]
-            key = f"{name} on {sample.name} [{digest([*about, content, label, study.seed])[:16]}]"
-            tasks[key] = _Task(sample, attack, int(digest([content, study.seed])[:8], 16))
+            key = f"{name} on {sample.name} [{digest([*about, *given])[:16]}]"
+            tasks[key] = _Task(sample, attack, seed)
             rows[key] = {"model": subject.name, "attack": name, "input": sample.name}
     stages = "attack", f"distances to {rtol:g}" if rtol else "exact distances"
     attacked = run.map(f"{subject.name}: {stages[0]}", _attack, tasks, subject)
@@ -159,11 +157,18 @@ class _Pairs(Mapping[str, _Task]):
         return len(self._tasks)
 
 
-def _content(sample: Sample) -> tuple[str, int | None]:
+def _identity(model: Model, sample: Sample, seed: int) -> tuple[list[Any], int]:
+    """What the model is given, and a seed that does not depend on the model.
+
+    The file's own hash would not do: another decoder can read the same bytes as other pixels, and
+    a kept attack would then be measured against an input that it did not start from.
+    """
     with suppress(KnowmatError):  # The task that reads it will fail, and say why.
-        known = sample.file is not None or sample.label is not None
-        return sample.digest(), sample.label if known else sample.read().label
-    return "", None
+        prepared, hasher = model.prepare(sample), xxhash.xxh3_64()
+        hash_tensor(hasher, prepared.x)
+        given = [hasher.hexdigest(), prepared.provenance.get("label"), seed]
+        return given, int(digest([sample.digest(), seed])[:8], 16)
+    return [], 0
 
 
 def _attack(model: Model, task: _Task) -> Row:
