@@ -6,9 +6,9 @@ Weights are redrawn and batch norms calibrated. A model is *exact* if, on two ro
 - the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
 - and the live back end equals the dense one to 1e-4 (tried below 1e9 multiply-adds a row).
 
-A model that float32 rounding keeps from the first two gets a second try in float64, at 1e-6 (some cast to
-float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation` or
-`TrainingMode`. Anything else is *wrong*.
+A model that float32 rounding keeps from the first two gets a second try in float64, at 1e-6
+(some cast to float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation`
+or `TrainingMode`. Anything else is *wrong*.
 """
 
 import argparse
