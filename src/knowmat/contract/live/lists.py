@@ -64,17 +64,21 @@ def targets(
 def scatter(index: Array, lines: Array, out: Array) -> bool:
     """Put the non-zero lines at `index`, which counts through (N, channels, positions).
 
-    `out` is (N, positions, channels) and zero. Gives up, returning False, if two lines meet.
+    `out` is (N, positions, channels) and zero. Returns False if two lines meet.
     """
     positions, channels = uint64(out.shape[1]), uint64(out.shape[2])
+    flat, corner, first = out.reshape(-1), uint64(0), uint64(0)
+    met = False
     for k in range(len(index)):
-        if lines[k] != 0:
-            plane, position = divmod(uint64(index[k]), positions)
-            sample, channel = divmod(plane, channels)
-            if out[sample, position, channel] != 0:
-                return False
-            out[sample, position, channel] = lines[k]
-    return True
+        # Neighbours mostly share a plane, which saves two divisions. A step back wraps round.
+        if uint64(index[k]) - corner >= positions:
+            plane = uint64(index[k]) // positions
+            corner = plane * positions
+            first = plane // channels * channels * positions + plane % channels
+        place = first + (uint64(index[k]) - corner) * channels
+        met |= (flat[place] != 0) & (lines[k] != 0)
+        flat[place] |= lines[k]
+    return not met
 
 
 @kernel
