@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import knowmat as km
+from knowmat.contract.live import tile
 from tests.support import autograd_matrix, randomised, relative
 
 
@@ -157,16 +158,26 @@ def test_small_problems_load_neither_kernels_nor_compiler():
     )
 
 
-@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="already tested")
-def test_the_avx2_tile(tmp_path):
+@pytest.mark.parametrize(
+    ("features", "shape"), [("+avx512f", (16, 4)), ("+avx", (8, 2)), ("+neon", (4, 4))]
+)
+def test_the_tiles_of_other_processors(tmp_path, features, shape):
+    """The compiler splits or widens vectors, so any processor can run any tile's logic."""
+    if shape == (tile.LANES, tile.VECTORS):
+        pytest.skip("the other tests use this tile")
     run(
+        "from unittest import mock\n"
+        "import numba.core.codegen as codegen\n"
+        "import numba.core.registry as registry\n"
+        "registry.cpu_target.target_context\n"
+        f"with mock.patch.object(codegen, 'get_host_cpu_features', lambda: {features!r}):\n"
+        "    from knowmat.contract.live import tile\n"
+        f"assert (tile.LANES, tile.VECTORS) == {shape}\n"
         "import torch, knowmat as km\n"
-        "from knowmat.contract.live.tile import LANES\n"
         "from tests.contract.test_live import relative, wide_network\n"
-        "model, x = wide_network(), torch.randn(1, 3, 20, 21)\n"
+        "depthwise, x = torch.nn.Conv2d(3, 3, 3, groups=3), torch.randn(1, 3, 22, 23)\n"
+        "model = torch.nn.Sequential(depthwise, wide_network())\n"
         "live, dense = (km.matrix(model, x, backend=b).dense() for b in ('live', 'dense'))\n"
-        "assert LANES == 8 and relative(live, dense) < 1e-5",
-        NUMBA_CPU_NAME="haswell",
-        NUMBA_CPU_FEATURES="+sse2,+avx,+avx2,+fma",
+        "assert relative(live, dense) < 1e-5",
         NUMBA_CACHE_DIR=str(tmp_path),
     )

@@ -7,12 +7,12 @@ range until none is left. `arena` is the address of lines of `width` floats; lin
 import numpy as np
 from numba import int64, uint64
 
-from knowmat.contract.live.tile import LANES, STRIP, UNITS, floats, kernel, take, tile
+from knowmat.contract.live.tile import LANES, STRIPS, UNITS, floats, kernel, take, tile
 
 Array = np.ndarray
 
-# Sources for one pass of the tile.
-_DEPTH = 128
+# Sources for one pass of the tile. Narrow tiles sweep them often, so they must fit the first cache.
+_DEPTH = 128 if LANES == 16 else 64
 
 
 @kernel
@@ -76,7 +76,8 @@ def stencil(
                     scale = int64(ones.ctypes.data)
                     if len(scales) and number == passes - 1:
                         scale = int64(scales.ctypes.data) + 4 * first
-                    for column in range(0, width, STRIP):
+                    strip = STRIPS[units]
+                    for column in range(0, width, strip):
                         for u in range(units):
                             line = first_line + first + u
                             if number == 0:
@@ -84,7 +85,7 @@ def stencil(
                             lines[uint64(u)] = arena + line * line_bytes + 4 * column
                         tile(
                             units,
-                            min(STRIP, width - column) // LANES,
+                            min(strip, width - column) // LANES,
                             min(step, depth - k),
                             int64(pairs.ctypes.data) + 16 * k,
                             arena + 4 * column,

@@ -11,11 +11,9 @@ from torch import Tensor
 from knowmat.contract.dense import Seeds
 from knowmat.contract.live import kernels
 from knowmat.contract.live.threads import Threads
+from knowmat.contract.live.tile import GRAIN, WIDEST
 from knowmat.quiver import Arrow
 
-# Rows in a block come in multiples of a cache line. More than the widest gains no speed.
-_GRAIN = 16
-_WIDEST = 64
 NO_FLOATS = np.empty(0, np.float32)
 NO_LINES = np.empty(0, np.int32)
 
@@ -103,14 +101,14 @@ class Program:
         """Fill `out`, (samples, rows, d). Returns False if no block fits in `budget` bytes."""
         dense = [s.count + s.lines.size for s in self.steps if isinstance(s, DenseStep)]
         floats = self.lines + 2 * max([self.seed.count, *dense])
-        widest = min(_WIDEST, (budget - self.size) // (4 * floats)) // _GRAIN
+        widest = min(WIDEST, (budget - self.size) // (4 * floats)) // GRAIN
         if widest < 1:
             return False
         count = out.shape[1]
-        grains = math.ceil(count / _GRAIN)
+        grains = math.ceil(count / GRAIN)
         blocks = math.ceil(grains / widest)
-        edges = [_GRAIN * (grains * block // blocks) for block in range(blocks + 1)]
-        memory = _aligned(self.lines * _GRAIN * math.ceil(grains / blocks))
+        edges = [GRAIN * (grains * block // blocks) for block in range(blocks + 1)]
+        memory = _aligned(self.lines * GRAIN * math.ceil(grains / blocks))
         with Threads() as threads:
             for first, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
                 arena = memory[: self.lines * (end - first)].view(self.lines, -1)

@@ -1,6 +1,7 @@
 """The register tile, written in LLVM IR so that its sums stay in vector registers."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -26,6 +27,11 @@ def _shape() -> tuple[int, int]:
 LANES, VECTORS = _shape()
 UNITS = 6
 STRIP = LANES * VECTORS
+# A block's rows come in multiples of a cache line. More than the widest gains no speed.
+GRAIN, WIDEST = 16, 64
+# The floats across a tile of 0, 1, ... units. With few units it takes more, or each multiply-add
+# would wait for the one before.
+STRIPS = tuple(min(WIDEST, STRIP * factor) for factor in (1, 4, 2, 2, 1, 1, 1))
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _VECTOR = ir.VectorType(_F32, LANES)
@@ -95,11 +101,12 @@ def tile(
 
     def emit(context: Any, b: Any, signature: Any, args: Any) -> Any:
         done = b.append_basic_block("tile.done")
-        switch = b.switch(b.add(b.mul(args[0], _I64(VECTORS)), args[1]), done)
+        most, fewest = max(STRIPS) // LANES, min(STRIP, GRAIN) // LANES
+        switch = b.switch(b.add(b.mul(args[0], _I64(most)), args[1]), done)
         for u in range(1, UNITS + 1):
-            for v in range(1, VECTORS + 1):
+            for v in range(fewest, STRIPS[u] // LANES + 1, fewest):
                 block = b.append_basic_block(f"tile.{u}x{v}")
-                switch.add_case(_I64(u * VECTORS + v), block)
+                switch.add_case(_I64(u * most + v), block)
                 b.position_at_end(block)
                 _emit_tile(b, u, v, *args[2:])
                 b.branch(done)
@@ -148,16 +155,17 @@ def _emit_tile(b: Any, units: int, vectors: int, depth: Any, pairs: Any, *addres
     with cgutils.for_range(b, depth) as loop:
         pair = b.add(pairs, b.mul(loop.index, _I64(16)))
         line, row = b.add(source, load(pair, 0, _I64)), load(pair, 8, _I64)
-        values = [load(line, v * size, _VECTOR) for v in range(vectors)]
-        for column, unit_sums in zip(columns, sums, strict=True):
-            weight = splat(load(b.add(column, row), 0, _F32))
-            for value, total in zip(values, unit_sums, strict=True):
-                b.store(b.call(fma, [weight, value, b.load(total)]), total)
+        value = cache(lambda v: load(line, v * size, _VECTOR))
+        weight = cache(lambda u: splat(load(b.add(columns[u], row), 0, _F32)))
+        # The fewer operands stay in registers, and the others pass through one.
+        order = [(u, v) for u in range(units) for v in range(vectors)]
+        for u, v in sorted(order, key=lambda place: place[vectors > VECTORS]):
+            b.store(b.call(fma, [value(v), weight(u), b.load(sums[u][v])]), sums[u][v])
         if units > 3:
             prefetch(b.add(columns[-1], row), 64)  # The next tile's weights.
 
     for u, unit_sums in enumerate(sums):
         addend, scale = load(addends, 8 * u, _I64), splat(load(scales, 4 * u, _F32))
         for v, total in enumerate(unit_sums):
-            value = b.fmul(b.fadd(b.load(total), load(addend, v * size, _VECTOR)), scale)
-            b.store(value, at(targets[u], v * size, _VECTOR), align=4)
+            result = b.fmul(b.fadd(b.load(total), load(addend, v * size, _VECTOR)), scale)
+            b.store(result, at(targets[u], v * size, _VECTOR), align=4)
