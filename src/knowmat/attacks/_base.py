@@ -29,7 +29,7 @@ class BuiltIn(ABC):
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             number = isinstance(value, Real) and not isinstance(value, bool)
-            if name in _COUNTS and not (number and isinstance(value, Integral) and value >= 1):
+            if name in _COUNTS and not (number and value >= 1 and isinstance(value, Integral)):
                 wanted = "a whole number, 1 or more"
             elif name in _FRACTIONS and not (number and 0 <= value <= 1):
                 wanted = "between 0 and 1 (pixels are in [0, 1]: write 8/255, not 8)"

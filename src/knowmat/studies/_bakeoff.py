@@ -104,7 +104,7 @@ def _rows(
     ]
     for name, found in attacked.items():
         columns = (found[key].tolist() for key in ("index", "linf", "l2"))
-        entries += [(name, *entry) for entry in zip(*columns, strict=True)]
+        entries += [(name, i, linf, l2) for i, linf, l2 in zip(*columns, strict=True)]
     for place, (attack, i, linf, l2) in enumerate(entries):
         half = "tune" if tunes[i] else "score"
         yield {"input": names[i], "attack": attack, "half": half, "linf": linf, "l2": l2} | {
@@ -138,7 +138,7 @@ def resampled_auroc(
     """AUROC of (n,) and (m,) scores, repeated as each row of (B, n) and (B, m) counts says."""
     order = np.argsort(clean)
     below = np.pad(clean_counts[:, order].cumsum(1, dtype=np.float64), ((0, 0), (1, 0)))
-    left, right = (np.searchsorted(clean[order], attacked, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    left, right = (np.searchsorted(clean[order], attacked, side) for side in ("left", "right"))
     wins = (attacked_counts * (below[:, left] + below[:, right]) / 2).sum(1)
     pairs = below[:, -1] * attacked_counts.sum(1)
     return wins / np.where(pairs > 0, pairs, math.nan)

@@ -33,7 +33,10 @@ from knowmat.studies._study import Options, Study, whole
 from knowmat.studies._subjects import Subject
 
 # The paper runs every attack at torchattacks' defaults; these are where ours differ from them.
-_BUDGETS = {"apgd": {"steps": 10, "loss": "ce"}, "deepfool": {"steps": 50}}
+_BUDGETS: dict[str, dict[str, Any]] = {
+    "apgd": {"steps": 10, "loss": "ce"},
+    "deepfool": {"steps": 50},
+}
 _DEFAULT = {"count": 500, "epochs": 15, "width": 32, "hidden": 512}
 _PAPER = {"count": 10_000, "epochs": 60, "width": 64, "hidden": 4096}
 _SMALL_IMAGES = Preprocessing((32, 32), (32, 32), channels=3)
@@ -155,7 +158,9 @@ def _representations(given: Sequence[str] | None) -> list[str]:
 
 def _read(study: Study, model: Model, samples: Sequence[Sample], need_labels: bool) -> _Images:
     """The samples as the model takes them. One with no label gets the model's prediction."""
-    names, rows, labels = [], [], []
+    names: list[str] = []
+    rows: list[Tensor] = []
+    labels: list[Any] = []
     for sample in samples:
         try:
             prepared = model.prepare(sample)
@@ -238,7 +243,8 @@ def _trained(study: Study, clean: _Images, recipe: Mapping[str, int]) -> Subject
     study.wait()
     with torch.device("meta"):
         network = _alexnet.alexnet(int(clean.labels.max()) + 1, recipe["width"], recipe["hidden"])
-    network.load_state_dict(*found.values(), assign=True)
+    (state,) = found.values()
+    network.load_state_dict(state, assign=True)
     network.requires_grad_(False)
     return Subject("AlexNet", Model("AlexNet", network, _SMALL_IMAGES, (), fingerprint(network)))
 

@@ -96,7 +96,7 @@ def _measure(
             break
         for number in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, row = number // count, number % count
-            a = b = c = d = 0.0
+            a = b = c = d = np.float64(0)
             # Short runs are summed in float32 lanes, and the runs in float64.
             for first in range(0, size, 1024):
                 length, offset = min(1024, size - first), 4 * (sample * size + first)
