@@ -106,7 +106,7 @@ class KnowledgeMatrix:
         first = 0
         for block in self._slope.body():
             for part in block.split(16):
-                total = part.new_zeros(len(part), count, dtype=_widest(part))
+                total = part.new_zeros(len(part), count, dtype=widest(part))
                 total.index_add_(1, labels, (part * x).to(total.dtype))
                 sums[first : first + len(part)] = total
                 first += len(part)
@@ -212,5 +212,6 @@ def _like(operand: Any, result: Tensor) -> Any:
     return result if isinstance(operand, Tensor) else result.cpu().numpy()
 
 
-def _widest(tensor: Tensor) -> torch.dtype:
+def widest(tensor: Tensor) -> torch.dtype:
+    """The dtype for long sums on the tensor's device. Apple's GPUs have no float64."""
     return tensor.dtype if tensor.device.type == "mps" else torch.float64

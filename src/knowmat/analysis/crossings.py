@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from knowmat._errors import Inexact, InvalidInput, TooLarge, UnsupportedOperation
-from knowmat._matrix import _widest
+from knowmat._matrix import widest
 from knowmat._memory import allocate
 from knowmat._torch import exact
 from knowmat.analysis.arguments import check_ends
@@ -85,7 +85,7 @@ class _Walk:
 
     def __init__(self, first: Trace, second: Trace, limit: int) -> None:
         self._second, self._limit = second, limit
-        dtype = _widest(first.x)
+        dtype = widest(first.x)
         x, y = (end.x.flatten().to(dtype) for end in (first, second))
         self._inputs = torch.stack([x, torch.zeros_like(x), y - x])
         self.sums = _Sums(first, self._inputs)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat._matrix import KnowledgeMatrix, _widest
+from knowmat._matrix import KnowledgeMatrix, widest
 
 _BLOCK_BYTES = 1 << 28
 _TILE_NUMBERS = 1 << 19
@@ -52,7 +52,7 @@ class Difference:
 
     def zeros(self) -> Tensor:
         """An empty sum for `add_squares`, (d,)."""
-        return self.a.bias.new_zeros(self.a.shape[1] - 1, dtype=_widest(self.a.bias))
+        return self.a.bias.new_zeros(self.a.shape[1] - 1, dtype=widest(self.a.bias))
 
     def exact(self) -> Squares:
         columns, size = self.zeros(), 0.0
