@@ -170,3 +170,20 @@ def test_a_pretrained_network_flips_within_8_of_255(photos):
     assert logits[500] > logits[found.source]
     assert found.linf <= 8 / 255
     assert found.l1 < pixels.numel() / 255
+
+
+def test_a_wall_in_a_small_column_does_not_stop_a_large_one():
+    def loan(row):
+        """Lower debt helps only down to 0.2, and is then held against one; income always helps."""
+        debt, income = row.unbind(-1)
+        grant = income / 2e4 - 10 * (debt - 0.2).abs() - 4
+        return torch.stack([torch.zeros_like(grant), grant], -1)
+
+    found = km.counterfactual(loan, torch.tensor([[0.33, 45_000.0]]), 1)
+    assert found.flipped
+    assert found.input[0].tolist() == pytest.approx([0.2, 82_000], rel=0.05)
+
+
+def test_a_large_column_does_not_excuse_a_small_one_from_its_bounds():
+    with pytest.raises(km.InvalidInput, match="holds -20 at flat index 2"):
+        km.counterfactual(nn.Linear(3, 2), torch.tensor([[34, 520_000.0, -20]]), 1, (0, None))

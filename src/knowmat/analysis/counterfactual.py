@@ -92,6 +92,7 @@ def counterfactual(
         end = search.at(least_l1(start.slope, margin - start.lead, low, high))
     else:
         end = search.walk(start)
+        end = end if end.lead > 0 else search.walk(end, separately=True)
         end = search.shrink(end) if end.lead > 0 else end
     region_ok = None
     if first.not_relu_like is None:
@@ -148,9 +149,13 @@ class _Search:
         input = moved.view(self.x.shape).to(self.x.dtype).to(self.x.device)
         return _Point(self, input, trace(self.model, input, "tangent"))
 
-    def walk(self, here: _Point) -> _Point:
-        """Solve each region's programme in turn, in shorter steps where it mispredicts."""
-        reach, boost = math.inf, 1.0
+    def walk(self, here: _Point, separately: bool = False) -> _Point:
+        """Solve each region's programme in turn, in shorter steps where it mispredicts.
+
+        With `separately`, only the coordinates at fault get shorter steps. A table's columns have
+        their own units, and one limit would let a wall in a small column stop a large one.
+        """
+        reach, boost = torch.full_like(self.origin, math.inf), 1.0
         for _ in range(_WALK_STEPS):
             if self._arrived(here):
                 break
@@ -161,12 +166,16 @@ class _Search:
                 break
             there = self.at(here.change + step)
             kept = (there.lead - here.lead) / promised
-            if kept < 0.2:
-                reach = float(step.abs().max()) / 2
+            if kept < 0.2 and separately:
+                lost = step * (here.slope - there.slope)
+                at_fault = (step != 0) & (lost >= lost.max() / 4 if lost.max() > 0 else True)
+                reach = torch.where(at_fault, step.abs() / 4, reach)
+            elif kept < 0.2:
+                reach.fill_(step.abs().max() / 2)
             elif kept > 0.6:
                 reach *= 2
             if kept > 0:
-                here, boost = there, 1 / min(1, max(0.4, kept))
+                here, boost = there, 1 if separately else 1 / min(1, max(0.4, kept))
         return here
 
     def shrink(self, best: _Point) -> _Point:
@@ -234,7 +243,9 @@ def _box(x: Tensor, bounds: Any, max_change: Any) -> tuple[Tensor, Tensor]:
     if (low > high).any() or (limit < 0).any():
         raise InvalidInput("bounds need low ≤ high, and max_change cannot be negative.")
     outside = torch.maximum(low - origin, origin - high)
-    if outside.max() > max(_SLACK, torch.finfo(x.dtype).eps) * origin.abs().max():
+    size = origin.abs().clamp(min=min(1.0, float(origin.abs().max())))
+    outside -= max(_SLACK, torch.finfo(x.dtype).eps) * size
+    if outside.max() > 0:
         at = int(outside.argmax())
         raise InvalidInput(
             f"x holds {origin[at]:.4g} at flat index {at}, outside its bounds {low[at]:.4g} to "

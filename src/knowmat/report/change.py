@@ -32,14 +32,17 @@ def plot_change(before: Tensor, after: Tensor, captions: Sequence[str]) -> Figur
 
 
 def plot_entries(before: Tensor, after: Tensor, names: Sequence[str]) -> Figure:
-    """Bars for the entries that changed most."""
+    """Bars for the entries that changed most. Each has its own units, and so its own scale."""
     labels, old, new = _changed(before, after, names)
     figure = Figure(figsize=(10, 0.26 * len(labels) + 1.2), layout="constrained", dpi=130)
-    grid = figure.subplots(1, 3, sharey=True)
-    grid[1].sharex(grid[0])
+    grid = figure.subplots(1, 3, sharex=True, sharey=True, subplot_kw={"xticks": []})
+    scale = np.abs([old, new, new - old]).max(0)
+    grid[0].set_xlim(-1.6, 1.6)
     panels = {"before": old, "after": new, "change": new - old}
     for axes, (title, values) in zip(grid, panels.items(), strict=True):
-        axes.barh(range(len(labels)), values, color=SCALE(0.5 + 0.35 * np.sign(values)))
+        colours = SCALE(0.5 + 0.35 * np.sign(values))
+        bars = axes.barh(range(len(labels)), values / scale, color=colours)
+        axes.bar_label(bars, [f"{value:.5g}" for value in values], padding=3, fontsize=9)
         axes.axvline(0, color="black", linewidth=0.8)
         axes.set_title(title, fontsize=11)
     grid[0].set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
