@@ -181,3 +181,29 @@ def test_a_pretrained_network_at_two_photographs(photos):
     exact = truth(a, b)
     assert km.displacement(a, b).d_matrix == pytest.approx(exact, rel=1e-5)
     assert km.displacement(a, b, rtol=0.05).d_matrix == pytest.approx(exact, rel=0.05)
+
+
+def stored(folder, model, x, **options):
+    (matrix,) = km.compute(model, x, folder, layout="raw", progress=False, **options).values()
+    return matrix
+
+
+def test_sums_over_different_groups_are_refused(tmp_path):
+    model, x = network(8), torch.randn(1, 3, 8, 8).double()
+    halves = (torch.arange(8) // 4).expand(8, 8)
+    a, b = (stored(tmp_path / n, model, x, group=g) for n, g in (("a", halves), ("b", halves.T)))
+    with pytest.raises(km.InvalidInput, match="different groups"):
+        km.displacement(a, b)
+    other = stored(tmp_path / "c", model, 2 * x, group=halves)
+    expected = (
+        km.matrix(model, 2 * x).grouped(halves) - km.matrix(model, x).grouped(halves)
+    ).norm()
+    assert km.displacement(a, other).d_matrix == pytest.approx(float(expected), rel=1e-10)
+
+
+def test_storage_in_half_precision_is_no_movement(tmp_path):
+    model, x = network(8), torch.randn(1, 3, 8, 8).double()
+    half = stored(tmp_path, model, x, half=True)
+    found = km.displacement(half, km.matrix(model, x))
+    assert found.d_matrix > 0 and math.isnan(found.coherence)
+    assert km.displacement(half, km.matrix(model, 1.01 * x)).coherence > 0

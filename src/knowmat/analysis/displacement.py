@@ -95,8 +95,7 @@ def displacement(
     d_matrix, d_logits = math.sqrt(squares.sum()), float((logits_b - logits_a).norm())
     visible = d_logits / math.sqrt(columns)
     low, high = (math.sqrt(known + end) for end in found.interval or (0, 0))
-    eps = max(torch.finfo(matrix.bias.dtype).eps for matrix in (Ma, Mb))
-    moved = d_matrix > _ROUNDINGS * eps * math.sqrt(found.size + bias_a.square().sum())
+    moved = d_matrix > max(map(_rounding, (Ma, Mb))) * math.sqrt(found.size + bias_a.square().sum())
     return Displacement(
         d_matrix,
         d_logits,
@@ -109,6 +108,12 @@ def displacement(
         Ma.input,
         dict(Ma.provenance),
     )
+
+
+def _rounding(matrix: KnowledgeMatrix) -> float:
+    if matrix.provenance.get("half"):  # Rounded once, when it was stored.
+        return torch.finfo(torch.float16).eps
+    return _ROUNDINGS * torch.finfo(matrix.bias.dtype).eps
 
 
 def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
@@ -124,6 +129,11 @@ def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
             f"The matrices have shapes {a.shape} and {b.shape}, at inputs of shapes "
             f"{tuple(a.input.shape)} and {tuple(b.input.shape)}, so their entries do not "
             "correspond. Compute both for the same classes, at inputs of one size and layout."
+        )
+    if a.provenance.get("groups") != b.provenance.get("groups"):
+        raise InvalidInput(
+            "The matrices' columns are summed over different groups, so their entries do not "
+            "correspond. Store both with the same group=, or with none."
         )
     if a.classes != b.classes:
         row = next(i for i, output in enumerate(a.classes) if output != b.classes[i])

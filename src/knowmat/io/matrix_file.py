@@ -69,6 +69,8 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
         file.read(f"{number}.{name}") for name in ("input", "logits", "bias", "classes")
     )
     provenance = json.loads(json.dumps(file.content["provenance"] | record["provenance"]))
+    if f"{number}.scale" in file:
+        provenance["half"] = True
     slope = FileSlope(file, f"{number}.", bias.dtype)
     return KnowledgeMatrix(
         slope, x, logits, bias, classes.tolist(), record["rule"], record["not_germ"], provenance

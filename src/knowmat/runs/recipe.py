@@ -101,6 +101,8 @@ class Recipe:
         sums = matrix.grouped(self.group, patch=self.patch)[:, :-1]
         by = self.group if isinstance(self.group, str) else "labels"
         groups = {"by": by, "patch": self.patch, "shape": list(matrix.input.shape)}
+        if by == "labels":
+            groups["labels"] = self.settings()["group"].split()[-1]
         return KnowledgeMatrix(
             Held(sums, matrix.residual),
             sums.new_ones(self._group_shape(matrix.input)),
