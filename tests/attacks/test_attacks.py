@@ -153,7 +153,7 @@ def test_square_keeps_to_its_queries_and_needs_no_gradient():
 
     x = torch.rand(1, 3, 6, 8)
     assert not run(Square(eps=1e-5, queries=40), black_box, x).success
-    assert len(calls) == 40 + 3  # Two passes on the clean input, and one to judge the result.
+    assert len(calls) == 40 + 4  # Three passes on the clean input, and one to judge the result.
     with pytest.raises(km.InvalidInput, match="no finite gradient"):
         run(PGD(), black_box, x)
 
@@ -208,8 +208,7 @@ X = torch.linspace(0, 1, 288).view(2, 3, 6, 8)
         (lambda: run(PGD, cnn(), X), "must be an attack"),
         (lambda: run(cnn(), X, X), "must be an attack"),
         (lambda: run("pgd", lambda z: z.sum((1, 2, 3)), X), "one output"),
-        (lambda: run("pgd", lambda z: cnn()(z) / 0, X), "infinity"),
-        (lambda: run("apgd", lambda z: cnn()(z)[:, :2], X), "loss='ce'"),
+        (lambda: run("pgd", lambda z: z.flatten(1) / 0, X), "infinity"),
         (lambda: run("square", lambda z: z, X.flatten(1)), "needs images"),
         (lambda: run(lambda m, p, y: p + 1, cnn(), X), "clamp"),
         (lambda: run(lambda m, p, y: p[0], cnn(), X), "shape"),
@@ -234,3 +233,21 @@ def test_training_mode_is_refused_before_statistics_move():
     with pytest.raises(km.TrainingMode, match=r"model\.eval\(\)"):
         run("fgsm", model, X)
     assert torch.equal(model[1].running_mean, before)
+
+
+def test_training_mode_is_seen_behind_a_lambda_and_in_functional_dropout():
+    model, state = cnn().train(), torch.get_rng_state()
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    for function in (lambda x: model(x), lambda x: nn.functional.dropout(x.flatten(1))):
+        with pytest.raises(km.TrainingMode):
+            run("fgsm", function, X)
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_apgd_reaches_the_corner_of_a_linear_model_with_two_classes():
+    layer, x = nn.Linear(12, 2).double(), torch.full((1, 12), 0.5, dtype=torch.float64)
+    layer.bias.data[0] += 100
+    result = run(APGD(eps=0.1, steps=10), layer, x)
+    corner = x + 0.1 * (layer.weight[1] - layer.weight[0]).sign()
+    assert torch.allclose(result.adversarial, corner)

@@ -100,5 +100,7 @@ def test_bad_input_is_refused(net):
         represent(nn.Flatten(), images(2), "activations")
     with pytest.raises(km.TrainingMode):
         represent(nn.Sequential(nn.Dropout(), net), images(2), "activations")
+    with pytest.raises(km.TrainingMode):
+        represent(lambda x: net(functional.dropout(x)), images(2), "activations")
     with pytest.raises(km.TooLarge, match="fewer inputs"):
         represent(net, images(1).expand(10**10, -1, -1, -1), "activations")

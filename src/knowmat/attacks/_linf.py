@@ -48,7 +48,7 @@ class APGD(BuiltIn):
     """PGD with momentum and a step that halves when progress stalls (Croce and Hein 2020).
 
     Returns the iterate of highest loss, among those that fool the model if any does. `loss` is
-    "dlr" (difference of logits ratio, for three classes or more) or "ce" (cross-entropy).
+    "dlr" (difference of logits ratio; with two classes, the difference) or "ce" (cross-entropy).
     """
 
     eps: float = 8 / 255
@@ -129,6 +129,6 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _dlr(logits: Tensor, labels: Tensor) -> Tensor:
     if logits.shape[1] < 3:
-        raise InvalidInput("APGD's DLR loss needs three classes or more. Use APGD(loss='ce').")
+        return -margin(logits, labels)
     top = logits.topk(3).values
     return -margin(logits, labels) / (top[:, 0] - top[:, 2] + 1e-12)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat._errors import InvalidInput, TrainingMode
+from knowmat.trace.record import record
 
 Channels = float | Sequence[float] | Tensor
 
@@ -53,7 +54,7 @@ def pixel_model(
     model: Callable[[Tensor], Any], x: Tensor, mean: Channels, std: Channels
 ) -> PixelModel:
     """`model` on the pixels behind the batch x, (N, channels, ...)."""
-    require_eval(model)
+    _require_eval_modules(model)
     scale = _channels("std", std, x)
     if not (scale > 0).all():
         raise InvalidInput(f"std must be positive, not {scale.flatten().tolist()}.")
@@ -82,8 +83,19 @@ def logits_of(output: Any, samples: int) -> Tensor:
     return output.flatten(1)
 
 
-def require_eval(model: Any) -> None:
-    """Refuse, before any pass, a module whose passes would be random or would change it."""
+def require_eval(model: Any, x: Tensor) -> None:
+    """Refuse a model whose passes would be random or would change it, and leave it unchanged."""
+    _require_eval_modules(model)
+    # Functional dropout, and layers behind a lambda, show only in a pass.
+    try:
+        record(model, x[:1])
+    except TrainingMode:
+        raise
+    except Exception:  # The model need not be one that can be recorded.
+        return
+
+
+def _require_eval_modules(model: Any) -> None:
     for name, module in model.named_modules() if isinstance(model, nn.Module) else ():
         drops = isinstance(module, nn.modules.dropout._DropoutNd) and module.p > 0
         if module.training and (drops or getattr(module, "track_running_stats", False)):

@@ -15,7 +15,7 @@ from torch import Tensor
 from knowmat._errors import InvalidInput
 from knowmat.attacks._base import Attack, BuiltIn
 from knowmat.attacks._names import named
-from knowmat.attacks._pixels import Channels, PixelModel, pixel_model
+from knowmat.attacks._pixels import Channels, PixelModel, pixel_model, require_eval
 
 _GLOBAL_GENERATORS = threading.RLock()
 
@@ -78,6 +78,7 @@ def run(
         x = x.detach().clone()
         wrapped = pixel_model(model, x, mean, std)
         pixels = wrapped.pixels(x)
+        require_eval(model, x)
         clean = _logits(wrapped, x, batch_size)
         labels = clean.argmax(1) if labels is None else _labels(labels, clean)
         moved = torch.empty_like(pixels)
@@ -171,6 +172,7 @@ def _labels(given: Tensor | Sequence[int], logits: Tensor) -> Tensor:
     if len(outside := labels[(labels < 0) | (labels >= classes)]):
         raise InvalidInput(
             f"The label {int(outside[0])} is not one of the model's classes, 0 to {classes - 1}. "
-            "Leave labels out to use the model's predictions."
+            "Give this model's own labels, or none, to use its predictions. Files get theirs "
+            "from the class folders that they are in."
         )
     return labels

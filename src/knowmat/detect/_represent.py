@@ -65,7 +65,7 @@ def activations(model: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
 
     One with three axes is (N, positions, channels), also after a 1-D convolution.
     """
-    require_eval(model)
+    require_eval(model, x)
     with torch.no_grad(), _Recorder() as recorder:
         model(x.clone())
     if not recorder.outputs:

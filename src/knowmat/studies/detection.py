@@ -18,7 +18,7 @@ from knowmat._errors import InvalidInput, KnowmatError, TooLarge
 from knowmat._memory import free_memory, readable
 from knowmat.attacks import NAMES, run
 from knowmat.attacks._base import Attack
-from knowmat.attacks._pixels import pixel_model
+from knowmat.attacks._pixels import pixel_model, require_eval
 from knowmat.detect._data import digests, require_sklearn
 from knowmat.io.inputs import Sample, open_inputs
 from knowmat.io.inputs.sample import hash_tensor
@@ -177,6 +177,7 @@ def _read(study: Study, model: Model, samples: Sequence[Sample], need_labels: bo
             raise InvalidInput(f"{sample.name} and {names[0]} differ in shape. Pass --size.")
         if not rows:
             _require(2 * len(samples) * x.nbytes, f"{len(samples):,} inputs", "Give fewer.")
+            require_eval(model.module, x)
         names.append(sample.name)
         rows.append(x.cpu())
         labels.append(int(_logits(model, x).argmax()) if label is None else label)
