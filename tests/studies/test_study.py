@@ -166,3 +166,40 @@ def test_names_stay_text_in_the_browser_and_the_csv(tmp_path, page):  # noqa: F8
     assert min(widths) > 500
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def leaky(slope):
+    model = network(1)
+    model[1] = torch.nn.LeakyReLU(slope)
+    return model
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda x: model(x)])
+def test_the_same_weights_in_another_function_are_refused(tmp_path, wrap):
+    first = study(MODELS | {"b": wrap(leaky(0.1))}, images(2), out=tmp_path)
+    with pytest.raises(km.StoreError, match="another model called b"):
+        study(MODELS | {"b": wrap(leaky(0.2))}, images(4), out=tmp_path)
+    assert study(MODELS | {"b": wrap(leaky(0.1))}, images(2), out=tmp_path) == first
+
+
+def test_shared_pairs_do_not_serve_another_function(tmp_path):
+    options = {"inputs": images(2), "attacks": ["fgsm"], "pairs": tmp_path}
+    km.studies.coherence(leaky(0.1), **options)
+    with pytest.raises(km.StoreError, match="another model"):
+        km.studies.coherence(leaky(0.2), **options)
+    shared = km.studies.coherence({"other": leaky(0.2)}, **options)
+    assert shared == km.studies.coherence({"other": leaky(0.2)}, **options | {"pairs": None})
+
+
+@pytest.mark.parametrize("name", ["coherence", "detection", "invariance", "counterfactual"])
+def test_training_mode_behind_a_lambda_is_refused_before_statistics_move(name):
+    model = torch.nn.Sequential(torch.nn.BatchNorm2d(3), network()).double()
+    with pytest.raises(km.TrainingMode):
+        getattr(km.studies, name)(lambda x: model(x), images(12), count=4)
+    assert model[0].num_batches_tracked == 0 and not model[0].running_mean.any()
+
+
+def test_a_model_that_cannot_take_the_pixels_is_named():
+    grey = torch.nn.Sequential(torch.nn.Conv2d(1, 5, 8), torch.nn.Flatten()).double()
+    with pytest.raises(km.KnowmatError, match="grey fails on an input of shape"):
+        study({"a": network(), "grey": grey}, images(2))

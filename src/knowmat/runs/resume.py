@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from knowmat._errors import StoreError
 from knowmat.io.inputs import Sample, tables
@@ -83,11 +84,15 @@ def check_function(
             f"{index.folder} holds a matrix for {name!r}, but this model fails on that input: "
             f"{now.reason.rstrip('.')}. {_ELSEWHERE} if the model has changed."
         )
-    # Wide enough for another device's rounding, TF32 included.
-    tolerance = max(1e-2, 16 * torch.finfo(x.dtype).eps)
-    old = stored.logits.double()
-    if (now.cpu() - old).abs().max() > tolerance * old.abs().max():
+    if not same_outputs(stored.logits, now, x.dtype):
         raise StoreError(
             f"{index.folder} holds the results of another model: it has the same weights, but "
             f"gave {name!r} other outputs than this one does. {_ELSEWHERE}."
         )
+
+
+def same_outputs(old: Tensor, now: Tensor, dtype: torch.dtype) -> bool:
+    """Whether they differ by no more than another device's rounding in `dtype`, with TF32 off."""
+    old, now = old.cpu().double(), now.cpu().double()
+    allowed = max(1e-3, 16 * torch.finfo(dtype).eps) * old.abs().max()
+    return old.shape == now.shape and bool((now - old).abs().max() <= allowed)

@@ -18,6 +18,7 @@ from knowmat.runs.values import Packed, pack, unpack
 from knowmat.runs.workplace import Workplace
 
 _KIND = "a task's result"
+_NOTES = "notes"
 _REMEDY = "Run the same command again to recompute it."
 
 
@@ -57,6 +58,7 @@ class Run:
         self.failures: dict[str, str] = {}
         self.pending = 0
         self._total = 0
+        self._notes: dict[str, Packed] = {}
         self._where = where or Workplace()
         self._pool = Pool(self._where)
         if folder is None and self._where.shard is not None:
@@ -99,6 +101,8 @@ class Run:
                         reasons[name] = outcome.reason
                     else:
                         done.add(name)
+                        while self._notes:
+                            self._kept.put(_NOTES, *self._notes.popitem())
                     self._kept.put(stage, name, outcome)
                     progress.advance()
         for name in names:
@@ -113,6 +117,13 @@ class Run:
                 self.pending += 1
         self._total += len(names)
         return _Results([name for name in names if name in done], partial(self._kept.get, stage))
+
+    def note(self, name: str, value: Any) -> Any:
+        """What an earlier run noted under `name`. If None, `value` is kept with the next result."""
+        if self._finished(_NOTES, name):
+            return self._kept.get(_NOTES, name)
+        self._notes[name] = pack(value)
+        return None
 
     def require_all_shards(self) -> None:
         """Call this before using results from all shards. The last shard to arrive gets past it."""

@@ -26,10 +26,12 @@ from knowmat.io.inputs import Sample
 from knowmat.io.inputs.sample import hash_tensor
 from knowmat.io.manifest import digest
 from knowmat.io.models import Model
+from knowmat.runs.pool import tasks_failed
 from knowmat.runs.runner import Run
 from knowmat.studies._attack_list import Attacks, choose_attacks, describe
 from knowmat.studies._study import Study
 from knowmat.studies._subjects import Subject
+from knowmat.studies._witness import check_function
 
 Row = dict[str, Any]
 
@@ -84,11 +86,13 @@ def measured_pairs(
         folder = Path(study._out) / "pairs"
     settings = {"attacks": {name: describe(a) for name, a in chosen.items()}, "rtol": rtol}
     with study.running(settings), Run(folder, "attacked pairs", {}, study._where) as run:
+        for subject in study.subjects:
+            check_function(run, subject(), study.samples, folder)
         rows = [
             row for subject in study.subjects for row in _rows(study, run, subject, chosen, rtol)
         ]
         if not rows and not run.pending:
-            run.raise_failures()
+            raise tasks_failed(run.failures, len(run.failures), "pairs")
         run.require_all_shards()
     for cell in cells(rows).values():
         floor = max(1e-12, 1e-6 * max(row["d_logits"] for row in cell))

@@ -16,13 +16,13 @@ from knowmat._errors import InvalidInput, KnowmatError
 from knowmat._whole import whole
 from knowmat.io.inputs import Sample, open_inputs
 from knowmat.io.manifest import Manifest, digest
-from knowmat.io.models import Model
 from knowmat.runs.pool import Setup, Work
 from knowmat.runs.runner import Run
 from knowmat.runs.workplace import Workplace
 from knowmat.studies._blocks import Block
 from knowmat.studies._result import Result, plain
-from knowmat.studies._subjects import Subject, logits, subjects
+from knowmat.studies._subjects import Subject, subjects
+from knowmat.studies._witness import check_function
 
 _PACKAGES = "torch torchvision timm transformers torchattacks numpy scipy scikit-learn POT"
 _PAPER_CROP = {"size": (224, 224), "resize": (256, 256), "interpolation": "bilinear"}
@@ -128,6 +128,8 @@ class Study:
         # Settings are compared without regard to the order of keys, and this order matters.
         identity = self.settings | {"order": list(models)}
         with Run(self._out, self.name, identity, self._where) as self._run:
+            for subject in self.subjects:
+                check_function(self._run, subject(), self._shuffled, self._out)
             yield
             self.wait()
         if self._out is not None:
@@ -215,16 +217,7 @@ class Study:
             raise InvalidInput(
                 f"{subject.name} takes texts, and the studies take images, arrays and tables."
             )
-        fingerprint = model.fingerprint or self._behaviour(model)
-        return {"fingerprint": fingerprint, "preprocessing": model.preprocessing.as_json()}
-
-    def _behaviour(self, model: Model) -> str:
-        """A bare function has no weights to hash, so its outputs on one input stand in."""
-        for sample in self._shuffled:
-            with suppress(KnowmatError):
-                outputs = logits(model.module, model.prepare(sample).x).flatten()[:16]
-                return digest([f"{value:.2e}" for value in outputs.tolist()])
-        return ""
+        return {"fingerprint": model.fingerprint, "preprocessing": model.preprocessing.as_json()}
 
     def _content(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

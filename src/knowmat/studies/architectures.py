@@ -167,7 +167,13 @@ def _fed(model: Model, source: Preprocessing) -> Callable[[Tensor], Any]:
             x = torch.nn.functional.interpolate(x, own.size, mode="bilinear")
         if x.ndim == 4 and (own.mean, own.std) != (source.mean, source.std):
             x = own.normalise(source.denormalise(x))
-        return model.module(x if like is None else x.to(like))
+        try:
+            return model.module(x if like is None else x.to(like))
+        except RuntimeError as error:
+            raise InvalidInput(
+                f"{model.name} fails on an input of shape {tuple(x.shape)}: {error}. All models "
+                "get the first one's pixels; check their channels and --size."
+            ) from error
 
     return fed
 
