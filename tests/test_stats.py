@@ -114,3 +114,10 @@ def test_the_null_of_kendall_w_shuffles_each_rater():
 def test_bad_input_is_named(call, message):
     with pytest.raises(km.InvalidInput, match=message):
         call()
+
+
+@pytest.mark.parametrize("statistic", [scipy.stats.spearmanr, torch.dot])
+def test_a_statistic_must_give_one_number_from_arrays(statistic):
+    for method in (km.stats.bootstrap, km.stats.permutation_null):
+        with pytest.raises(km.InvalidInput, match="return one number"):
+            method(statistic, np.arange(5), np.arange(5))

@@ -48,3 +48,20 @@ def choose(classes: Classes | str | None, count: int, logits: Tensor | None = No
             f"There is no output {outside[0]}: the model has {count}. Use indices 0 to {count - 1}."
         )
     return indices
+
+
+def named_class(text: str, names: Sequence[str]) -> int:
+    """The index that `text` gives, as a number or as one of a class's comma-separated names."""
+    wanted = text.strip().casefold()
+    if wanted.isdecimal():
+        return int(wanted)
+    synonyms = [[name, *(part.strip() for part in name.split(","))] for name in names]
+    found = [i for i, own in enumerate(synonyms) if wanted in map(str.casefold, own)]
+    if len(found) == 1:
+        return found[0]
+    near = found or [i for i, name in enumerate(names) if wanted in name.casefold()]
+    hint = "; ".join(f"{i} ({names[i]})" for i in near[:6])
+    raise InvalidInput(
+        f"The target {text!r} names {'several classes' if found else 'no class'} of this model. "
+        + (f"Give an index, such as {hint}." if near else "Give a class index.")
+    )

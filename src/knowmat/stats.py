@@ -93,14 +93,14 @@ def bootstrap(
 ) -> Estimate:
     """`statistic(*samples)` with its percentile bootstrap interval.
 
-    The samples are resampled together along their first axis. A resample on which the statistic
-    is undefined (it raises `InvalidInput` or gives NaN) is left out.
+    The statistic gets float64 NumPy arrays, resampled together along their first axis. A resample
+    on which it is undefined (it raises `InvalidInput` or gives NaN) is left out.
     """
     arrays = _paired(samples)
     resamples, seed = whole(resamples, "resamples", 1), whole(seed, "seed", 0)
     if not 0 < confidence < 1:
         raise InvalidInput(f"confidence lies between 0 and 1, such as 0.95, not {confidence}.")
-    n, value = len(arrays[0]), float(statistic(*arrays))
+    n, value = len(arrays[0]), _observed(statistic, arrays)
     if n == 1:
         return Estimate(value, math.nan, math.nan, n)
     rng = np.random.default_rng(seed)
@@ -143,7 +143,7 @@ def permutation_null(
     if not rest and first.ndim != 2:
         raise InvalidInput("permutation_null takes two or more paired samples, or one 2-D table.")
     rng = np.random.default_rng(seed)
-    value = float(statistic(*arrays))
+    value = _observed(statistic, arrays)
     draws = np.empty(permutations)
     for i in range(permutations):
         draws[i] = statistic(rng.permutation(first) if rest else rng.permuted(first, axis=1), *rest)
@@ -179,6 +179,16 @@ def _paired(samples: tuple[Any, ...]) -> list[np.ndarray]:
             f"{[len(array) for array in arrays]} rows."
         )
     return arrays
+
+
+def _observed(statistic: Callable[..., Any], arrays: list[np.ndarray]) -> float:
+    try:
+        return float(statistic(*arrays))
+    except TypeError as error:
+        raise InvalidInput(
+            f"The statistic must take {len(arrays)} NumPy array(s) and return one number, as "
+            f"np.mean or `lambda a, b: spearmanr(a, b).statistic` does: {error}"
+        ) from error
 
 
 def _takes_axis(statistic: Callable[..., Any]) -> bool:

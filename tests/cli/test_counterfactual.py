@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from knowmat import InvalidInput
+from knowmat._classes import named_class
 from knowmat.cli import main
-from knowmat.cli.counterfactual import _class_index
 
 MODELS = """
 import torch
@@ -85,6 +85,7 @@ def test_a_failed_search_says_so(run):
         ("t.csv --target 1 -o m.py", ".png"),
         ("t.csv --target 1 --save m.py", ".npy"),
         ("photo.png --target 1 -o photo.png", "overwrite"),
+        ("photo.png --target 1 --max-change 8", "write --max-change 8/255"),
         ("t.txt --target 1", "is a text"),
     ],
 )
@@ -94,8 +95,8 @@ def test_bad_requests_are_refused(run, line, message):
 
 def test_a_target_can_be_named():
     names = ["tabby, tabby cat", "tiger cat", "crane", "crane"]
-    assert [_class_index(text, names) for text in ("Tabby", "tabby cat", "3")] == [0, 0, 3]
+    assert [named_class(text, names) for text in ("Tabby", "tabby cat", "3")] == [0, 0, 3]
     with pytest.raises(InvalidInput, match=r"several.*2 \(crane\); 3"):
-        _class_index("crane", names)
+        named_class("crane", names)
     with pytest.raises(InvalidInput, match=r"no class.*1 \(tiger cat\)"):
-        _class_index("cat", names)
+        named_class("cat", names)

@@ -88,7 +88,7 @@ def test_a_file_is_drawn_with_no_model(show, tmp_path):
         (["out/knowmat.json"], "Give the folder"),
         (["out", "t.csv[3]"], "Line 5"),
         (["out", "--classes", "cat"], "--classes"),
-        (["out", "--classes", "7"], "no row for output 7"),
+        (["out", "--classes", "7"], "has no row for class 7"),
         (["out", "-o", "t.csv"], ".png"),
         (["out", "--html", "t.csv"], ".html"),
     ],

@@ -1,9 +1,13 @@
+import csv
+import json
+
 import pytest
 import torch
 from torch import nn
 
 import knowmat as km
-from tests.studies.models import images, network
+from knowmat.cli import main
+from tests.studies.models import SOURCE, files, images, network
 from tests.support import randomised
 
 
@@ -43,8 +47,26 @@ def test_an_input_that_already_has_the_target_is_no_trial():
 
 
 @pytest.mark.parametrize(
-    "options", [{"targets": "cat"}, {"targets": [-1]}, {"targets": []}, {"max_change": 8}]
+    "options", [{"targets": [1.5]}, {"targets": [-1]}, {"targets": []}, {"max_change": 8}]
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(km.InvalidInput, match="not"):
         km.studies.counterfactual(network(), images(1), **options)
+
+
+def test_the_command_takes_names_and_fractions(tmp_path, capsys):
+    model, pictures = files(tmp_path, 3)
+    named = "def named():\n    net = build()\n    net.class_names = list('abcde')\n    return net"
+    (tmp_path / "net.py").write_text(f"{SOURCE}\n{named}\n")
+    line = ["study", "counterfactual", model.replace(":build", ":named"), str(pictures)]
+    line += ["--max-change", "51/255", "-o", str(tmp_path / "out"), "--json"]
+    with pytest.raises(SystemExit, match="1"):
+        main([*line, "--target", "f"])
+    assert "names no class" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="0"):
+        main([*line, "--target", "b", "--target", "c"])
+    record = json.loads(capsys.readouterr().out)
+    assert record["settings"]["max_change"] == 0.2
+    with open(tmp_path / "out" / "samples.csv", encoding="utf-8-sig") as file:
+        aims = {(row["aim"], row["target"]) for row in csv.DictReader(file)}
+    assert aims and aims <= {("b", "1"), ("c", "2")}

@@ -55,13 +55,14 @@ def counterfactual(
     import numpy as np
     import torch
 
+    from knowmat._classes import named_class
     from knowmat.io.atomic import replacing
     from knowmat.io.models import ModelSpec
     from knowmat.report import change
     from knowmat.report.files import check_figure_path, save_figure
     from knowmat.trace.record import logits_of
 
-    limit = _fraction(max_change)
+    limit = options.parse_max_change(max_change)
     check_figure_path(out)
     if save is not None and save.suffix != ".npy":
         raise InvalidInput(f"--save writes an array. End the name in .npy, unlike {save}.")
@@ -74,9 +75,11 @@ def counterfactual(
     spec = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std)
     loaded = spec.load(device or "cpu")
     names = loaded.class_names
-    aim = _class_index(target, names)
+    aim = named_class(target, names)
 
     is_image = content.pixels or not isinstance(content.data, torch.Tensor)
+    if is_image and limit is not None and limit > 1:
+        raise InvalidInput(f"Pixels are in [0, 1]: write --max-change 8/255, not {max_change}.")
     function = loaded.on_pixels() if is_image else loaded.module
     x = loaded.pixels(sample) if is_image else loaded.prepare(sample).x
     found = knowmat.counterfactual(function, x, aim, (0, 1) if is_image else None, limit, regions)
@@ -142,37 +145,6 @@ def _text(record: dict[str, Any]) -> str:
 
 def _name(index: int, names: Sequence[str]) -> str:
     return names[index].split(",")[0] if index < len(names) else f"class {index}"
-
-
-def _class_index(text: str, names: Sequence[str]) -> int:
-    wanted = text.strip().casefold()
-    if wanted.isdecimal():
-        return int(wanted)
-    synonyms = [[name, *(part.strip() for part in name.split(","))] for name in names]
-    found = [i for i, own in enumerate(synonyms) if wanted in map(str.casefold, own)]
-    if len(found) == 1:
-        return found[0]
-    near = found or [i for i, name in enumerate(names) if wanted in name.casefold()]
-    hint = "; ".join(f"{i} ({names[i]})" for i in near[:6])
-    raise InvalidInput(
-        f"--target {text!r} names {'several classes' if found else 'no class'} of this model. "
-        + (f"Give an index, such as {hint}." if near else "Give a class index.")
-    )
-
-
-def _fraction(text: str | None) -> float | None:
-    if text is None:
-        return None
-    try:
-        top, slash, bottom = text.partition("/")
-        value = float(top) / float(bottom if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        value = 0
-    if not value > 0:
-        raise InvalidInput(
-            f"--max-change is a positive number, such as 0.03 or 8/255; not {text!r}."
-        )
-    return value
 
 
 def _sample(path: Path, layout: str | None, index: int | None) -> "Sample":

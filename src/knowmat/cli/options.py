@@ -87,6 +87,22 @@ def parse_classes(text: str | None) -> list[int] | str | None:
     )
 
 
+def parse_max_change(text: str | None) -> float | None:
+    """The value of --max-change, which may be a fraction."""
+    if text is None:
+        return None
+    try:
+        top, slash, bottom = text.partition("/")
+        value = float(top) / float(bottom if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = 0
+    if not value > 0:
+        raise InvalidInput(
+            f"--max-change is a positive number, such as 0.03 or 8/255; not {text!r}."
+        )
+    return value
+
+
 def print_json(value: Any) -> None:
     """Print strict JSON: NaN and infinity become null, arrays lists, and paths text."""
     print(json.dumps(_plain(value), indent=1, allow_nan=False, default=str))

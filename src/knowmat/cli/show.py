@@ -67,6 +67,14 @@ def show(
     shown = chosen[: limit or _LIMIT]
     if not chosen and (out or html):
         raise InvalidInput(f"{path} holds no finished matrix to draw. Run `compute` first.")
+    needed = {*(wanted if isinstance(wanted, list) else ()), against} - {None}
+    for name in shown if needed else ():
+        if missing := needed - set(held := matrices[name].classes):
+            raise InvalidInput(
+                f"{name} has no row for class {missing.pop()}; its {len(held):,} rows start with "
+                f"{', '.join(map(str, held[:8]))}. Choose among those, or compute it with other "
+                "--classes."
+            )
     written = []
     if out:
         save_figure(plot_matrix(matrices[chosen[0]], wanted, against=against, patch=patch), out)

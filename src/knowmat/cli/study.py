@@ -185,11 +185,16 @@ def architectures(
 def counterfactual(
     targets: Annotated[
         list[str] | None,
-        Option("--target", metavar="INDEX|runner-up|random", help="A target class. Repeatable."),
+        Option("--target", metavar="CLASS|runner-up|random", help="Index or name. Repeatable."),
     ] = None,
     max_change: Annotated[
         float | None,
-        Option("--max-change", metavar="X", help="The most that a pixel value may move, out of 1."),
+        Option(
+            "--max-change",
+            metavar="8/255",
+            parser=options.parse_max_change,
+            help="The most that a pixel value may move, out of 1.",
+        ),
     ] = None,
 ) -> None:
     """Counterfactuals from one linear region, beside those from many."""

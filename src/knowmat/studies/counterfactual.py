@@ -1,6 +1,7 @@
 """The counterfactual study: the paper's one linear programme, beside a walk across regions."""
 
 from collections.abc import Sequence
+from itertools import product
 from numbers import Integral
 from typing import Any, Unpack
 
@@ -9,6 +10,7 @@ import torch
 from scipy.stats import binomtest
 
 import knowmat as km
+from knowmat._classes import named_class
 from knowmat._errors import InvalidInput
 from knowmat.io.inputs import Sample
 from knowmat.io.models import Model
@@ -41,8 +43,8 @@ def counterfactual(
     """Search for a counterfactual of each image in one region and in many, with pixels in [0, 1].
 
     Args:
-        targets: class indices, "runner-up" (the second largest logit) or "random" (any other
-            class). By default, one of each of the last two.
+        targets: class indices or names, "runner-up" (the second largest logit) or "random" (any
+            other class). By default, one of each of the last two.
         max_change: the most that one pixel value may move, out of 1.
     """
     study = Study(
@@ -54,6 +56,9 @@ def counterfactual(
         paper={"models": PAPER_MODELS},
     )
     wanted = _targets(_KINDS if targets is None else targets)
+    for subject, target in product(study.subjects, wanted):
+        if target not in _KINDS:
+            named_class(str(target), subject().class_names)
     if max_change is not None and not 0 < max_change <= 1:
         raise InvalidInput(
             f"max_change is a share of the pixel range, in (0, 1], not {max_change}."
@@ -84,12 +89,10 @@ def counterfactual(
 def _targets(given: Any) -> list[int | str]:
     listed: list[Any] = [given] if isinstance(given, str | Integral) else list(given)
     targets = [int(t) if str(t).isdecimal() else t for t in listed]
-    if (
-        not targets
-        or any(t not in _KINDS and type(t) is not int for t in targets)
-        or any(isinstance(t, int) and t < 0 for t in targets)
-    ):
-        raise InvalidInput(f"A target is a class index, 'runner-up' or 'random'; not {given!r}.")
+    if not targets or not all(isinstance(t, str) or (type(t) is int and t >= 0) for t in targets):
+        raise InvalidInput(
+            f"A target is a class's index or name, 'runner-up' or 'random'; not {given!r}."
+        )
     return list(dict.fromkeys(targets))
 
 
@@ -98,11 +101,13 @@ def _trial(model: Model, task: tuple[Sample, Any, float | None, int]) -> list[Ro
     sample, aim, max_change, seed = task
     x = model.prepare(sample).x
     order = logits(model.module, x)[0].argsort(descending=True, stable=True).tolist()
-    source, target = order[0], aim
+    source = order[0]
     if aim == "runner-up":
         target = order[1]
     elif aim == "random":
         target = int(np.random.default_rng(seed).choice(sorted(order[1:])))
+    else:
+        target = named_class(str(aim), model.class_names)
     if target == source:
         return []
     low, high = torch.zeros_like(x), torch.ones_like(x)
@@ -175,7 +180,7 @@ def _blocks(cells: list[Row], rows: list[Row]) -> list[Block]:
         "stays in region",
         "above source",
         "predicted",
-        "median ℓ1",
+        "median ℓ1, normalised",
     ]
     published: list[Any] = ["paper", "one", _PAPER["trials"], 0.0, 0.0, None, _PAPER["median_l1"]]
     for name in dict.fromkeys(cell["model"] for cell in cells):
