@@ -77,6 +77,10 @@ def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+def with_function_modes() -> Any:
+    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+
+
 @contextmanager
 def with_autograd(wanted: bool) -> Iterator[None]:
     """Inside a dispatch mode autograd is off, so copies and views of weights lose their history."""

@@ -64,3 +64,18 @@ def test_a_wrong_rule_fails_the_self_check():
 def test_a_plain_function_is_not_an_operator():
     with pytest.raises(km.InvalidInput, match="custom_op"):
         km.register_rule(model)
+
+
+def test_only_frozen_values_leave_pytorch_in_a_rule():
+    def sigmoid(z):
+        return torch.from_numpy(1 / (1 + np.exp(-z.numpy())))
+
+    km.register_rule(gate)(lambda freeze, z, k: z * freeze(sigmoid(k * z)))
+    with pytest.raises(km.UnsupportedOperation, match="out of PyTorch"):
+        km.matrix(model, X)
+    km.register_rule(gate)(lambda freeze, z, k: z * sigmoid(freeze(k * z)))
+    M = km.matrix(model, X)
+    expected = autograd_matrix(lambda x: ((x + 1) * (2 * X + 2).sigmoid()).cumsum(0), X)
+    assert not M.is_germ and relative(M.dense(), expected) < 1e-12
+    with pytest.raises(km.UnsupportedOperation, match="out of PyTorch"):
+        km.matrix(model, X, rule="tangent")

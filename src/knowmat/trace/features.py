@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat._errors import UnsupportedOperation
+from knowmat._errors import UnsupportedOperation, warn
 from knowmat.trace.independence import grows_with_batch, keeps_apart
 from knowmat.trace.record import Model, record
 
@@ -65,17 +65,26 @@ def penultimate(model: Model, batch: Tensor) -> Tensor:
 def _last_weight_input(model: Model, x: Tensor) -> _Features:
     """What enters the last weight layer that feeds the output."""
     tape = record(model, x, hold=_WEIGHT_LAYERS)
-    needed = {tape.output}
+    needed, last = {tape.output}, []
     for call in reversed(tape.calls):
         if needed.isdisjoint(call.outputs):
             continue
         if call.name in _WEIGHT_LAYERS:
             factors = call.values[:2] if "conv" in call.name else call.values[-2:]
             if len(varying := [value for value in factors if value.varying]) == 1:
-                found = varying[0].tensor.clone()
-                return _Features(found, torch.finfo(found.dtype).eps, tape.branched, tape.sizes)
+                last.append((call.place, varying[0].tensor))
+                continue
         needed.update(call.varying)
-    raise UnsupportedOperation(
-        "The model has no linear or convolutional layer between its input and its output, so it "
-        "has no penultimate features. Use its output itself."
-    )
+    if not last:
+        raise UnsupportedOperation(
+            "The model has no linear or convolutional layer between its input and its output, so "
+            "it has no penultimate features. Use its output itself."
+        )
+    (place, found), *others = last
+    if not all(found.flatten().equal(other.flatten()) for _, other in others):
+        warn(
+            f"Several weight layers feed the output, from different inputs. The features are the "
+            f"input of the one that ran last, {place}. If that is a side branch or an adapter, "
+            "merge it into the main layer, or take the features from the model yourself."
+        )
+    return _Features(found.clone(), torch.finfo(found.dtype).eps, tape.branched, tape.sizes)

@@ -102,6 +102,11 @@ def _forms(tape: Tape, context: Context) -> list[tuple[Call, Value, Frozen]]:
                 needed.update(source for source, _ in form.terms)
                 forms.append((call, value, form))
                 pending.extend(form.inner)
+    if tape.output.varying and tape.input not in needed:
+        warn(
+            "The input reaches the output only through frozen values, such as attention weights, "
+            'so the whole output is in the bias column. rule="tangent" follows them.'
+        )
     return forms[::-1]
 
 

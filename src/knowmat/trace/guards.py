@@ -44,7 +44,7 @@ def training_error(op: Op, name: str, args: dict[str, Any]) -> TrainingMode | No
 def _updating(name: str) -> TrainingMode:
     return TrainingMode(
         f"{Place.here(name)} is in training mode and would update its running statistics. "
-        "Call model.eval() first."
+        "Call model.eval() first (for an exported model, before exporting it)."
     )
 
 

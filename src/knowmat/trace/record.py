@@ -86,7 +86,8 @@ def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Ta
             del output
         finally:
             memory.restore()
-    tape = Tape(source, result, recorder.calls, memory.weights, recorder.branched)
+    calls, weights = recorder.calls, memory.weights
+    tape = Tape(source, result, calls, weights, recorder.branched, recorder.decisions)
     return tape, memory.strangers()
 
 

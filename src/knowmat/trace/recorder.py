@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from knowmat._errors import KnowmatError, UnsupportedOperation
 from knowmat._torch import DispatchMode, Op
 from knowmat.trace import rules
 from knowmat.trace.custom import custom_rules
-from knowmat.trace.guards import escape_error, training_error
+from knowmat.trace.guards import Guard, escape_error, training_error
 from knowmat.trace.memory import Memory
 from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
 
@@ -82,6 +82,7 @@ class Recorder(DispatchMode):
         self.calls: list[Call] = []
         self.memory = Memory(self.calls, differentiable)
         self.branched = False
+        self.decisions: set[int] = set()
         self.error: KnowmatError | None = None
         self._tangent = tangent
         self._differentiable = differentiable
@@ -155,7 +156,9 @@ class Recorder(DispatchMode):
         result = op(*args, **kwargs)
 
         returned = leaves(result, Tensor)
-        self.branched |= decided and not returned and not written
+        if decided:
+            self.branched |= not (returned or written) or self._shapes_by_decision(op, named)
+            self.decisions.update(t.numel() for t in returned[:1] if call is None)
         keys = {_torch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if _torch.storage_key(tensor) not in keys]
         if returned and "::" not in name:
@@ -174,6 +177,15 @@ class Recorder(DispatchMode):
                 call.args["on"] = result > 0
             self.calls.append(call)
         return result
+
+    def _shapes_by_decision(self, op: Op, named: dict[str, Any]) -> bool:
+        """Whether the input sets the result's shape, as a mask does that trims padding."""
+        if torch.Tag.dynamic_output_shape not in op.tags:
+            return False
+        tensors = leaves(list(named.values()), Tensor)
+        if "indices" in named:
+            tensors = [t for t in tensors[1:] if t.dtype in (torch.bool, torch.uint8)]
+        return any(map(self.depends, tensors))
 
     def _note(self, call: Call, value: Value, tensor: Tensor, spelled: list[Call | None]) -> None:
         """Make `value` an output of `call`, or a copy of its spelled-out twin."""
@@ -211,11 +223,15 @@ class Recorder(DispatchMode):
                 self.memory.write(copy, Value(tuple(copy.shape), copy.dtype, False, True))
             return copy
 
+        def users(rule: Callable[..., Any]) -> Any:
+            with _torch.with_function_modes(), Guard(self):
+                return rule(freeze, *args, **kwargs)
+
         spell: Callable[[], Any]
         if custom := custom_rules.get(_torch.schema(op).name):
-            spell = lambda: custom(freeze, *args, **kwargs)  # noqa: E731
+            spell = partial(users, custom)
         elif spelling := rules.spelling(call, named, self.memory.varies):
-            spell = lambda: spelling(named)  # noqa: E731
+            spell = partial(spelling, named)
         else:
             return None
         self._spelling.append(call.name)

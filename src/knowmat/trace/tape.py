@@ -138,6 +138,7 @@ class Tape:
     Attributes:
         weights: the tensors that existed before the pass and took part in it.
         branched: Python code read a decision that the input made, as in `if x.sum() > 0`.
+        decisions: the sizes of the constants that the input chose.
     """
 
     input: Value
@@ -145,11 +146,12 @@ class Tape:
     calls: list[Call]
     weights: list[Tensor]
     branched: bool
+    decisions: set[int]
 
     @property
     def sizes(self) -> frozenset[int]:
         """The sizes of all tensors computed from the input."""
-        return frozenset(math.prod(call.outputs[0].shape) for call in self.calls)
+        return frozenset(math.prod(call.outputs[0].shape) for call in self.calls) | self.decisions
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:

@@ -48,8 +48,9 @@ def derivative(call: Call, out: Value, context: Context) -> Frozen:
         for source in call.varying:
             function = partial(with_argument, call, out, context, source)
             backward = vjp_of(_differentiable(function), context.numbers(source))
-            # The transpose is linear, so its own transpose is the derivative.
-            forward = vjp_of(backward, context.zeros(out.shape))
+            # The transpose is linear, so its own transpose is the derivative. Some transposes
+            # take logarithms, so not at zero.
+            forward = vjp_of(backward, context.zeros(out.shape) + 1)
             terms.append((source, [Operator(source.shape, out.shape, forward, backward)]))
         return tangent_to(terms, out, context)
     except (RuntimeError, TypeError, IndexError) as error:

@@ -46,6 +46,25 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     return Frozen([(source, [*spread(source.shape, out.shape), arrow])])
 
 
+@rule(
+    "nonlinear",
+    """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper
+    _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine""",
+)
+def _staircase(call: Call, out: Value, context: Context) -> Frozen:
+    """Its derivative is zero. What autograd gives is a stand-in for training."""
+    source = call["self"]
+    observing = "observer_on" in call.args and call["observer_on"].tensor.any()
+    if call.varying != [source] or observing:
+        raise UnsupportedOperation(
+            f"{call.place} takes its scale from the input. Switch the observers off, with "
+            "model.apply(torch.ao.quantization.disable_observer)."
+        )
+    z = context.numbers(source)
+    return frozen_unit(call, source, z, context.numbers(out), lambda: torch.zeros_like(z), context)
+
+
 def frozen_unit(
     call: Call, source: Value, z: Tensor, y: Tensor, slope: Callable[[], Tensor], context: Context
 ) -> Frozen:

@@ -107,12 +107,22 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
     form = _bilinear(a, b, terms, out, context)
     # Attention's weights are frozen even over constant values, as in a decoder's cross-attention.
     lone = [factor for factor in (a, b) if factor.varying]
-    attends = len(shape) == 3 and len(lone) == 1 and is_softmax(lone[0], context.roles)
+    attends = len(lone) == 1 and is_softmax(lone[0], context.roles) and _has_heads(a, b)
     if attends or not lone:
         form = Frozen([], alpha * context.numbers(a) @ context.numbers(b), curved=attends)
     if summands and call["beta"] != 0:
         return _plus(form, combination([(summands[0], call["beta"])], out, context))
     return form
+
+
+def _has_heads(a: Value, b: Value) -> bool:
+    """Whether the constant factor is several matrices.
+
+    One matrix is a linear layer, also where PyTorch repeats it to call `bmm`. It does that or not
+    by the batch size and the strides, which must not change the result.
+    """
+    constant = (b if a.varying else a).tensor
+    return constant.ndim == 3 and not constant.equal(constant[:1].expand_as(constant))
 
 
 def _as(weight: Tensor, shape: Shape) -> Tensor:
