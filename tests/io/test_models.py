@@ -1,7 +1,9 @@
+import argparse
 import json
 import pickle
 import zipfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -268,3 +270,41 @@ def test_torchvision_fetches_its_default_weights(monkeypatch):
     assert asked == [torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url]
     assert torch.equal(model.module.features[0].weight, published["features.0.weight"])
     assert model.class_names[281] == "tabby"
+
+
+def test_a_given_size_leaves_a_picture_of_that_size_as_it_is():
+    model = replace(ModelSpec.parse("timm:test_resnet", size=32), untrained=0).load()
+    picture = noise(32, 32)
+    pixels = model.preprocessing.pixels(Content(picture), "picture")
+    assert torch.equal(pixels[0].permute(1, 2, 0), torch.from_numpy(np.array(picture)) / 255)
+
+
+def test_googlenet_takes_a_checkpoint_without_its_side_heads_and_says_what_it_assumes(tmp_path):
+    options = {"aux_logits": False, "init_weights": False, "transform_input": True}
+    own = torchvision.models.googlenet(num_classes=7, **options).eval()
+    torch.save(own.state_dict(), tmp_path / "w.pt")
+    with pytest.warns(RuntimeWarning, match="transform_input=True"):
+        model = ModelSpec.parse("torchvision:googlenet", weights=tmp_path / "w.pt").load()
+    x = torch.randn(1, 3, 32, 32)
+    assert torch.equal(model.module(x), own(x))
+
+
+def test_the_only_state_dict_is_found_beside_a_training_scripts_notes(spec, trained):
+    notes = {"arguments": argparse.Namespace(data=Path("data")), "torch": torch.__version__}
+    torch.save({"best": trained.state_dict(), **notes}, "w.pt")
+    assert torch.equal(replace(spec, weights="w.pt").load().module[0].weight, trained[0].weight)
+    torch.save({"best": trained.state_dict(), "ema": trained.state_dict()}, "w.pt")
+    with pytest.raises(km.InvalidInput, match="several state dicts, under 'best', 'ema'"):
+        replace(spec, weights="w.pt").load()
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_refused_checkpoint_says_what_it_holds(spec, trained):
+    torch.save(trained, "whole.pt")
+    torch.jit.script(trained).save("script.pt")
+    for file, message in (
+        ("whole.pt", r"holds a torch\.nn\S+Sequential"),
+        ("script.pt", "jit.load"),
+    ):
+        with pytest.raises(km.InvalidInput, match=message):
+            replace(spec, weights=file).load()

@@ -55,11 +55,12 @@ def test_stored_matrices_equal_autograd(x, tmp_path, monkeypatch, classes, bundl
 
 
 def test_photographs_keep_their_names_and_imagenet_labels(photos, tmp_path):
-    store = km.compute(network(), [photos[0], photos[-1]], tmp_path, size=16, mean=0.5, std=0.25)
+    model = nn.Sequential(network(), nn.Linear(30, 1000).double())
+    store = km.compute(model, [photos[0], photos[-1]], tmp_path, size=16, mean=0.5, std=0.25)
     assert list(store) == [photos[0].name, photos[-1].name]
     first, last = store.values()
     assert (first.provenance["label"], last.provenance["label"] > 900) == (0, True)
-    assert relative(last.dense(), autograd_matrix(network(), last.input)) < 1e-12
+    assert relative(last.dense(), autograd_matrix(model, last.input)) < 1e-12
 
 
 def test_a_table_keeps_its_column_names(tmp_path):
@@ -218,7 +219,7 @@ def test_a_newer_format_is_refused_and_kept(store, x, manifest):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model": network(1)}, "weights: was"),
+        ({"model": network(1)}, "weights, or the model's code: was"),
         ({"model": nn.Linear(8, 2)}, 'model: was "Sequential", now "Linear"'),
         ({"rule": "tangent"}, 'rule: was "chord", now "tangent"'),
         ({"mean": 0.5}, r"preprocessing mean: was \[0.0\], now \[0.5\]"),
@@ -347,3 +348,74 @@ def test_what_is_not_a_store_is_named(store, tmp_path):
             km.open_store(path)
     with pytest.raises(km.InvalidInput, match="bundle of 4"):
         km.load(bundle)
+
+
+def pictures(folder, names):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        pixels = np.random.default_rng(ord(name)).integers(0, 256, (6, 8, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{name}.png")
+    return folder
+
+
+def test_imagenet_labels_are_not_given_to_a_model_of_other_classes(tmp_path):
+    folder = pictures(tmp_path / "in" / "n01443537", "a")
+    with pytest.warns(RuntimeWarning, match="30 outputs and not 1,000"):
+        (M,) = km.compute(network(), folder.parent, tmp_path / "out").values()
+    assert "label" not in M.provenance
+    with pytest.warns(RuntimeWarning, match="30 outputs and not 1,000"):
+        (row,) = km.studies.coherence(network(), folder.parent, attacks=["fgsm"]).samples
+    assert not row["labelled"]
+
+
+def test_class_folders_named_one_by_one_keep_their_labels(tmp_path):
+    folders = [pictures(tmp_path / "3", "a"), pictures(tmp_path / "7", "b")]
+    store = km.compute(network(), folders, tmp_path / "out")
+    assert [M.provenance["label"] for M in store.values()] == [3, 7]
+
+
+def test_added_inputs_take_their_place_in_the_order(tmp_path):
+    def stems(inputs):
+        return "".join(name[0] for name in km.compute(network(), inputs, tmp_path / "out"))
+
+    assert stems(pictures(tmp_path / "in", "mno")) == "mno"
+    assert stems(pictures(tmp_path / "in", "abz")) == "abmnoz"
+    assert stems(pictures(tmp_path / "more", "cd")) == "abmnozcd"
+    assert stems(pictures(tmp_path / "in", "e")) == "cdabemnoz"
+
+
+def test_a_finished_input_under_a_new_name_warns(tmp_path):
+    folder = pictures(tmp_path / "data" / "val", "ab")
+    km.compute(network(), folder, tmp_path / "out")
+    with pytest.warns(RuntimeWarning, match="2 of these inputs .* 'val/a.png' as 'a.png'"):
+        km.compute(network(), folder.parent, tmp_path / "out")
+
+
+def test_group_sums_recognise_their_model_on_new_inputs(tmp_path):
+    def run(slope, name):
+        model = network()
+        model[1] = nn.LeakyReLU(slope)
+        return km.compute(model, pictures(tmp_path / name, name), tmp_path / "out", group="pixel")
+
+    run(0.1, "a")
+    with pytest.raises(km.StoreError, match="another model"):
+        run(0.9, "b")
+    assert list(run(0.1, "b")) == ["a.png", "b.png"]
+
+
+def test_a_modules_class_names_are_kept(x, tmp_path):
+    model = network()
+    model.class_names = {i: f"kind {i}" for i in reversed(range(30))}
+    (M,) = km.compute(model, x[:1], tmp_path, classes=[4]).values()
+    assert M.provenance["class_names"] == {"4": "kind 4"}
+
+
+def test_a_function_that_cannot_take_float64_is_told_so(tmp_path):
+    layer = nn.Linear(2, 2)
+    with pytest.raises(km.InvalidInput, match=r"x\.float\(\)"):
+        km.compute(lambda row: layer(row), np.ones((1, 2)), tmp_path)
+
+
+def test_floats_up_to_255_warn(tmp_path):
+    with pytest.warns(RuntimeWarning, match="from 0 to 255"):
+        km.compute(network(), 255 * torch.rand(1, 3, 6, 8), tmp_path)

@@ -1,10 +1,11 @@
 """Models from timm, torchvision and Hugging Face, with their own preprocessing and class names."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from typing import Any
 
-from knowmat._errors import InvalidInput, KnowmatError
+from knowmat._errors import InvalidInput, KnowmatError, warn
 from knowmat.io.models import Model, ModelSpec
 from knowmat.io.preprocessing import Preprocessing
 from knowmat.io.weights import read_state
@@ -73,10 +74,7 @@ def _torchvision(spec: ModelSpec, name: str, pretrained: bool) -> Model:
     if pretrained:
         module = models.get_model(name, weights=weights)
     else:
-        # With weights these two are built differently, and without, they warn of a slow start.
-        options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-        if options:
-            options["transform_input"] = True
+        options = _inception_options(spec) if name in ("googlenet", "inception_v3") else {}
         module = models.get_model(name, **options)
         head = [k for k, m in module.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1]
         if count := _saved_classes(spec, head, len(names)):
@@ -91,6 +89,20 @@ def _torchvision(spec: ModelSpec, name: str, pretrained: bool) -> Model:
         std=tuple(transform.std),
     )
     return Model(spec.name, module, preprocessing, tuple(names))
+
+
+def _inception_options(spec: ModelSpec) -> dict[str, bool]:
+    """Build these two as torchvision does with its own weights, but without a slow random start."""
+    options = {"init_weights": False, "transform_input": True}
+    if spec.weights is not None:
+        keys = read_state(spec.path(spec.weights))
+        options["aux_logits"] = any(re.search(r"(^|\.)(aux1|AuxLogits)\.", key) for key in keys)
+        warn(
+            f"{spec.name} runs with transform_input=True, as torchvision's pretrained one does. A "
+            "checkpoint does not record this. If yours was trained from scratch without it, build "
+            "the model in a file and name that, as in net.py:build."
+        )
+    return options
 
 
 def _saved_classes(spec: ModelSpec, head: object, usual: int) -> int | None:

@@ -99,6 +99,7 @@ def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
         for key in old | new:
             yield from _differences(old.get(key), new.get(key), f"{name} {key}".strip())
     elif digest(old) != digest(new):
+        name = "weights, or the model's code" if name == "weights" else name
         yield f"{name}: was {_brief(old)}, now {_brief(new)}"
 
 

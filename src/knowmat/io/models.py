@@ -197,11 +197,8 @@ class ModelSpec:
         if self.size is None:
             return own
         height, width = (self.size * 2)[-2:]
-        resize = height, width
-        if own.size and own.resize:
-            resize = height * own.resize[0] // own.size[0], width * own.resize[1] // own.size[1]
         channels = self.size[0] if len(self.size) == 3 else own.channels
-        return replace(own, size=(height, width), resize=resize, channels=channels)
+        return replace(own, size=(height, width), resize=(height, width), channels=channels)
 
 
 def as_model(model: Any, device: str | torch.device = "cpu") -> Model:
@@ -219,9 +216,9 @@ def as_model(model: Any, device: str | torch.device = "cpu") -> Model:
         )
     if not isinstance(model, nn.Module):
         return Model(getattr(model, "__qualname__", type(model).__name__), model)
-    from knowmat.io.user_models import default_preprocessing
+    from knowmat.io.user_models import described
 
-    return Model(type(model).__name__, model, default_preprocessing(model), (), fingerprint(model))
+    return described(type(model).__name__, model, fingerprint(model))
 
 
 class _OnPixels(nn.Module):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from knowmat._errors import InvalidInput, TooLarge
+from knowmat._errors import InvalidInput, TooLarge, warn
 from knowmat.io.inputs import Content
 
 MAX_INPUT_PIXELS = 4096 * 4096
@@ -107,6 +107,11 @@ class Preprocessing:
                 f"{name} has values from {float(data.min()):.3g} to {float(data.max()):.3g}, but "
                 "float images are pixels in [0, 1]. Rescale it, or, if it is already normalised, "
                 "pass --layout raw (layout='raw' in Python)."
+            )
+        if data.is_floating_point() and data.min() >= 0 and 100 < data.max() <= 255:
+            warn(
+                "A float image seems to run from 0 to 255, and reaches the model that way. If the "
+                "model takes pixels in [0, 1], save uint8; if not, pass --layout raw."
             )
         size = self._target(data.shape[1], data.shape[2], name)
         if size == data.shape[1:]:

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,6 +49,7 @@ class Index:
     files: dict[str, list[Item]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     planned: int = 0
+    order: dict[str, None] = field(default_factory=dict)
     _stamps: set[tuple[str, int, int]] = field(default_factory=set)
     _journal: str = field(default_factory=lambda: f"{secrets.token_hex(8)}.jsonl")
 
@@ -59,6 +60,8 @@ class Index:
                 self._stamps.add((entry["file"], entry["size"], entry["modified"]))
             self.failures |= entry.get("failures", {})
             self.planned = max(self.planned, entry.get("planned", 0))
+            for name in entry.get("order", ()):
+                self.order[name] = self.order.pop(name, None)
         return self
 
     def present(self) -> list[str]:
@@ -103,6 +106,12 @@ class Index:
         self.files[name] = list(items)
         if stamp := _stamp(self.folder / FILES / name):
             self.note(file=name, size=stamp[1], modified=stamp[2], items=items)
+
+    def note_order(self, names: list[str], finished: Mapping[str, Item]) -> None:
+        """Record this run's order of inputs, if the positions in the files would not give it."""
+        moved = any(names[i.position : i.position + 1] != [i.name] for i in finished.values())
+        if (moved or self.order) and list(self.order)[-len(names) :] != names:
+            self.note(order=names)
 
     def note(self, **entry: Any) -> None:
         path = self.folder / "index" / self._journal

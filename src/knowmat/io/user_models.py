@@ -8,7 +8,7 @@ import sys
 import traceback
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Self
@@ -46,15 +46,18 @@ def load(spec: ModelSpec) -> Model:
         module = _built(path, factory)
     # Through the syntax tree, so that editing a comment does not make it another model.
     code = f"{factory}\n{ast.unparse(ast.parse(path.read_bytes()))}"
-    names = getattr(module, "class_names", ())
-    return Model(spec.name, module, default_preprocessing(module), tuple(map(str, names)), code)
+    return described(spec.name, module, code)
 
 
-def default_preprocessing(module: nn.Module) -> Preprocessing:
-    """Pixels in [0, 1] at the picture's own size; grey if the first layer takes one channel."""
+def described(name: str, module: nn.Module, fingerprint: str) -> Model:
+    """With its `class_names`, on unresized pixels in [0, 1]; grey if its first layer is."""
+    names = getattr(module, "class_names", None)
+    if isinstance(names, Mapping):
+        names = [names.get(i, names.get(str(i), f"class {i}")) for i in range(len(names))]
+    names = () if names is None else tuple(map(str, names))
     first = next((m for m in module.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
     grey = isinstance(first, nn.Conv2d) and first.in_channels == 1
-    return Preprocessing(channels=1 if grey else None)
+    return Model(name, module, Preprocessing(channels=1 if grey else None), names, fingerprint)
 
 
 @contextmanager

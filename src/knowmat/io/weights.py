@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,21 +65,34 @@ def read_state(path: str) -> dict[str, Any]:
                 if safetensors
                 else torch.load(path, map_location="cpu", weights_only=True)
             )
-    except pickle.UnpicklingError:
+    except pickle.UnpicklingError as error:
+        kind = re.search(r"GLOBAL ([\w.]+)", str(error))
         raise InvalidInput(
-            f"{path} is not a plain state dict, and unpickling anything else can run code. Where "
-            "you trust it, load it yourself and write torch.save(model.state_dict(), path)."
+            f"{path} is not a plain state dict{f' (it holds a {kind[1]})' if kind else ''}, and "
+            "unpickling anything else can run code. Where you trust it, load it yourself and write "
+            "torch.save(model.state_dict(), path)."
         ) from None
     except Exception as error:
+        if "TorchScript" in str(error):
+            raise InvalidInput(
+                f"{path} is a TorchScript model, and not a checkpoint. Return torch.jit.load(path) "
+                "from a function in a file, and name that, as in net.py:build."
+            ) from None
         raise InvalidInput(
             f"Cannot read weights from {path}: it is damaged, or neither a PyTorch nor a "
             "safetensors file. Save it again with torch.save(model.state_dict(), path)."
         ) from error
     while isinstance(state, Mapping):
         holders = [key for key in _HOLDERS if isinstance(state.get(key), Mapping)]
-        if not holders and any(isinstance(value, Tensor) for value in state.values()):
+        if not holders and _has_tensors(state):
             return {str(key): value for key, value in state.items()}
-        state = state[holders[0]] if holders else None
+        others = [key for key, value in state.items() if _has_tensors(value)]
+        if not holders and len(others) > 1:
+            raise InvalidInput(
+                f"{path} holds several state dicts, under {', '.join(map(repr, others[:6]))}. Save "
+                "the one to use with torch.save(checkpoint[key], path)."
+            )
+        state = state[(holders or others)[0]] if holders or others else None
     raise InvalidInput(
         f"{path} holds no state dict, at the top or under a key such as 'state_dict' or 'model'. "
         "Save one with torch.save(model.state_dict(), path)."
@@ -139,6 +153,8 @@ def _plain_values() -> list[Any]:
     builders = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     return [
         argparse.Namespace,
+        type(Path()),
+        type(torch.__version__),
         np.ndarray,
         np.dtype,
         *{type(np.dtype(code)) for code in "?bBhilqefd"},
@@ -148,6 +164,10 @@ def _plain_values() -> list[Any]:
             for core in ("core", "_core")
         ),
     ]
+
+
+def _has_tensors(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values())
 
 
 def _bare(key: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from knowmat._classes import Classes, output_indices
-from knowmat._errors import StoreError, TooLarge
+from knowmat._errors import InvalidInput, StoreError, TooLarge
 from knowmat._groups import Groups
 from knowmat._memory import readable
 from knowmat.io.atomic import remove_abandoned
@@ -22,6 +22,7 @@ from knowmat.io.models import Model
 from knowmat.io.store import Store
 from knowmat.io.store_index import FILES, Index
 from knowmat.runs import resume
+from knowmat.runs.labels import own_labels
 from knowmat.runs.matrix_job import MatrixJob, Written
 from knowmat.runs.pilot import Pilot, fly
 from knowmat.runs.pool import Failure, Pool, Setup, tasks_failed, usable_device
@@ -112,6 +113,9 @@ def fill_store(
         some = ", ".join(path.name for path in inputs.skipped[:3]) + ", ..." * (count > 3)
         tell(f"Passed over {_counted(count, 'file', 'files')} that cannot be input: {some}")
     model = source.load(None if where.uses_dask else usable_device(where.device))
+    if model.tokenizer is not None and isinstance(recipe.group, str) and recipe.group == "pixel":
+        raise InvalidInput("A text has no pixels to group by. Group by 'token'.")
+    inputs = replace(inputs, samples=tuple(own_labels(model, inputs.samples)))
     recipe = replace(recipe, classes=_classes_for(model, recipe.classes))
     manifest = resume.manifest_of(model, recipe, layout)
     manifest.check(folder)
@@ -121,7 +125,9 @@ def fill_store(
     share = where.share(range(len(inputs)))
     resume.check_inputs(folder, [inputs[at] for at in share], finished)
     resume.check_columns(index, inputs.samples)
-    resume.check_function(index, model, recipe, inputs.samples, finished)
+    if finished:
+        resume.check_function(index, model, recipe)
+    resume.warn_of_repeats(folder, inputs.samples, finished)
     remove_abandoned(folder / FILES)
     todo = {at: inputs[at] for at in share if inputs[at].name not in finished}
     if len(todo) < len(share):
@@ -137,6 +143,9 @@ def fill_store(
     failures: dict[str, str] = {}
     if pilot:
         index.note(planned=len(finished) + lacking)
+        index.note_order([sample.name for sample in inputs], finished)
+        if recipe.group is not None:
+            resume.keep_probe(folder, pilot.matrix)
         job = MatrixJob(folder, manifest.identity, recipe, todo, pilot.batch_shape)
         per_task, pilot = pilot.per_task, None  # Lets go of the pilot's forward pass.
         on_worker = partial(_on_worker, source, model.fingerprint, folder)

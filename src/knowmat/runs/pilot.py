@@ -1,5 +1,6 @@
 """A look at a few inputs before a run: how large its results are, and how long they take."""
 
+import re
 import statistics
 import time
 import warnings
@@ -122,6 +123,8 @@ def _misfit(model: Model, sample: Prepared, cause: Exception) -> InvalidInput:
     if columns := sample.provenance.get("columns"):
         given = ", ".join(columns if len(columns) <= 12 else [*columns[:6], "...", *columns[-6:]])
         advice = f"It was given the columns {given}. Head one 'label' or 'id' to keep it back."
+    if sample.x.dtype == torch.float64 and re.search("dtype|Double|double", str(cause)):
+        advice = "A bare function gets the input's own dtype. Convert it there, with x.float()."
     error = InvalidInput(
         f"{model.name} failed on {sample.provenance['name']}, of shape {tuple(sample.x.shape)} "
         f"and {sample.x.dtype}: {type(cause).__name__}: {cause}. {advice}"

@@ -7,22 +7,29 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from knowmat._errors import StoreError
+from knowmat._errors import StoreError, warn
+from knowmat._matrix import KnowledgeMatrix
+from knowmat.io import tensor_file
 from knowmat.io.inputs import Sample, tables
 from knowmat.io.manifest import Manifest
 from knowmat.io.matrix_file import KIND, read_matrix
 from knowmat.io.models import HUBS, Model
 from knowmat.io.store_index import Index, Item, items_of
+from knowmat.io.tensor_file import TensorFile
 from knowmat.runs.pool import Failure, attempt
 from knowmat.runs.recipe import Recipe
 
+_PROBE, _PROBE_KIND = Path("index", "probe.safetensors"), "a probe input"
 _ELSEWHERE = "Nothing was overwritten. Choose another folder"
 
 
 def manifest_of(model: Model, recipe: Recipe, layout: str | None) -> Manifest:
     # A file's folder is left out, so that a run resumes from any working directory.
+    name = model.name if model.name.startswith(HUBS) else os.path.basename(model.name)
+    if name.startswith("hf:") and os.path.isdir(folder := os.path.expanduser(name[3:])):
+        name = f"hf:{os.path.basename(os.path.abspath(folder))}"
     settings = {
-        "model": model.name if model.name.startswith(HUBS) else os.path.basename(model.name),
+        "model": name,
         "weights": model.fingerprint,
         "preprocessing": "raw" if str(layout).lower() == "raw" else model.preprocessing.as_json(),
     }
@@ -63,28 +70,49 @@ def check_columns(index: Index, samples: Sequence[Sample]) -> None:
             return  # The others were checked against this one.
 
 
-def check_function(
-    index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample], done: Mapping[str, Item]
-) -> None:
+def warn_of_repeats(folder: Path, samples: Sequence[Sample], done: Mapping[str, Item]) -> None:
+    """Say so if new inputs are finished ones under other names, as after naming a parent folder."""
+    names = {sample.name for sample in samples}
+    former = {item.digest: name for name, item in done.items() if name not in names}
+    new = (sample for sample in samples if former and sample.name not in done)
+    digests = ((sample.name, attempt(sample.digest)) for sample in new)
+    if repeats := [(name, former[d]) for name, d in digests if isinstance(d, str) and d in former]:
+        warn(
+            f"{folder} already holds {len(repeats):,} of these inputs under other names, such as "
+            f"{repeats[0][0]!r} as {repeats[0][1]!r}, and will now hold them twice. To avoid that, "
+            "name the inputs as before, or choose another folder."
+        )
+
+
+def keep_probe(folder: Path, matrix: KnowledgeMatrix) -> None:
+    """Keep one input and its logits beside group sums, which do not keep their own."""
+    tensors = {"input": matrix.input, "logits": matrix.logits}
+    content = {"name": matrix.provenance["name"], "classes": matrix.classes}
+    layout = tensor_file.layout_of(tensors)
+    tensor_file.write(folder / _PROBE, _PROBE_KIND, content, layout, tensors.values())
+
+
+def check_function(index: Index, model: Model, recipe: Recipe) -> None:
     """Refuse a model that gives a finished input other logits, as edited code would."""
-    if not done:
-        return
-    file = index.open(next(name for name in index.present() if name in index.files))
-    stored, name = read_matrix(file, 0), items_of(file)[0].name
     if recipe.group is None:
-        x = model._placed(stored.input)
-    else:  # Group sums do not keep their input.
-        sample = next((sample for sample in samples if sample.name == name), None)
-        if sample is None or isinstance(prepared := attempt(model.prepare, sample), Failure):
+        file = index.open(next(name for name in index.present() if name in index.files))
+        stored, name = read_matrix(file, 0), items_of(file)[0].name
+        x, old, classes = stored.input, stored.logits, stored.classes
+    else:
+        try:
+            file = TensorFile(index.folder / _PROBE, _PROBE_KIND, "")
+            x, old = file.read("input"), file.read("logits")
+        except StoreError:  # Like the rest of the index, it can be lost at no cost to the results.
             return
-        x = prepared.x
-    now = attempt(recipe.logits, model, x, stored.classes)
+        name, classes = file.content["name"], file.content["classes"]
+    x = model._placed(x)
+    now = attempt(recipe.logits, model, x, classes)
     if isinstance(now, Failure):
         raise StoreError(
             f"{index.folder} holds a matrix for {name!r}, but this model fails on that input: "
             f"{now.reason.rstrip('.')}. {_ELSEWHERE} if the model has changed."
         )
-    if not same_outputs(stored.logits, now, x.dtype):
+    if not same_outputs(old, now, x.dtype):
         raise StoreError(
             f"{index.folder} holds the results of another model: it has the same weights, but "
             f"gave {name!r} other outputs than this one does. {_ELSEWHERE}."

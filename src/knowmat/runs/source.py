@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from knowmat._errors import InvalidInput
 from knowmat.io.inputs.sample import hash_tensor
-from knowmat.io.models import Model, ModelSpec, as_model
+from knowmat.io.models import HUBS, Model, ModelSpec, as_model
 from knowmat.io.weights import fingerprint
 
 
@@ -45,10 +45,12 @@ class Source:
     def defaults(self, images: bool) -> str:
         """What a model file runs with for want of a flag. Forgetting one gives no error."""
         spec = self.given
-        if not isinstance(spec, ModelSpec) or not spec.name.rpartition(":")[0].endswith(".py"):
+        if not isinstance(spec, ModelSpec) or spec.name.startswith(HUBS):
             return ""
-        notes = ["No --weights: the model runs as its file builds it."] * (spec.weights is None)
-        if images and spec.size is None:
+        notes, built = [], not spec.name.endswith(".pt2")
+        if built and spec.weights is None:
+            notes.append("No --weights: the model runs as its file builds it.")
+        if built and images and spec.size is None:
             notes.append("No --size: images keep their own.")
         if images and spec.mean is None and spec.std is None:
             notes.append("No --mean or --std: images are not normalised.")

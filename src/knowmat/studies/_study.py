@@ -16,6 +16,7 @@ from knowmat._errors import InvalidInput, KnowmatError
 from knowmat._whole import whole
 from knowmat.io.inputs import Sample, open_inputs
 from knowmat.io.manifest import Manifest, digest
+from knowmat.runs.labels import own_labels
 from knowmat.runs.pool import Setup, Work
 from knowmat.runs.runner import Run
 from knowmat.runs.workplace import Workplace
@@ -58,6 +59,7 @@ class Study:
     Args:
         default, paper: the values of each preset. "models" stands in where the caller names none,
             and "count" is the number of inputs to use; without one, all are used.
+        trains: the study makes its own model, so the inputs' labels are its classes.
 
     Attributes:
         subjects: the models.
@@ -74,6 +76,7 @@ class Study:
         *,
         default: Mapping[str, Any],
         paper: Mapping[str, Any],
+        trains: bool = False,
     ) -> None:
         given: dict[str, Any] = dict(options)
         if unknown := sorted(given.keys() - Options.__annotations__.keys()):
@@ -90,8 +93,10 @@ class Study:
         count = self.choose("count", given.get("count"))
         count = len(everything) if count is None else whole(count, "count", 1)
         order = np.random.default_rng(self.seed).permutation(len(everything))[:count].tolist()
-        self.samples: list[Sample] = [everything[i] for i in sorted(order)]
         self._shuffled: list[Sample] = [everything[i] for i in order]
+        for subject in () if trains else self.subjects:
+            self._shuffled = list(own_labels(subject(), self._shuffled))
+        self.samples: list[Sample] = [self._shuffled[i] for i in np.argsort(order)]
         self._inputs = {
             "used": len(order),
             "of": len(everything),

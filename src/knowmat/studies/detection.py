@@ -25,6 +25,7 @@ from knowmat.io.inputs.sample import hash_tensor
 from knowmat.io.models import Model
 from knowmat.io.preprocessing import Preprocessing
 from knowmat.io.weights import fingerprint
+from knowmat.runs.labels import own_labels
 from knowmat.runs.progress import Progress
 from knowmat.studies import _alexnet, _bakeoff
 from knowmat.studies._attack_list import Attacks, choose_attacks, describe
@@ -79,7 +80,9 @@ def detection(
     trains = models is None
     everything = open_inputs(() if inputs is None else inputs, layout=options.get("layout"))
     stand_in = nn.Identity() if trains else models
-    study = Study("detection", stand_in, everything, options, default=_DEFAULT, paper=_PAPER)
+    study = Study(
+        "detection", stand_in, everything, options, default=_DEFAULT, paper=_PAPER, trains=trains
+    )
     _check(study, trains, epochs, options)
     chosen = choose_attacks(_installed() if attacks is None else attacks, _BUDGETS)
     kinds = _representations(representations)
@@ -94,6 +97,7 @@ def detection(
             "other images with --train, or attack fewer with --count."
         )
     reader = Model("AlexNet", stand_in, _SMALL_IMAGES) if trains else study.subjects[0]()
+    pool = pool if trains else list(own_labels(reader, pool))
     clean, held = _read(study, reader, pool, trains), _read(study, reader, study.samples, trains)
     held, repeats = _unseen(held, clean)
     settings: dict[str, Any] = {

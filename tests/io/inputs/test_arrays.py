@@ -144,3 +144,8 @@ def test_unusable_arrays_are_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **arrays)
     with pytest.raises(km.InvalidInput, match=message):
         batch(tmp_path / "a.npz")
+
+
+def test_labels_may_be_named_after_their_split(tmp_path):
+    np.savez(tmp_path / "a.npz", x_test=np.ones((2, 5)), y_test=[4, 1])
+    assert [sample.label for sample in open_inputs(tmp_path / "a.npz")] == [4, 1]

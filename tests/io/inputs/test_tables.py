@@ -121,3 +121,11 @@ def test_what_the_csv_module_writes_comes_back(tmp_path, rows, style, header, qu
     writer.writerows([["a; b", "c, d", 'e "f"']] * header)
     writer.writerows([[repr(value).replace(".", style[1]) for value in row] for row in rows])
     assert values(tmp_path, text.getvalue()) == rows
+
+
+def test_a_first_row_of_missing_values_is_not_a_header(tmp_path):
+    (tmp_path / "t.csv").write_text("NA,NA,3\n4,5,6\n7,8,9\n")
+    first, second, _ = open_inputs(tmp_path / "t.csv")
+    assert second.columns is None and second.read().data.tolist() == [4, 5, 6]
+    with pytest.raises(km.InvalidInput, match="Line 1"):
+        first.read()

@@ -164,7 +164,7 @@ def _data_key(path: Path, shapes: dict[str, Shape]) -> str:
 def _labels(path: Path, shapes: dict[str, Shape], data: str) -> list[int | None]:
     count = shapes[data][0]
     for key, shape in shapes.items():
-        if key.lower() in _LABEL_KEYS and shape in ((count,), (count, 1)):
+        if set(key.lower().split("_")) & set(_LABEL_KEYS) and shape in ((count,), (count, 1)):
             labels = _array(path, key)[:].reshape(-1).tolist()
             if all(isinstance(label, int | float) and label % 1 == 0 for label in labels):
                 return [int(label) for label in labels]

@@ -41,6 +41,7 @@ class Sample:
         label: the true class, where it is known without reading.
         file: the file, where it holds this sample alone.
         columns: the header of the table that it is a row of.
+        wnid: the label is an index among ImageNet's classes, from the name of a folder.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Sample:
     label: int | None = None
     file: Path | None = None
     columns: tuple[str, ...] | None = None
+    wnid: bool = False
 
     def digest(self) -> str:
         """A hash of the content. Unlike a modification time, it survives copying."""

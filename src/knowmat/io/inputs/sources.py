@@ -92,7 +92,10 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
         if root.is_dir():
             files, others = _walk(root)
             skipped += others
-            labels |= _folder_labels(root, files)
+            # A shell turns classes/* into several folders that are classes themselves.
+            labels |= _folder_labels(root, files) or (
+                _folder_labels(root.parent, files) if len(roots) > 1 else {}
+            )
             for file in files:
                 depths.setdefault(file, len(file.parts) - len(root.parts))
         elif root.is_file():
@@ -101,8 +104,14 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
             raise InvalidInput(f"There is no file or folder {root}. {_advice(root.name)}")
     samples = []
     for file, name in _unique_names(depths).items():
-        label = _imagenet_index(file.parent.name)
-        samples += _from_file(file, name, labels.get(file) if label is None else label, layout)
+        wnid = _imagenet_index(file.parent.name)
+        label = labels.get(file) if wnid is None else wnid
+        samples += [
+            replace(sample, label=label, wnid=wnid is not None)
+            if sample.label is None and label is not None
+            else sample
+            for sample in _from_file(file, name, layout)
+        ]
     return samples, [file for file in dict.fromkeys(skipped) if file not in depths]
 
 
@@ -183,7 +192,7 @@ def _wnids() -> dict[str, int]:
     return {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
 
 
-def _from_file(file: Path, name: str, label: int | None, layout: str | None) -> list[Sample]:
+def _from_file(file: Path, name: str, layout: str | None) -> list[Sample]:
     suffix = file.suffix.lower()
     if suffix in arrays.SUFFIXES:
         samples = arrays.from_file(file, name, layout)
@@ -199,8 +208,8 @@ def _from_file(file: Path, name: str, label: int | None, layout: str | None) -> 
     elif layout == "raw":
         raise _not_raw(str(file))
     else:
-        return [Sample(name, partial(images.read_image, file), label, file)]
-    return [replace(sample, label=label) if sample.label is None else sample for sample in samples]
+        samples = [Sample(name, partial(images.read_image, file), file=file)]
+    return samples
 
 
 def _not_raw(picture: str) -> InvalidInput:

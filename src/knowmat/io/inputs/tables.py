@@ -21,6 +21,7 @@ from knowmat.io.inputs.texts import decoded
 SUFFIXES = frozenset({".csv", ".tsv"})
 _LABELS = ("label", "labels", "target", "class", "y")
 _IDS = ("id", "index", "name", "unnamed: 0")
+_MISSING = ("NA", "N/A", "NaN", "nan", "null", "NULL", "None", "?")
 _SNIFFED_CELLS = 20_000
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0} '’]\d{{3}})+"
 # By decimal mark. The other mark may then group thousands.
@@ -165,7 +166,7 @@ def _find_header(head: list[tuple[int, list[str]]]) -> tuple[list[str] | None, i
 
 
 def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    if 2 * sum(bool(_readings(cell)) for cell in cells) < len(cells):
+    if 2 * sum(bool(_readings(cell)) or cell in _MISSING for cell in cells) < len(cells):
         return True
     return any(cell.lower() in _IDS + _LABELS for cell in cells) or _counts_columns(cells, below)
 
@@ -247,7 +248,7 @@ def _read(table: _Table, line: int, text: str) -> Content:
                 f"could be {min(options):g} or {max(options):g}. Save the table with commas "
                 "between cells, decimal points and no thousands separators"
                 if len(options) > 1
-                else "is not a finite number. Fill it in, or remove the row"
+                else "is not a finite number. Fill it in"
             )
             raise InvalidInput(f"{place}, column {column}: {cell[:40]!r} {problem}.")
         values.append(options.pop())

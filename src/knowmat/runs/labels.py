@@ -1,0 +1,29 @@
+"""Labels from ImageNet's folder names mean nothing to a model with other classes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from knowmat._errors import warn
+from knowmat.io.inputs import Sample
+from knowmat.io.models import Model
+from knowmat.runs.pool import Failure, attempt
+from knowmat.trace.record import record
+
+_IMAGENET_CLASSES = 1000
+
+
+def own_labels(model: Model, samples: Sequence[Sample]) -> Sequence[Sample]:
+    """The samples, without such labels unless the model has ImageNet's 1,000 outputs."""
+    counts = (attempt(_outputs, model, sample) for sample in samples if sample.wnid)
+    count = next((count for count in counts if not isinstance(count, Failure)), _IMAGENET_CLASSES)
+    if count == _IMAGENET_CLASSES:
+        return samples
+    warn(
+        f"Folders named by ImageNet wnid give no labels here, because {model.name} has {count:,} "
+        "outputs and not 1,000. To label the files, name their folders 0, 1, 2, ..."
+    )
+    return [replace(s, label=None, wnid=False) if s.wnid else s for s in samples]
+
+
+def _outputs(model: Model, sample: Sample) -> int:
+    return record(model.module, model.prepare(sample).x).output.tensor.numel()
