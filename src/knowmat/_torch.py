@@ -78,7 +78,7 @@ def without_function_modes() -> Any:
 
 
 def with_function_modes() -> Any:
-    return torch._C._EnableTorchFunction()  # type: ignore[attr-defined]
+    return torch._C._EnableTorchFunction()
 
 
 @contextmanager

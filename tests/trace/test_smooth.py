@@ -175,8 +175,10 @@ RULES = {
         attention,
     ),
     "attention over two heads of constants": (
-        lambda z: z + (z @ z.mT).softmax(-1) @ GAIN.to(z).repeat(2, TOKENS, 1).cumsum(0),
-        lambda z: z + (z @ z.mT).softmax(-1).detach() @ GAIN.repeat(2, TOKENS, 1).cumsum(0),
+        lambda z: z + (z @ z.mT).softmax(-1) @ GAIN.to(z).repeat(2, TOKENS, 1).cumsum(0).cumsum(1),
+        lambda z: (
+            z + (z @ z.mT).softmax(-1).detach() @ GAIN.repeat(2, TOKENS, 1).cumsum(0).cumsum(1)
+        ),
     ),
     "rank survives a shuffle": (
         lambda z: F.pad(z.sigmoid(), (1, -1), "reflect") * other(z),
