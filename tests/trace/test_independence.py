@@ -33,3 +33,14 @@ def test_features_warn_where_an_adapter_competes_with_the_head():
         assert km.features(lambda h: head(h) + up(down(h)), x).shape == (2, 2)
     with warnings.catch_warnings(action="error"):
         assert km.features(lambda h: torch.cat([head(h), down(h)], 1), x).equal(x)
+
+
+def test_a_padding_mask_for_each_sample_keeps_the_batch_together():
+    attention, passes = nn.MultiheadAttention(8, 2, batch_first=True).eval(), []
+
+    def model(x):
+        passes.append(len(x))
+        return attention(x, x, x, key_padding_mask=(x == 0).all(-1))[0][:, 0]
+
+    km.matrices(model, torch.randn(8, 5, 8))
+    assert passes == [1, 8, 1]

@@ -174,11 +174,9 @@ RULES = {
         lambda z: torch.einsum("bjd,bij->bid", z.relu(), (z @ other(z).mT).softmax(-1)),
         attention,
     ),
-    "attention over two heads of constants": (
-        lambda z: z + (z @ z.mT).softmax(-1) @ GAIN.to(z).repeat(2, TOKENS, 1).cumsum(0).cumsum(1),
-        lambda z: (
-            z + (z @ z.mT).softmax(-1).detach() @ GAIN.repeat(2, TOKENS, 1).cumsum(0).cumsum(1)
-        ),
+    "attention over constants": (
+        lambda z: z + (z @ z.mT).softmax(-1) @ GAIN.to(z).repeat(1, TOKENS, 1).cumsum(1),
+        lambda z: z + (z @ z.mT).softmax(-1).detach() @ GAIN.repeat(1, TOKENS, 1).cumsum(1),
     ),
     "rank survives a shuffle": (
         lambda z: F.pad(z.sigmoid(), (1, -1), "reflect") * other(z),

@@ -1,5 +1,7 @@
 """The matrix must not follow PyTorch's choice of kernel, or its stand-ins for derivatives."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,7 +28,7 @@ def test_a_softmax_before_a_linear_layer_takes_the_chord_in_any_batch(trainable)
         assert relative(matrix, autograd_matrix(lambda z: b(chord_softmax(a(z), 1).mT), x)) < 1e-12
 
 
-def test_one_head_of_constant_values_is_a_linear_layer_in_every_spelling():
+def test_a_softmax_with_no_way_round_it_takes_the_chord_in_every_spelling():
     keys, values, x = double(7, 4), double(7, 4), double(1, 5, 4)
     expected = autograd_matrix(lambda z: chord_softmax(z @ keys.T / 2, -1) @ values, x)
     for model in (
@@ -37,16 +39,26 @@ def test_one_head_of_constant_values_is_a_linear_layer_in_every_spelling():
         assert relative(km.matrix(model, x).dense(), expected) < 1e-12
 
 
-def test_several_heads_of_constant_values_go_to_the_bias_column():
-    keys, values, x = double(1, 2, 7, 4), double(1, 2, 7, 4), double(1, 2, 5, 4)
+def test_constant_values_beside_a_skip_go_to_the_bias_column_in_every_spelling():
+    keys, values, batch = double(7, 4), double(7, 4), double(3, 5, 4)
 
-    def attend(z):
-        return F.scaled_dot_product_attention(z, keys, values)
+    def weights(z):
+        return (z @ keys.T / 2).softmax(-1)
 
-    expected = autograd_matrix(lambda z: z + attend(x), x)
-    assert relative(km.matrix(lambda z: z + attend(z), x).dense(), expected) < 1e-12
-    with pytest.warns(RuntimeWarning, match="whole output is in the bias column"):
-        assert not km.matrix(attend, x).dense()[:, :-1].any()
+    def fused(z):
+        heads = [tensor.expand(len(z), 1, -1, 4) for tensor in (z[:, None], keys, values)]
+        return F.scaled_dot_product_attention(*heads)[:, 0]
+
+    expected = autograd_matrix(lambda z: z + weights(batch[1:2]) @ values, batch[1:2])
+    for attend in (
+        lambda z: weights(z) @ values,
+        lambda z: F.linear(2 * weights(z), values.T / 2),
+        lambda z: torch.einsum("bqk,kd->bqd", weights(z), values),
+        fused,
+    ):
+        model = partial(lambda attend, z: z + attend(z), attend)
+        assert relative(km.matrix(model, batch[1:2]).dense(), expected) < 1e-12
+        assert relative(km.matrices(model, batch)[1], expected) < 1e-12
 
 
 @pytest.mark.parametrize("rule", ["chord", "tangent"])
@@ -72,12 +84,10 @@ def test_a_quantiser_must_stop_observing(kind):
     assert not M.dense()[:, :-1].any() and torch.equal(M.bias, module(x)[0])
 
 
-@pytest.mark.parametrize("count", [3, 30])
-@pytest.mark.parametrize("rule", ["chord", "tangent"])
-def test_distances_to_prototypes(rule, count):
-    prototypes, x = double(count, 4), double(1, 4)
-    found = km.matrix(lambda z: torch.cdist(z, prototypes), x, rule=rule).dense()
-    assert relative(found, autograd_matrix(lambda z: (z - prototypes).norm(dim=1), x)) < 1e-12
+def test_logaddexp_with_a_constant_is_softplus():
+    x = double(4)
+    found = km.matrix(lambda z: z.logaddexp(torch.zeros_like(z)), x).dense()
+    assert relative(found, F.pad(F.softplus(x).diag(), (0, 1))) < 1e-12
 
 
 @pytest.mark.parametrize(

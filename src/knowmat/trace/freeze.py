@@ -88,7 +88,7 @@ def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = F
 
 def _forms(tape: Tape, context: Context) -> list[tuple[Call, Value, Frozen]]:
     """The frozen form of each value that the output needs, in the order of the pass."""
-    if not context.tangent:
+    if not context.tangent and context.attends:
         context.roles.update(rules.roles(tape.calls))
         rules.warn_of_final_softmax(tape.output)
     needed, forms = {tape.output}, []
@@ -102,11 +102,10 @@ def _forms(tape: Tape, context: Context) -> list[tuple[Call, Value, Frozen]]:
                 needed.update(source for source, _ in form.terms)
                 forms.append((call, value, form))
                 pending.extend(form.inner)
-    if tape.output.varying and tape.input not in needed:
-        warn(
-            "The input reaches the output only through frozen values, such as attention weights, "
-            'so the whole output is in the bias column. rule="tangent" follows them.'
-        )
+    if tape.output.varying and tape.input not in needed and context.attends:
+        # With no way round it, such a softmax is an activation between two layers.
+        context.attends = context.curved = False
+        return _forms(tape, context)
     return forms[::-1]
 
 

@@ -158,7 +158,9 @@ class Recorder(DispatchMode):
         returned = leaves(result, Tensor)
         if decided:
             self.branched |= not (returned or written) or self._shapes_by_decision(op, named)
-            self.decisions.update(t.numel() for t in returned[:1] if call is None)
+            # A reshape copies at some batch sizes only.
+            if call is None and name not in ("clone", "_unsafe_view"):
+                self.decisions.update(tensor.numel() for tensor in returned[:1])
         keys = {_torch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if _torch.storage_key(tensor) not in keys]
         if returned and "::" not in name:

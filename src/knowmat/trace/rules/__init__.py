@@ -10,7 +10,7 @@ from knowmat.trace.rules import affine, movement, norms, pooling, products, sele
 from knowmat.trace.rules.base import RULES, Context, refusal
 from knowmat.trace.rules.derivative import derivative
 from knowmat.trace.rules.elementwise import elementwise
-from knowmat.trace.rules.fused import SPELLINGS
+from knowmat.trace.rules.fused import SPELLINGS, log_add_exp
 from knowmat.trace.rules.gates import roles
 from knowmat.trace.rules.softmax import warn_of_final_softmax
 from knowmat.trace.tape import Call, Frozen, Value, leaves
@@ -38,11 +38,7 @@ def is_masked(name: str) -> bool:
 
 
 def reads_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
-    """Whether freezing may read the activations. A batched product may be attention."""
-    return name in ("bmm", "baddbmm") or _is_nonlinear(name, args, varies)
-
-
-def _is_nonlinear(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
+    """Whether the operation is nonlinear in these arguments, so freezing reads the activations."""
     kind = RULES[name][1] if name in RULES else "nonlinear"
     if kind != "product":
         return kind == "nonlinear"
@@ -58,7 +54,7 @@ def is_relu_like(call: Call, form: Frozen) -> bool:
     """Whether the form is the same at every input, but for unit signs and pooling choices."""
     if form.curved or any(value.decided for value in call.values):
         return False
-    if call.frozen is not None or not _is_nonlinear(call.name, call.args, lambda v: v.varying):
+    if call.frozen is not None or not reads_values(call.name, call.args, lambda v: v.varying):
         return True
     return any(
         (isinstance(arrow, Scale) and arrow.sides is not None)
@@ -74,8 +70,11 @@ def spelling(
     """A function of the arguments that computes the same in simpler operations, if needed."""
     if call.name in SPELLINGS:
         return SPELLINGS[call.name]
-    if call.name.startswith("clamp") and sum(map(varies, leaves(list(named.values()), Tensor))) > 1:
-        return selection.clamp_between
+    # With one varying argument these are elementwise functions.
+    several = selection.clamp_between if call.name.startswith("clamp") else None
+    several = log_add_exp if call.name == "logaddexp" else several
+    if several and sum(map(varies, leaves(list(named.values()), Tensor))) > 1:
+        return several
     return None
 
 

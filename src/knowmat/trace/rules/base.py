@@ -31,12 +31,18 @@ class Role:
 
 @dataclass(eq=False)
 class Context:
-    """What a rule knows besides its call. `curved` says that J is already not the Jacobian."""
+    """What a rule knows besides its call.
+
+    Attributes:
+        curved: J is already not the Jacobian.
+        attends: a softmax that multiplies a constant matrix is frozen, as attention weights are.
+    """
 
     dtype: torch.dtype
     device: torch.device
     tangent: bool
     curved: bool = False
+    attends: bool = True
     roles: dict[Value, Role] = field(default_factory=dict)
 
     def numbers(self, item: Value | float) -> Tensor:

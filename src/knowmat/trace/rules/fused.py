@@ -197,14 +197,7 @@ def _squared_error(args: Arguments) -> Tensor:
     return (squares, squares.mean(), squares.sum())[args["reduction"]]
 
 
-@_spells("_cdist_forward _euclidean_dist")
-def _distances(args: Arguments) -> Tensor:
-    differences = args["x1"].unsqueeze(-2) - args["x2"].unsqueeze(-3)
-    return torch.linalg.vector_norm(differences, args.get("p", 2), -1)
-
-
-@_spells("logaddexp")
-def _log_add_exp(args: Arguments) -> Tensor:
+def log_add_exp(args: Arguments) -> Tensor:
     return torch.stack(torch.broadcast_tensors(args["self"], args["other"])).logsumexp(0)
 
 

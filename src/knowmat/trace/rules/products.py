@@ -9,6 +9,7 @@ from torch import Tensor
 from knowmat.quiver import Arrow, Conv, MatMul, Operator, Shape
 from knowmat.trace.rules.affine import combination
 from knowmat.trace.rules.base import (
+    RULES,
     Context,
     applied,
     refusal,
@@ -106,23 +107,24 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
     )
     form = _bilinear(a, b, terms, out, context)
     # Attention's weights are frozen even over constant values, as in a decoder's cross-attention.
+    # Whether PyTorch calls `mm` or `bmm` follows the batch size and the strides, so tells nothing.
     lone = [factor for factor in (a, b) if factor.varying]
-    attends = len(lone) == 1 and is_softmax(lone[0], context.roles) and _has_heads(a, b)
+    attends = len(lone) == 1 and is_softmax(lone[0], context.roles) and context.attends
     if attends or not lone:
-        form = Frozen([], alpha * context.numbers(a) @ context.numbers(b), curved=attends)
+        product = _recalled(a, context) @ _recalled(b, context)
+        form = Frozen([], alpha * product, curved=attends)
     if summands and call["beta"] != 0:
         return _plus(form, combination([(summands[0], call["beta"])], out, context))
     return form
 
 
-def _has_heads(a: Value, b: Value) -> bool:
-    """Whether the constant factor is several matrices.
-
-    One matrix is a linear layer, also where PyTorch repeats it to call `bmm`. It does that or not
-    by the batch size and the strides, which must not change the result.
-    """
-    constant = (b if a.varying else a).tensor
-    return constant.ndim == 3 and not constant.equal(constant[:1].expand_as(constant))
+def _recalled(value: Value, context: Context) -> Tensor:
+    """A value's numbers, also where they were not kept: only affine steps lead back to some."""
+    if value.held is not None or (call := value.call) is None:
+        return context.numbers(value)
+    form = call.frozen or RULES[call.name][0](call, value, context)
+    total = applied(form.terms, partial(_recalled, context=context), value.shape, context)
+    return total if form.bias is None else total + form.bias
 
 
 def _as(weight: Tensor, shape: Shape) -> Tensor:
