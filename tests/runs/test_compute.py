@@ -372,6 +372,8 @@ def test_class_folders_named_one_by_one_keep_their_labels(tmp_path):
     folders = [pictures(tmp_path / "3", "a"), pictures(tmp_path / "7", "b")]
     store = km.compute(network(), folders, tmp_path / "out")
     assert [M.provenance["label"] for M in store.values()] == [3, 7]
+    mixed = km.compute(network(), [folders[0], pictures(tmp_path / "misc", "c")], tmp_path / "o")
+    assert not any("label" in M.provenance for M in mixed.values())
 
 
 def test_added_inputs_take_their_place_in_the_order(tmp_path):
@@ -382,6 +384,9 @@ def test_added_inputs_take_their_place_in_the_order(tmp_path):
     assert stems(pictures(tmp_path / "in", "abz")) == "abmnoz"
     assert stems(pictures(tmp_path / "more", "cd")) == "abmnozcd"
     assert stems(pictures(tmp_path / "in", "e")) == "cdabemnoz"
+    for age, journal in enumerate(sorted(tmp_path.glob("out/index/*"), key=os.path.getmtime)):
+        os.utime(journal, (0, 100 - age))  # As a copy may leave them.
+    assert "".join(name[0] for name in km.open_store(tmp_path / "out")) == "cdabemnoz"
 
 
 def test_a_finished_input_under_a_new_name_warns(tmp_path):
@@ -401,6 +406,9 @@ def test_group_sums_recognise_their_model_on_new_inputs(tmp_path):
     with pytest.raises(km.StoreError, match="another model"):
         run(0.9, "b")
     assert list(run(0.1, "b")) == ["a.png", "b.png"]
+    shutil.rmtree(tmp_path / "out" / "index")
+    with pytest.raises(km.StoreError, match="another model"):
+        run(0.9, "a")
 
 
 def test_a_modules_class_names_are_kept(x, tmp_path):

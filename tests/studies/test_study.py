@@ -203,3 +203,15 @@ def test_a_model_that_cannot_take_the_pixels_is_named():
     grey = torch.nn.Sequential(torch.nn.Conv2d(1, 5, 8), torch.nn.Flatten()).double()
     with pytest.raises(km.KnowmatError, match="grey fails on an input of shape"):
         study({"a": network(), "grey": grey}, images(2))
+
+
+def test_lambdas_are_told_apart_by_their_weights_and_by_their_small_logits(tmp_path):
+    def masked(model, gain=1):
+        return lambda x: gain * model(x) - 1e4 * torch.eye(5)[0]
+
+    options = {"inputs": images(2), "attacks": ["fgsm"], "out": tmp_path / "out"}
+    km.studies.coherence(masked(MODELS["a"]), **options, pairs=tmp_path / "pairs")
+    km.studies.coherence(masked(MODELS["b"]), **options | {"out": None}, pairs=tmp_path / "pairs")
+    for other in (masked(MODELS["b"]), masked(MODELS["a"], 2)):
+        with pytest.raises(km.StoreError, match="another"):
+            km.studies.coherence(other, **options, pairs=tmp_path / "new")

@@ -51,7 +51,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
             for file in (*index.files, *present)
             for number, item in enumerate(index.files[file])
         }
-        ranks = {name: rank for rank, name in enumerate(index.order)}
+        ranks = index.ranks()
         self._places = dict(sorted(places.items(), key=lambda p: (ranks.get(p[0], -1), p[1])))
         # Runs that start together cannot see each other's inputs, nor can stores that are merged.
         digests: dict[str, str] = {}

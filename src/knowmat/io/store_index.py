@@ -49,7 +49,7 @@ class Index:
     files: dict[str, list[Item]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     planned: int = 0
-    order: dict[str, None] = field(default_factory=dict)
+    _orders: dict[int, list[str]] = field(default_factory=dict)
     _stamps: set[tuple[str, int, int]] = field(default_factory=set)
     _journal: str = field(default_factory=lambda: f"{secrets.token_hex(8)}.jsonl")
 
@@ -60,9 +60,14 @@ class Index:
                 self._stamps.add((entry["file"], entry["size"], entry["modified"]))
             self.failures |= entry.get("failures", {})
             self.planned = max(self.planned, entry.get("planned", 0))
-            for name in entry.get("order", ()):
-                self.order[name] = self.order.pop(name, None)
+            if "order" in entry:
+                self._orders[entry["turn"]] = entry["order"]
         return self
+
+    def ranks(self) -> dict[str, int]:
+        """Each name's place in the orders that runs have noted, by the last run that named it."""
+        names = (name for _, order in sorted(self._orders.items()) for name in order)
+        return {name: rank for rank, name in enumerate(names)}
 
     def present(self) -> list[str]:
         """The result files on the disk, indexed or not."""
@@ -110,8 +115,9 @@ class Index:
     def note_order(self, names: list[str], finished: Mapping[str, Item]) -> None:
         """Record this run's order of inputs, if the positions in the files would not give it."""
         moved = any(names[i.position : i.position + 1] != [i.name] for i in finished.values())
-        if (moved or self.order) and list(self.order)[-len(names) :] != names:
-            self.note(order=names)
+        last = max(self._orders, default=0)
+        if (moved or last) and self._orders.get(last) != names:
+            self.note(order=names, turn=last + 1)
 
     def note(self, **entry: Any) -> None:
         path = self.folder / "index" / self._journal

@@ -8,7 +8,7 @@ import sys
 import traceback
 import warnings
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Self
@@ -51,10 +51,10 @@ def load(spec: ModelSpec) -> Model:
 
 def described(name: str, module: nn.Module, fingerprint: str) -> Model:
     """With its `class_names`, on unresized pixels in [0, 1]; grey if its first layer is."""
-    names = getattr(module, "class_names", None)
+    names = getattr(module, "class_names", ())
     if isinstance(names, Mapping):
         names = [names.get(i, names.get(str(i), f"class {i}")) for i in range(len(names))]
-    names = () if names is None else tuple(map(str, names))
+    names = tuple(map(str, names)) if isinstance(names, Iterable) else ()
     first = next((m for m in module.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
     grey = isinstance(first, nn.Conv2d) and first.in_channels == 1
     return Model(name, module, Preprocessing(channels=1 if grey else None), names, fingerprint)

@@ -126,10 +126,10 @@ def fill_store(
     resume.check_inputs(folder, [inputs[at] for at in share], finished)
     resume.check_columns(index, inputs.samples)
     if finished:
-        resume.check_function(index, model, recipe)
-    resume.warn_of_repeats(folder, inputs.samples, finished)
+        resume.check_function(index, model, recipe, inputs.samples)
     remove_abandoned(folder / FILES)
     todo = {at: inputs[at] for at in share if inputs[at].name not in finished}
+    resume.warn_of_repeats(folder, inputs.samples, todo.values(), finished)
     if len(todo) < len(share):
         tell(f"Resuming: {len(share) - len(todo):,} of {len(share):,} inputs are already done.")
 
@@ -138,12 +138,12 @@ def fill_store(
     if pilot:
         _estimate(pilot, folder, len(todo), lacking, where)
     manifest.claim(folder)
+    index.note_order([sample.name for sample in inputs], finished)
     if pilot and (defaults := source.defaults(images=pilot.sample.x.ndim == 4)):
         tell(defaults)
     failures: dict[str, str] = {}
     if pilot:
         index.note(planned=len(finished) + lacking)
-        index.note_order([sample.name for sample in inputs], finished)
         if recipe.group is not None:
             resume.keep_probe(folder, pilot.matrix)
         job = MatrixJob(folder, manifest.identity, recipe, todo, pilot.batch_shape)

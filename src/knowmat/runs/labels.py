@@ -19,8 +19,8 @@ def own_labels(model: Model, samples: Sequence[Sample]) -> Sequence[Sample]:
     if count == _IMAGENET_CLASSES:
         return samples
     warn(
-        f"Folders named by ImageNet wnid give no labels here, because {model.name} has {count:,} "
-        "outputs and not 1,000. To label the files, name their folders 0, 1, 2, ..."
+        f"Folders named by ImageNet wnid give no labels in this run, because {model.name} has "
+        f"{count:,} outputs and not 1,000. To label the files, name their folders 0, 1, 2, ..."
     )
     return [replace(s, label=None, wnid=False) if s.wnid else s for s in samples]
 

@@ -100,7 +100,9 @@ class Recipe:
             return matrix
         sums = matrix.grouped(self.group, patch=self.patch)[:, :-1]
         by = self.group if isinstance(self.group, str) else "labels"
-        groups = {"by": by, "patch": self.patch, "shape": list(matrix.input.shape)}
+        groups: dict[str, Any] = {"by": by, "shape": list(matrix.input.shape)}
+        if by == "patch":
+            groups["patch"] = self.patch
         if by == "labels":
             groups["labels"] = self.settings()["group"].split()[-1]
         return KnowledgeMatrix(

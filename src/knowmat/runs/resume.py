@@ -1,7 +1,8 @@
 """Making sure that a resumed `compute` continues the same run, and not one that looks like it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -70,12 +71,13 @@ def check_columns(index: Index, samples: Sequence[Sample]) -> None:
             return  # The others were checked against this one.
 
 
-def warn_of_repeats(folder: Path, samples: Sequence[Sample], done: Mapping[str, Item]) -> None:
+def warn_of_repeats(
+    folder: Path, samples: Sequence[Sample], todo: Iterable[Sample], done: Mapping[str, Item]
+) -> None:
     """Say so if new inputs are finished ones under other names, as after naming a parent folder."""
     names = {sample.name for sample in samples}
     former = {item.digest: name for name, item in done.items() if name not in names}
-    new = (sample for sample in samples if former and sample.name not in done)
-    digests = ((sample.name, attempt(sample.digest)) for sample in new)
+    digests = ((sample.name, attempt(sample.digest)) for sample in todo if former)
     if repeats := [(name, former[d]) for name, d in digests if isinstance(d, str) and d in former]:
         warn(
             f"{folder} already holds {len(repeats):,} of these inputs under other names, such as "
@@ -92,19 +94,30 @@ def keep_probe(folder: Path, matrix: KnowledgeMatrix) -> None:
     tensor_file.write(folder / _PROBE, _PROBE_KIND, content, layout, tensors.values())
 
 
-def check_function(index: Index, model: Model, recipe: Recipe) -> None:
-    """Refuse a model that gives a finished input other logits, as edited code would."""
+def _kept(
+    index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample]
+) -> tuple[str, Tensor, Tensor, Sequence[int]] | None:
+    """One finished input: its name, itself, its logits, and their classes."""
+    with suppress(StoreError):
+        file = TensorFile(index.folder / _PROBE, _PROBE_KIND, "")
+        x, logits = file.read("input"), file.read("logits")
+        return file.content["name"], x, logits, file.content["classes"]
+    file = index.open(next(name for name in index.present() if name in index.files))
+    stored, name = read_matrix(file, 0), items_of(file)[0].name
     if recipe.group is None:
-        file = index.open(next(name for name in index.present() if name in index.files))
-        stored, name = read_matrix(file, 0), items_of(file)[0].name
-        x, old, classes = stored.input, stored.logits, stored.classes
-    else:
-        try:
-            file = TensorFile(index.folder / _PROBE, _PROBE_KIND, "")
-            x, old = file.read("input"), file.read("logits")
-        except StoreError:  # Like the rest of the index, it can be lost at no cost to the results.
-            return
-        name, classes = file.content["name"], file.content["classes"]
+        return name, stored.input, stored.logits, stored.classes
+    # The probe has gone with the index.
+    sample = next((sample for sample in samples if sample.name == name), None)
+    if sample is None or isinstance(prepared := attempt(model.prepare, sample), Failure):
+        return None
+    return name, prepared.x, stored.logits, stored.classes
+
+
+def check_function(index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample]) -> None:
+    """Refuse a model that gives a finished input other logits, as edited code would."""
+    if (kept := _kept(index, model, recipe, samples)) is None:
+        return
+    name, x, old, classes = kept
     x = model._placed(x)
     now = attempt(recipe.logits, model, x, classes)
     if isinstance(now, Failure):
@@ -122,5 +135,7 @@ def check_function(index: Index, model: Model, recipe: Recipe) -> None:
 def same_outputs(old: Tensor, now: Tensor, dtype: torch.dtype) -> bool:
     """Whether they differ by no more than another device's rounding in `dtype`, with TF32 off."""
     old, now = old.cpu().double(), now.cpu().double()
-    allowed = max(1e-3, 16 * torch.finfo(dtype).eps) * old.abs().max()
-    return old.shape == now.shape and bool((now - old).abs().max() <= allowed)
+    # Entry by entry, so that a class masked with a huge logit does not excuse the others.
+    size = old.abs()
+    allowed = 1e-3 * size.clamp(min=size.median()) + 16 * torch.finfo(dtype).eps * size.max()
+    return old.shape == now.shape and bool(((now - old).abs() <= allowed).all())

@@ -101,8 +101,7 @@ class Run:
                         reasons[name] = outcome.reason
                     else:
                         done.add(name)
-                        while self._notes:
-                            self._kept.put(_NOTES, *self._notes.popitem())
+                        self.keep_notes()
                     self._kept.put(stage, name, outcome)
                     progress.advance()
         for name in names:
@@ -124,6 +123,10 @@ class Run:
             return self._kept.get(_NOTES, name)
         self._notes[name] = pack(value)
         return None
+
+    def keep_notes(self) -> None:
+        while self._notes:
+            self._kept.put(_NOTES, *self._notes.popitem())
 
     def require_all_shards(self) -> None:
         """Call this before using results from all shards. The last shard to arrive gets past it."""

@@ -38,7 +38,7 @@ class Source:
             replace(
                 own,
                 preprocessing=ModelSpec.parse(own.name, **images)._overridden(own.preprocessing),
-                fingerprint=own.fingerprint or _function_fingerprint(model),
+                fingerprint=own.fingerprint or function_fingerprint(model),
             )
         )
 
@@ -73,7 +73,7 @@ class Source:
         return replace(self.given, module=copy.deepcopy(module).to(device))
 
 
-def _function_fingerprint(function: Any) -> str:
+def function_fingerprint(function: Any) -> str:
     """A hash of the modules and tensors that a lambda, method or partial refers to."""
     hasher = xxhash.xxh3_64()
     for value in _referred(function, 3):

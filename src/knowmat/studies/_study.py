@@ -137,6 +137,7 @@ class Study:
                 check_function(self._run, subject(), self._shuffled, self._out)
             yield
             self.wait()
+            self._run.keep_notes()
         if self._out is not None:
             Manifest(self.name, identity).claim(self._out)
 

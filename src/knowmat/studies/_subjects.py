@@ -15,6 +15,7 @@ from knowmat._errors import InvalidInput
 from knowmat.attacks._pixels import pixel_model
 from knowmat.io.models import Model, ModelSpec, as_model
 from knowmat.io.weights import redraw
+from knowmat.runs.source import function_fingerprint
 
 PAPER_MODELS = ("torchvision:resnet152", "torchvision:densenet121", "torchvision:googlenet")
 
@@ -113,7 +114,11 @@ def _source(model: Any, weights: Any, flags: Mapping[str, Any]) -> ModelSpec | M
     if isinstance(model, ModelSpec):
         return model
     own = as_model(model)
-    return replace(own, preprocessing=ModelSpec.parse("", **flags)._overridden(own.preprocessing))
+    return replace(
+        own,
+        preprocessing=ModelSpec.parse("", **flags)._overridden(own.preprocessing),
+        fingerprint=own.fingerprint or function_fingerprint(model),
+    )
 
 
 def _file_names(files: Sequence[Any]) -> list[str]:

@@ -147,5 +147,5 @@ def test_unusable_arrays_are_refused(tmp_path, arrays, message):
 
 
 def test_labels_may_be_named_after_their_split(tmp_path):
-    np.savez(tmp_path / "a.npz", x_test=np.ones((2, 5)), y_test=[4, 1])
+    np.savez(tmp_path / "a.npz", x_test=np.ones((2, 5)), y_pred=[0, 0], y_test=[4, 1])
     assert [sample.label for sample in open_inputs(tmp_path / "a.npz")] == [4, 1]

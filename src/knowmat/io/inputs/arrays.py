@@ -163,8 +163,10 @@ def _data_key(path: Path, shapes: dict[str, Shape]) -> str:
 
 def _labels(path: Path, shapes: dict[str, Shape], data: str) -> list[int | None]:
     count = shapes[data][0]
+    _, mark, split = data.lower().partition("_")
+    names = {*_LABEL_KEYS, *(name + mark + split for name in _LABEL_KEYS)}
     for key, shape in shapes.items():
-        if set(key.lower().split("_")) & set(_LABEL_KEYS) and shape in ((count,), (count, 1)):
+        if key.lower() in names and shape in ((count,), (count, 1)):
             labels = _array(path, key)[:].reshape(-1).tolist()
             if all(isinstance(label, int | float) and label % 1 == 0 for label in labels):
                 return [int(label) for label in labels]

@@ -84,6 +84,8 @@ def open_inputs(
 
 def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], list[Path]]:
     roots = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+    # What a shell makes of classes/*.
+    are_classes = len(roots) > 1 and all(root.name.isdecimal() for root in roots)
     # Each file, with the number of trailing path components that make its name.
     depths: dict[Path, int] = {}
     labels: dict[Path, int] = {}
@@ -92,10 +94,8 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
         if root.is_dir():
             files, others = _walk(root)
             skipped += others
-            # A shell turns classes/* into several folders that are classes themselves.
-            labels |= _folder_labels(root, files) or (
-                _folder_labels(root.parent, files) if len(roots) > 1 else {}
-            )
+            labels |= _folder_labels(root, files)
+            labels |= _folder_labels(root.parent, files) if are_classes else {}
             for file in files:
                 depths.setdefault(file, len(file.parts) - len(root.parts))
         elif root.is_file():

@@ -166,7 +166,8 @@ def _find_header(head: list[tuple[int, list[str]]]) -> tuple[list[str] | None, i
 
 
 def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    if 2 * sum(bool(_readings(cell)) or cell in _MISSING for cell in cells) < len(cells):
+    numbers = sum(bool(_readings(cell)) for cell in cells)
+    if not numbers or 2 * (numbers + sum(cell in _MISSING for cell in cells)) < len(cells):
         return True
     return any(cell.lower() in _IDS + _LABELS for cell in cells) or _counts_columns(cells, below)
 
