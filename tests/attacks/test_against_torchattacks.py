@@ -17,7 +17,7 @@ BUDGETS = [
     (APGD(eps=0.08, steps=20), "APGD", {"eps": 0.08, "steps": 20, "loss": "dlr"}),
     (APGD(eps=0.08, steps=20, loss="ce"), "APGD", {"eps": 0.08, "steps": 20}),
     (CW(steps=30), "CW", {"steps": 30}),
-    (DeepFool(steps=4), "DeepFool", {"steps": 4}),
+    (DeepFool(steps=8), "DeepFool", {"steps": 8}),
     (Square(eps=0.1, queries=300), "Square", {"eps": 0.1, "n_queries": 300}),
 ]
 SHORT = {
