@@ -52,12 +52,14 @@ def extrapolated(setting: peers.Setting, x: Tensor, seconds: float) -> Reading:
     first = measure(work[0], x.device)
     count = max(1, round(seconds / first.seconds))
     repeated = measure(lambda: [work[0]() is None for _ in range(count)], x.device)
-    each = min(first.seconds, repeated.seconds / count)
+    each = repeated.seconds / count
     return Reading(once.seconds + each * setting.repeats, once.peak + first.peak)
 
 
 def best(settings: Iterable[peers.Setting], x: Tensor) -> peers.Setting:
-    return min(settings, key=lambda setting: extrapolated(setting, x, 0.2).seconds)
+    """The two settings that lead on a short slice get a longer one, since short ones are noisy."""
+    leaders = sorted(settings, key=lambda setting: extrapolated(setting, x, 0.2).seconds)[:2]
+    return min(leaders, key=lambda setting: extrapolated(setting, x, 0.6).seconds)
 
 
 def compare(name: str, options: argparse.Namespace, peak: float) -> None:
@@ -81,7 +83,7 @@ def compare(name: str, options: argparse.Namespace, peak: float) -> None:
             readings["knowmat"].append(measure(lambda x=x: ours(x), device, trim=not batched))
         limits.append(sum(counts) / peak)
         for who, setting in settings.items():
-            readings[who].append(extrapolated(setting, x, 1.0 if who == "torch.func" else 0.2))
+            readings[who].append(extrapolated(setting, x, 3.0 if who == "torch.func" else 0.2))
 
     own = [reading.seconds for reading in readings["knowmat"]]
     for who, found in readings.items():
