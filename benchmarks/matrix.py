@@ -1,11 +1,12 @@
 """knowmat beside torch.func, Captum and column probing: `python -m benchmarks.matrix`.
 
-knowmat is timed from the call to the finished dense matrix. Each peer runs at its best setting on a
-slice, straight after knowmat on the same input, and is extrapolated from there.
+knowmat is timed from the call to the finished dense matrix. Each peer runs a slice at its two best
+settings, straight after knowmat on the same input. The faster one is extrapolated and reported.
 """
 
 import argparse
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from statistics import median
 from unittest import mock
@@ -56,10 +57,13 @@ def extrapolated(setting: peers.Setting, x: Tensor, seconds: float) -> Reading:
     return Reading(once.seconds + each * setting.repeats, once.peak + first.peak)
 
 
-def best(settings: Iterable[peers.Setting], x: Tensor) -> peers.Setting:
-    """The two settings that lead on a short slice get a longer one, since short ones are noisy."""
-    leaders = sorted(settings, key=lambda setting: extrapolated(setting, x, 0.2).seconds)[:2]
-    return min(leaders, key=lambda setting: extrapolated(setting, x, 0.6).seconds)
+def leaders(settings: Iterable[peers.Setting], x: Tensor) -> list[peers.Setting]:
+    """The two fastest settings, each by its best of three turns, since a machine's speed drifts."""
+    seconds = dict.fromkeys(settings, math.inf)
+    if len(seconds) > 2:
+        for setting in [*seconds] * 3:
+            seconds[setting] = min(seconds[setting], extrapolated(setting, x, 0.5).seconds)
+    return sorted(seconds, key=seconds.get)[:2]
 
 
 def compare(name: str, options: argparse.Namespace, peak: float) -> None:
@@ -75,15 +79,24 @@ def compare(name: str, options: argparse.Namespace, peak: float) -> None:
     rivals = {"torch.func": peers.torch_func_batched if batched else peers.torch_func}
     if not options.quick:
         rivals |= {"Captum": peers.captum, "probing": peers.probing}
-    settings = {who: best(make(model, inputs[0], rows), inputs[0]) for who, make in rivals.items()}
-    readings: dict[str, list[Reading]] = {who: [] for who in ("knowmat", *settings)}
+    trials: dict[str, dict[peers.Setting, list[Reading]]] = {
+        who: {setting: [] for setting in leaders(make(model, inputs[0], rows), inputs[0])}
+        for who, make in rivals.items()
+    }
+    readings: dict[str, list[Reading]] = {"knowmat": []}
     limits = []
     for x in inputs:
         with counting() as counts:
             readings["knowmat"].append(measure(lambda x=x: ours(x), device, trim=not batched))
         limits.append(sum(counts) / peak)
-        for who, setting in settings.items():
-            readings[who].append(extrapolated(setting, x, 3.0 if who == "torch.func" else 0.2))
+        for who, tried in trials.items():
+            for setting, found in tried.items():
+                found.append(extrapolated(setting, x, 3.0 if who == "torch.func" else 0.2))
+    settings = {}
+    for who, tried in trials.items():
+        settings[who], readings[who] = min(
+            tried.items(), key=lambda trial: median(reading.seconds for reading in trial[1])
+        )
 
     own = [reading.seconds for reading in readings["knowmat"]]
     for who, found in readings.items():
