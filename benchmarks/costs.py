@@ -35,7 +35,7 @@ print(time.perf_counter() - start)
 """
 
 
-def seconds(call, repeats: int = 3) -> float:
+def seconds(call, repeats: int = 5) -> float:
     return median(measure(call, CPU).seconds for _ in range(repeats))
 
 
@@ -68,10 +68,13 @@ def memory() -> None:
             km.matrix(model, x, range(16), backend=backend).dense()
             for limit in limits:
                 options = range(16 if backend == "dense" else rows), "chord", backend, limit * 10**6
-                peak = measure(
+                found = measure(
                     lambda m=model, x=x, o=options: km.matrix(m, x, *o).dense(), CPU, True
-                ).peak
-                print(f"{name}, {backend}, max_memory {limit} MB: peak {peak / 1e6:.0f} MB")
+                )
+                print(
+                    f"{name}, {backend}, max_memory {limit} MB: "
+                    f"peak {found.peak / 1e6:.0f} MB, {found.seconds:.1f} s"
+                )
 
 
 def scaling() -> None:

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from knowmat._errors import TooLarge
 from knowmat._memory import free_memory, readable, return_freed_memory
-from knowmat.contract.dense import row_bytes
+from knowmat.contract import dense
+from knowmat.contract.dense import Seeds, row_bytes
 from knowmat.quiver import Gather, Quiver, Scale
 
 _AMPLE = 1 << 30
@@ -30,13 +31,27 @@ class Budget:
 
     def available(self) -> int:
         if self._fixed is not None:
-            if self._row >= _TINY_ROW:
-                return_freed_memory()
+            self._tidy()
             return self._fixed
         if self._device.type != "cpu":
             return free_memory(self._device) // 2
         ample = max(_AMPLE, 128 * self._row)
         return ample if self._row < _TINY_ROW else min(ample, free_memory(self._device) // 2)
+
+    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
+        """The dense back end, within this budget."""
+
+        def after_tidying(first: int, end: int) -> Tensor:
+            self._tidy()
+            return seeds(first, end)
+
+        # The holes that a block leaves in the heap can be twice the size of its stacks.
+        holes = self._fixed is not None and self._device.type == "cpu"
+        dense.pull_rows(quiver, after_tidying, out, self.available() // (3 if holes else 1))
+
+    def _tidy(self) -> None:
+        if self._fixed is not None and self._row >= _TINY_ROW:
+            return_freed_memory()
 
 
 def _held(quiver: Quiver) -> int:

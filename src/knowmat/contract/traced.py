@@ -146,10 +146,10 @@ class Traced:
 
     def _pull(self, quiver: Quiver, seeds: Seeds, out: Tensor, rows: int) -> bool:
         """Fill `out` as part of a job of `rows` rows. Returns whether the live kernels did it."""
-        budget = self._budget.available()
         if self._is_live(rows):
             from knowmat.contract.live.planner import compile_program
 
+            budget = self._budget.available()
             if self._program is None or self._program[0] is not quiver:
                 self._program = None
                 program = compile_program(quiver, self._plan.masks_of(quiver), budget)
@@ -163,7 +163,7 @@ class Traced:
                     f"The live back end does not fit in {readable(budget)} of working memory for "
                     'this model. Raise max_memory, or use backend="auto".'
                 )
-        dense.pull_rows(quiver, seeds, out, budget)
+        self._budget.pull_rows(quiver, seeds, out)
         return False
 
     def _is_live(self, rows: int) -> bool:
