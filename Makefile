@@ -13,6 +13,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --cache-dir .imports_cache
 
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.matrix

@@ -19,8 +19,8 @@ from torch.nn.functional import cross_entropy
 
 import knowmat as km
 from benchmarks.models import PRETRAINED, data_folder
-from knowmat.io.inputs import open_inputs
-from knowmat.io.models import as_model
+from knowmat.inputs import open_inputs
+from knowmat.models import as_model
 
 TRIALS, EPS = 27, 8 / 255
 

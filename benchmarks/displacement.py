@@ -19,7 +19,7 @@ import torch
 
 import knowmat as km
 from benchmarks.models import load
-from knowmat._torch import matmul
+from knowmat.core.pytorch import matmul
 
 RTOL, SEEDS = 0.02, 100
 ATTACKS = ("pgd", "fgsm", "deepfool")

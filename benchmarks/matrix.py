@@ -17,10 +17,10 @@ from torch import Tensor
 import knowmat as km
 from benchmarks import models, peers
 from benchmarks.measure import Reading, measure, product_peak
-from knowmat._torch import full_precision
-from knowmat.contract import dense
-from knowmat.contract.live import finish
-from knowmat.contract.live.program import Program, StencilStep
+from knowmat.contract.backends import dense
+from knowmat.contract.backends.live import finish
+from knowmat.contract.backends.live.program import Program, StencilStep
+from knowmat.core.pytorch import full_precision
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from knowmat._memory import return_freed_memory
+from knowmat.core.memory import return_freed_memory
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,8 @@ The names in `__all__` are the public API. Most load on first use, to keep the i
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from knowmat._errors import (
+from knowmat.core.about import __version__ as __version__
+from knowmat.core.errors import (
     Inexact,
     InvalidInput,
     KnowmatError,
@@ -18,8 +19,6 @@ from knowmat._errors import (
 
 if TYPE_CHECKING:
     from knowmat import attacks, detect, similarity, stats, studies, symmetry
-    from knowmat._api import features, matrices, matrix
-    from knowmat._matrix import KnowledgeMatrix
     from knowmat.analysis.counterfactual import counterfactual
     from knowmat.analysis.crossings import crossings
     from knowmat.analysis.displacement import displacement
@@ -27,13 +26,13 @@ if TYPE_CHECKING:
     from knowmat.analysis.pattern import hamming
     from knowmat.analysis.penalty import penalty
     from knowmat.analysis.regions import Centroids, class_region
-    from knowmat.claims import audit
-    from knowmat.io.matrix_file import load
-    from knowmat.io.store import open_store
+    from knowmat.api.functions import features, matrices, matrix
+    from knowmat.api.matrix import KnowledgeMatrix
+    from knowmat.claims.audit import audit
     from knowmat.runs.compute import compute
+    from knowmat.store.folder import open_store
+    from knowmat.store.matrix_file import load
     from knowmat.trace.custom import register_rule
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Centroids",
@@ -70,20 +69,20 @@ __all__ = [
 
 _HOMES = {
     "Centroids": "analysis.regions",
-    "KnowledgeMatrix": "_matrix",
-    "audit": "claims",
+    "KnowledgeMatrix": "api.matrix",
+    "audit": "claims.audit",
     "class_region": "analysis.regions",
     "compute": "runs.compute",
     "counterfactual": "analysis.counterfactual",
     "crossings": "analysis.crossings",
     "displacement": "analysis.displacement",
     "equivariance_defect": "analysis.equivariance",
-    "features": "_api",
+    "features": "api.functions",
     "hamming": "analysis.pattern",
-    "load": "io.matrix_file",
-    "matrices": "_api",
-    "matrix": "_api",
-    "open_store": "io.store",
+    "load": "store.matrix_file",
+    "matrices": "api.functions",
+    "matrix": "api.functions",
+    "open_store": "store.folder",
     "penalty": "analysis.penalty",
     "register_rule": "trace.custom",
 }

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import numpy as np
 from scipy.stats import rankdata
 
-from knowmat._errors import InvalidInput
-from knowmat._whole import whole
+from knowmat.core.arguments import whole
+from knowmat.core.errors import InvalidInput
 
 __all__ = [
     "Estimate",

@@ -160,8 +160,8 @@ def test_unusable_models_are_refused():
 
 
 def test_a_pretrained_network_flips_within_8_of_255(photos):
-    from knowmat.io.inputs import open_inputs
-    from knowmat.io.models import ModelSpec
+    from knowmat.inputs import open_inputs
+    from knowmat.models import ModelSpec
 
     loaded = ModelSpec.parse("timm:resnet18.a1_in1k", size=96).load()
     model, pixels = loaded.on_pixels(), loaded.pixels(open_inputs(photos[:1])[0])

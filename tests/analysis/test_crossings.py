@@ -193,8 +193,8 @@ def test_other_models_and_inputs_are_refused(function):
 
 
 def test_a_pretrained_network(photos):
-    from knowmat.io.inputs import open_inputs
-    from knowmat.io.models import ModelSpec
+    from knowmat.inputs import open_inputs
+    from knowmat.models import ModelSpec
 
     loaded = ModelSpec.parse("timm:resnet18.a1_in1k", size=32).load()
     network = loaded.module.double()

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import knowmat as km
-from knowmat._slope import Held
 from knowmat.analysis import difference
+from knowmat.api.slope import Held
 from tests.support import autograd_matrix, randomised, relative
 
 
@@ -173,8 +173,8 @@ def test_the_plot_is_titled_with_the_distance():
 
 
 def test_a_pretrained_network_at_two_photographs(photos):
-    from knowmat.io.inputs import open_inputs
-    from knowmat.io.models import ModelSpec
+    from knowmat.inputs import open_inputs
+    from knowmat.models import ModelSpec
 
     model = ModelSpec.parse("timm:resnet18.a1_in1k", size=64).load()
     a, b = (km.matrix(model.module, model.prepare(s).x) for s in open_inputs(photos[:2]))

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import knowmat as km
-from knowmat.claims import _subject
-from knowmat.contract.live.program import Program
+from knowmat.claims import subject
+from knowmat.contract.backends.live.program import Program
 from tests.support import randomised
 from tests.symmetry.zoo import Custom
 
@@ -104,7 +104,7 @@ def test_a_wrong_split_of_the_crossings_fails(monkeypatch):
         wrong = {"smooth": walk.smooth + walk.jumps, "jumps": 0 * walk.jumps}
         return dataclasses.replace(walk, count=walk.hamming - 1, **wrong)
 
-    monkeypatch.setattr(km, "crossings", crossings, raising=False)
+    monkeypatch.setattr("knowmat.claims.geometry.crossings", crossings)
     failed = with_verdict(km.audit(mlp(), torch.randn(6)), "fail")
     assert failed == {"integrated_gradients", "hamming_bound", "parity"}
 
@@ -140,7 +140,7 @@ def test_the_mirror_image_is_never_the_identity(monkeypatch):
         moved.append(not action(x).equal(x))
         return honest(model, x, action, *rest)
 
-    monkeypatch.setattr(km, "equivariance_defect", defect, raising=False)
+    monkeypatch.setattr("knowmat.claims.identities.equivariance_defect", defect)
     audit = km.audit(nn.Sequential(nn.Flatten(), mlp()).eval(), torch.randn(1, 6, 1))
     assert audit["equivariance"].verdict == "pass" and moved == [True, True]
 
@@ -164,7 +164,7 @@ def test_a_model_with_no_matrix_does_not_pass_on_the_witnesses_alone():
 def test_a_claim_that_is_too_large_says_so(monkeypatch):
     model = mlp()
     size = 8 * sum(p.numel() for p in model.parameters())
-    monkeypatch.setattr(_subject, "free_memory", lambda device: 2.5 * size)
+    monkeypatch.setattr(subject, "free_memory", lambda device: 2.5 * size)
     audit = km.audit(model, torch.randn(6))
     assert audit["widen"].verdict == "too large" and "memory" in audit["widen"].note
     assert audit["row_sums"].verdict == "pass"

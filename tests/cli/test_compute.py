@@ -10,7 +10,7 @@ from PIL import Image
 
 import knowmat as km
 from knowmat.cli import main
-from knowmat.io.models import as_model
+from knowmat.models import as_model
 from knowmat.runs import compute
 from tests.stores import model_and_images, snapshot
 from tests.support import autograd_matrix, relative

@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from knowmat import InvalidInput
-from knowmat._classes import named_class
 from knowmat.cli import main
+from knowmat.core.classes import named_class
 
 MODELS = """
 import torch

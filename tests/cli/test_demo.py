@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from knowmat.cli import main
-from knowmat.io import demo
+from knowmat.runs import demo
 
 
 def run(capsys, *arguments):

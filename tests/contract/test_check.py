@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import knowmat as km
-from knowmat.contract import dense
-from knowmat.contract.live.program import Program
+from knowmat.contract.backends import dense
+from knowmat.contract.backends.live.program import Program
 from tests.contract.test_live import wide_network
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import knowmat as km
-from knowmat.contract.live import tile
+from knowmat.contract.backends.live import tile
 from tests.support import autograd_matrix, randomised, relative
 
 

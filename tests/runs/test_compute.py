@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import knowmat as km
-from knowmat.io import tensor_file
 from knowmat.runs import compute, pilot, recipe
+from knowmat.store import tensor_file
 from tests.stores import assert_same, flip, result_files, snapshot, with_version
 from tests.support import autograd_matrix, randomised, relative
 

@@ -9,8 +9,8 @@ from torch import nn
 
 import knowmat as km
 from knowmat.cli import main
-from knowmat.io.models import Model
-from knowmat.io.preprocessing import Preprocessing
+from knowmat.models import LoadedModel
+from knowmat.models.preprocessing import Preprocessing
 from knowmat.studies import _panels
 from tests.studies.models import files, images, network
 from tests.support import autograd_matrix
@@ -63,7 +63,7 @@ def test_one_function_behind_two_normalisations_has_one_matrix():
     other = copy.deepcopy(plain).requires_grad_(False)
     other[0].bias += other[0].weight.sum((2, 3)) @ torch.tensor(mean, dtype=torch.float64)
     other[0].weight *= torch.tensor(std, dtype=torch.float64)[:, None, None]
-    models = [Model("normalised", other, Preprocessing(mean=mean, std=std)), plain]
+    models = [LoadedModel("normalised", other, Preprocessing(mean=mean, std=std)), plain]
     for order in (models, models[::-1]):
         (pair,) = km.studies.architectures(order, images(3)).summary["pairs"]
         assert pair["models"]["relative"]["value"] < 1e-12
@@ -72,7 +72,7 @@ def test_one_function_behind_two_normalisations_has_one_matrix():
 
 
 def test_a_model_of_another_size_gets_the_same_pixels_resized():
-    small = Model("small", network(), Preprocessing(size=(8, 8)))
+    small = LoadedModel("small", network(), Preprocessing(size=(8, 8)))
     large = nn.Sequential(nn.AvgPool2d(2), network())
     x = torch.rand(2, 3, 16, 16, dtype=torch.float64)
     result = km.studies.architectures([large, small], x)

@@ -13,12 +13,12 @@ from torch import nn
 
 import knowmat as km
 from knowmat.cli import main
-from knowmat.io.inputs import images
+from knowmat.inputs import images
 from knowmat.runs.runner import Unfinished
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import choose_attacks, describe
-from knowmat.studies.coherence import PUBLISHED, summarise
-from knowmat.studies.mechanism import summarise as correlate
+from knowmat.studies._coherence import PUBLISHED, summarise
+from knowmat.studies._mechanism import summarise as correlate
 from tests.support import autograd_matrix, randomised
 
 QUIET = {"progress": False, "rtol": 0}
@@ -126,7 +126,7 @@ def test_a_correlation_that_size_explains_vanishes_given_the_true_size():
 
 def test_the_studies_share_pairs_and_redo_only_what_changed(folder, tmp_path, monkeypatch):
     calls = []
-    for owner, name in ((_pairs.attacks, "run"), (km, "displacement")):
+    for owner, name in ((_pairs.attacks, "run"), (_pairs, "displacement")):
         real = getattr(owner, name)
         spy = partial(lambda real, name, *a, **k: calls.append(name) or real(*a, **k), real, name)
         monkeypatch.setattr(owner, name, spy)

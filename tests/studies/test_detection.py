@@ -12,7 +12,7 @@ import knowmat as km
 from knowmat.cli import main
 from knowmat.studies import _alexnet
 from knowmat.studies._bakeoff import judge, resampled_auroc
-from knowmat.studies.detection import _DEFAULT
+from knowmat.studies._detection import _DEFAULT
 from tests.support import randomised
 
 QUIET = {"progress": False, "layout": "NCHW"}

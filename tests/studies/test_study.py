@@ -10,8 +10,7 @@ import torch
 
 import knowmat as km
 from knowmat.cli import main
-from knowmat.io import hub_models
-from knowmat.io.models import Model
+from knowmat.models import LoadedModel, hub_models
 from knowmat.runs.runner import Unfinished
 from knowmat.studies._distances import Ruler
 from tests.browser import browser, page  # noqa: F401
@@ -114,7 +113,9 @@ def test_a_broken_image_is_named_and_the_rest_finish(tmp_path, capsys):
 
 def test_the_paper_preset_brings_its_networks_crop_and_budgets(monkeypatch):
     def stand_in(spec):
-        return Model(spec.name, torch.nn.Sequential(torch.nn.AvgPool2d(28), network().float()))
+        return LoadedModel(
+            spec.name, torch.nn.Sequential(torch.nn.AvgPool2d(28), network().float())
+        )
 
     monkeypatch.setattr(hub_models, "load", stand_in)
     settings = study(inputs=images(1), preset="paper").settings
@@ -149,7 +150,7 @@ def test_names_stay_text_in_the_browser_and_the_csv(tmp_path, page):  # noqa: F8
     markup = "<img src=x onerror=alert(1)> $\\frac$ [bold]"
     (pictures / "0.png").rename(pictures / "=1+1.png")
     (pictures / "<script>alert(1)<.png").write_text("not a picture")
-    model = Model(markup, network(), class_names=["=SUM(A1)<b>"] * 5)
+    model = LoadedModel(markup, network(), class_names=["=SUM(A1)<b>"] * 5)
     with pytest.warns(UserWarning, match="leaves out"):
         result = km.studies.counterfactual(model, pictures, out=tmp_path / "out")
     rows = table(tmp_path / "out")

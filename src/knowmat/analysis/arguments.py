@@ -4,8 +4,8 @@ import numbers
 
 from torch import Tensor
 
-from knowmat._arguments import check_input, check_options
-from knowmat._errors import InvalidInput
+from knowmat.core.arguments import check_input, check_options
+from knowmat.core.errors import InvalidInput
 
 
 def check_seed(seed: object) -> int:

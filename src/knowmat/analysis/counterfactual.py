@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat._arguments import check_input, check_options
-from knowmat._errors import InvalidInput
-from knowmat._torch import exact
 from knowmat.analysis.pattern import distance, same_graph
 from knowmat.analysis.programmes import least_l1, shrunk
+from knowmat.core.arguments import check_input, check_options
+from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import Model
+from knowmat.core.pytorch import exact
 from knowmat.trace.freeze import Trace, trace
-from knowmat.trace.record import Model
 
 _WALK_STEPS = 60
 _SHRINK_STEPS = 16

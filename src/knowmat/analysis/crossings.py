@@ -8,17 +8,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from knowmat._errors import Inexact, InvalidInput, TooLarge, UnsupportedOperation
-from knowmat._matrix import widest
-from knowmat._memory import allocate
-from knowmat._torch import exact
 from knowmat.analysis.arguments import check_ends
 from knowmat.analysis.pattern import awake_windows, distance, is_units, is_windows, traced_ends
 from knowmat.analysis.walls import BIAS, RATE, START, Change, Units, Windows
-from knowmat.contract.traced import Traced
+from knowmat.api.traced import Traced
+from knowmat.core.errors import Inexact, InvalidInput, TooLarge, UnsupportedOperation
+from knowmat.core.memory import allocate
+from knowmat.core.outputs import Model
+from knowmat.core.pytorch import exact, widest
 from knowmat.quiver import Adjoint, Arrow, Operator, Quiver
 from knowmat.trace.freeze import Trace
-from knowmat.trace.record import Model
 
 _BUFFERED = 32
 # Roundings that the self-checks allow, relative to the largest value in play.

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat._matrix import KnowledgeMatrix, widest
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    flat_input,
+    slope_of,
+)
+from knowmat.core.pytorch import widest
 
 _BLOCK_BYTES = 1 << 28
 _TILE_NUMBERS = 1 << 19
@@ -56,7 +61,7 @@ class Difference:
 
     def exact(self) -> Squares:
         columns, size = self.zeros(), 0.0
-        heads = self.a._slope.head(), self.b._slope.head()
+        heads = slope_of(self.a).head(), slope_of(self.b).head()
         if heads[0] is None or heads[1] is None:
             parts = self._by_rows()
         else:
@@ -136,7 +141,7 @@ def add_squares(total: Tensor, rows: Tensor) -> None:
 def _pulled(matrix: KnowledgeMatrix, u: Tensor) -> Tensor:
     if not len(u):
         return matrix.bias.new_empty(0, matrix.shape[1] - 1)
-    return matrix._slope.pull(u.to(matrix.bias)).mul_(matrix._x)
+    return slope_of(matrix).pull(u.to(matrix.bias)).mul_(flat_input(matrix))
 
 
 def _subtract(second: Tensor, first: Tensor) -> Tensor:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
-from knowmat._matrix import KnowledgeMatrix
-from knowmat._torch import exact
 from knowmat.analysis.arguments import check_seed
 from knowmat.analysis.difference import Difference
 from knowmat.analysis.estimate import estimate
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.errors import InvalidInput
+from knowmat.core.pytorch import exact
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

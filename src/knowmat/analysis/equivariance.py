@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat._api import matrix
-from knowmat._errors import InvalidInput
-from knowmat.trace.record import logits_of
+from knowmat.api.functions import matrix
+from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import logits_of
 
 Action = Callable[[Tensor], Tensor] | Tensor | np.ndarray
 _ROWS = 16

@@ -5,13 +5,13 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from knowmat._errors import UnsupportedOperation
-from knowmat._torch import exact
 from knowmat.analysis.arguments import check_ends
 from knowmat.contract.plan import reached
+from knowmat.core.errors import UnsupportedOperation
+from knowmat.core.outputs import Model
+from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Gather, Identity, Quiver, Scale, View
 from knowmat.trace.freeze import Trace, trace
-from knowmat.trace.record import Model
 
 
 def hamming(model: Model, x: Tensor, y: Tensor) -> int:

@@ -5,16 +5,16 @@ import numbers
 import torch
 from torch import Tensor
 
-from knowmat._arguments import check_options
-from knowmat._errors import InvalidInput, TooLarge
-from knowmat._memory import free_memory, readable
-from knowmat._torch import exact
 from knowmat.analysis.arguments import check_ends, check_seed
-from knowmat.contract.dense import measure_and_scale
-from knowmat.contract.traced import Traced
+from knowmat.api.traced import Traced
+from knowmat.contract.backends.dense import measure_and_scale
+from knowmat.core.arguments import check_options
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.memory import free_memory, readable
+from knowmat.core.outputs import Model
+from knowmat.core.pytorch import exact
 from knowmat.trace.freeze import Trace, trace
 from knowmat.trace.independence import keeps_apart
-from knowmat.trace.record import Model
 
 
 def penalty(

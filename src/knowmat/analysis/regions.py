@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
-from knowmat._matrix import KnowledgeMatrix
-from knowmat._memory import allocate
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    row_blocks,
+)
+from knowmat.core.errors import InvalidInput
+from knowmat.core.memory import allocate
 
 Matrices = KnowledgeMatrix | Tensor | np.ndarray
 _BLOCK = 1 << 22
@@ -77,7 +80,7 @@ class Centroids(Mapping[int, Tensor]):
             raise InvalidInput("There are no centroids yet. Add matrices first, with add().")
         matrix, _ = self._comparable(matrix)
         if isinstance(matrix, KnowledgeMatrix):
-            return self._distances(block for _, block in matrix._blocks())
+            return self._distances(row_blocks(matrix))
         if matrix.ndim == 2:
             return self._distances([matrix])
         return torch.stack([self._distances([one]) for one in matrix])

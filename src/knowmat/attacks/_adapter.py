@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knowmat._errors import InvalidInput, KnowmatError
-from knowmat.attacks._base import Model
+from knowmat.attacks._base import Classifier
+from knowmat.core.errors import InvalidInput, KnowmatError
 
 
 class TorchAttack:
@@ -28,7 +28,7 @@ class TorchAttack:
                 f"torchattacks.{name} {error}. Its options are {', '.join(self._parameters())}."
             ) from None
 
-    def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Classifier, pixels: Tensor, labels: Tensor) -> Tensor:
         options, parameters = dict(self.options), self._parameters()
         if "seed" in parameters:
             # These reseed the global generator, by default with 0 whatever the caller's seed.
@@ -59,7 +59,7 @@ class TorchAttack:
 class _Shell(nn.Module):
     """Hides the model, whose training flags torchattacks would set, and names its device."""
 
-    def __init__(self, model: Model, like: Tensor) -> None:
+    def __init__(self, model: Classifier, like: Tensor) -> None:
         super().__init__()
         self.anchor = nn.Parameter(like.new_zeros(()), requires_grad=False)
         self.call = lambda pixels: model(pixels)

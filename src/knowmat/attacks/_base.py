@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 
-Model = Callable[[Tensor], Tensor]
-Attack = Callable[[Model, Tensor, Tensor], Tensor]
+Classifier = Callable[[Tensor], Tensor]
+Attack = Callable[[Classifier, Tensor, Tensor], Tensor]
 Streams = Sequence[np.random.Generator]
 
 _COUNTS = {"steps", "queries", "candidates"}
@@ -41,7 +41,7 @@ class BuiltIn(ABC):
                 continue
             raise InvalidInput(f"{type(self).__name__}: {name} must be {wanted}, not {value!r}.")
 
-    def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Classifier, pixels: Tensor, labels: Tensor) -> Tensor:
         from knowmat.attacks._run import run
 
         # Inside a user's attack `run` has seeded this generator, and each restart draws anew.
@@ -49,7 +49,9 @@ class BuiltIn(ABC):
         return run(self, model, pixels, labels, seed=seed).adversarial
 
     @abstractmethod
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         """(N, ...) pixels -> (N, ...) pixels. Sample i draws from `streams[i]` alone."""
 
 
@@ -60,7 +62,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def gradient(
-    model: Model, pixels: Tensor, labels: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
+    model: Classifier, pixels: Tensor, labels: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The logits (N, C), each sample's loss (N,), and its gradient (N, ...)."""
     leaf = pixels.detach().requires_grad_()
@@ -69,7 +71,7 @@ def gradient(
     return logits.detach(), losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
 
 
-def still_right(model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
+def still_right(model: Classifier, pixels: Tensor, labels: Tensor) -> Tensor:
     """Indices of the samples that the model classifies as labelled."""
     with torch.no_grad():
         return (model(pixels).argmax(1) == labels).nonzero()[:, 0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.attacks._base import BuiltIn, Model, Streams, each, margin, still_right
+from knowmat.attacks._base import BuiltIn, Classifier, Streams, each, margin, still_right
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,9 @@ class CW(BuiltIn):
     rate: float = 0.01
     steps: int = 50
 
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         out, todo = pixels.clone(), still_right(model, pixels, labels)
         # Pixels at exactly 0 or 1 would start at infinity, where tanh has no gradient.
         w = ((2 * pixels - 1) * (1 - 1e-6)).atanh().requires_grad_()
@@ -63,7 +65,9 @@ class DeepFool(BuiltIn):
     steps: int = 200
     candidates: int = 10
 
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         out, total = pixels.clone(), torch.zeros_like(pixels)
         todo = torch.arange(len(pixels), device=pixels.device)
         for _ in range(self.steps):
@@ -79,7 +83,7 @@ class DeepFool(BuiltIn):
                 break
         return out
 
-    def _to_boundary(self, model: Model, point: Tensor, labels: Tensor) -> Tensor:
+    def _to_boundary(self, model: Classifier, point: Tensor, labels: Tensor) -> Tensor:
         logits = model(point.requires_grad_())
         others = logits.scatter(1, labels[:, None], -math.inf)
         rivals = others.topk(min(self.candidates, logits.shape[1] - 1)).values

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from knowmat._errors import InvalidInput
-from knowmat.attacks._base import BuiltIn, Model, Streams, each, gradient, margin, still_right
+from knowmat.attacks._base import BuiltIn, Classifier, Streams, each, gradient, margin, still_right
+from knowmat.core.errors import InvalidInput
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,9 @@ class FGSM(BuiltIn):
 
     eps: float = 8 / 255
 
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         slope = gradient(model, pixels, labels, _cross_entropy)[2]
         return (pixels + self.eps * slope.sign()).clamp(0, 1)
 
@@ -32,7 +34,9 @@ class PGD(BuiltIn):
     steps: int = 10
     random_start: bool = True
 
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         low, high = box(pixels, self.eps)
         point = pixels
         if self.random_start:
@@ -60,14 +64,16 @@ class APGD(BuiltIn):
         if self.loss not in ("dlr", "ce"):
             raise InvalidInput(f"APGD: loss must be 'dlr' or 'ce', not {self.loss!r}.")
 
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         out, todo = pixels.clone(), still_right(model, pixels, labels)
         if len(todo):
             noise = _uniform(pixels, streams)[todo]
             out[todo] = self._ascend(model, pixels[todo], labels[todo], noise)
         return out
 
-    def _ascend(self, model: Model, pixels: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
+    def _ascend(self, model: Classifier, pixels: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
         objective = _dlr if self.loss == "dlr" else _cross_entropy
         low, high = box(pixels, self.eps)
         point = previous = (pixels + self.eps * noise).clamp(low, high)

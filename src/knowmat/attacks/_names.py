@@ -4,12 +4,12 @@ from dataclasses import fields
 from fractions import Fraction
 from typing import Any
 
-from knowmat._errors import InvalidInput
 from knowmat.attacks._adapter import TorchAttack
 from knowmat.attacks._base import Attack, BuiltIn
 from knowmat.attacks._l2 import CW, DeepFool
 from knowmat.attacks._linf import APGD, FGSM, PGD
 from knowmat.attacks._square import Square
+from knowmat.core.errors import InvalidInput
 
 BUILT_IN: dict[str, type[BuiltIn]] = {
     "fgsm": FGSM,

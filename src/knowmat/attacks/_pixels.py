@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knowmat._errors import InvalidInput, TrainingMode
+from knowmat.core.errors import InvalidInput, TrainingMode
 from knowmat.trace.record import record
 
 Channels = float | Sequence[float] | Tensor

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
 from knowmat.attacks._base import Attack, BuiltIn
 from knowmat.attacks._names import named
 from knowmat.attacks._pixels import Channels, PixelModel, pixel_model, require_eval
+from knowmat.core.errors import InvalidInput
 
 _GLOBAL_GENERATORS = threading.RLock()
 

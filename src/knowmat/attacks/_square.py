@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
-from knowmat.attacks._base import BuiltIn, Model, Streams, margin, still_right
+from knowmat.attacks._base import BuiltIn, Classifier, Streams, margin, still_right
 from knowmat.attacks._linf import box
+from knowmat.core.errors import InvalidInput
 
 # The square's area halves at these points of a run of 10,000 queries; other runs are scaled.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -29,7 +29,9 @@ class Square(BuiltIn):
     p_init: float = 0.8
 
     @torch.no_grad()
-    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
+    def _perturb(
+        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
+    ) -> Tensor:
         if pixels.ndim != 4:
             raise InvalidInput(
                 f"Square needs images, (N, channels, height, width), not {tuple(pixels.shape)}. "

@@ -13,8 +13,9 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from knowmat import KnowmatError, __version__
-from knowmat.runs.progress import say
+from knowmat.core.about import __version__
+from knowmat.core.errors import KnowmatError
+from knowmat.core.progress import say
 
 _ORDER = ("demo", "compute", "show", "compare", "counterfactual", "study", "audit")
 

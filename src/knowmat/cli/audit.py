@@ -35,8 +35,8 @@ def audit(
     json: Json = False,
 ) -> None:
     """Check each of the paper's identities on a model, and build its witnesses."""
-    from knowmat.io.inputs import open_inputs
-    from knowmat.io.models import ModelSpec
+    from knowmat.inputs import open_inputs
+    from knowmat.models import ModelSpec
 
     loaded = x = None
     if input is not None and text is not None:

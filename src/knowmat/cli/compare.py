@@ -10,8 +10,8 @@ def register(app: typer.Typer) -> None:
 
 
 def compare(
-    first: options.Model,
-    second: options.Model,
+    first: options.ModelName,
+    second: options.ModelName,
     inputs: options.Inputs = None,
     out: options.Out = None,
     count: study.Count = 8,

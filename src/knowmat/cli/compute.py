@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 from typer import Option
 
-from knowmat import InvalidInput
 from knowmat.cli import options
-from knowmat.runs.progress import printable
+from knowmat.core.errors import InvalidInput
+from knowmat.core.text import printable
 
 if TYPE_CHECKING:
     from knowmat.runs.compute import Outcome
@@ -23,7 +23,7 @@ def register(app: typer.Typer) -> None:
 
 
 def compute(
-    model: options.Model,
+    model: options.ModelName,
     inputs: options.Inputs = None,
     out: options.Out = None,
     text: options.Text = None,
@@ -61,7 +61,7 @@ def compute(
         raise InvalidInput("--patch is the side of the squares for --group patch. Give both.")
     chosen = options.parse_classes(classes)
 
-    from knowmat.io.inputs import open_inputs
+    from knowmat.inputs import open_inputs
     from knowmat.runs.compute import fill_store
     from knowmat.runs.recipe import Recipe
     from knowmat.runs.source import Source

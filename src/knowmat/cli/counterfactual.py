@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 import knowmat
-from knowmat import InvalidInput
 from knowmat.cli import options
-from knowmat.runs.progress import printable, say
+from knowmat.core.errors import InvalidInput
+from knowmat.core.progress import say
+from knowmat.core.text import printable
 
 if TYPE_CHECKING:
-    from knowmat.io.inputs import Sample
+    from knowmat.core.sample import Sample
 
 
 def register(app: Typer) -> None:
@@ -20,7 +21,7 @@ def register(app: Typer) -> None:
 
 
 def counterfactual(
-    model: options.Model,
+    model: options.ModelName,
     input: Annotated[
         Path, Argument(metavar="INPUT", help="An image, an array, or a table (.csv).")
     ],
@@ -55,12 +56,12 @@ def counterfactual(
     import numpy as np
     import torch
 
-    from knowmat._classes import named_class
-    from knowmat.io.atomic import replacing
-    from knowmat.io.models import ModelSpec
+    from knowmat.core.atomic import replacing
+    from knowmat.core.classes import named_class
+    from knowmat.core.outputs import logits_of
+    from knowmat.models import ModelSpec
     from knowmat.report import change
     from knowmat.report.files import check_figure_path, save_figure
-    from knowmat.trace.record import logits_of
 
     limit = options.parse_max_change(max_change)
     check_figure_path(out)
@@ -148,7 +149,7 @@ def _name(index: int, names: Sequence[str]) -> str:
 
 
 def _sample(path: Path, layout: str | None, index: int | None) -> "Sample":
-    from knowmat.io.inputs import open_inputs
+    from knowmat.inputs import open_inputs
 
     inputs = open_inputs([path], layout=layout)
     if (index is None and len(inputs) != 1) or (index or 0) >= len(inputs):

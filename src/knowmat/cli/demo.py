@@ -8,7 +8,8 @@ from typer import Option, Typer
 
 import knowmat
 from knowmat.cli.options import Json, print_json
-from knowmat.runs.progress import printable, say
+from knowmat.core.progress import say
+from knowmat.core.text import printable
 
 
 def register(app: Typer) -> None:
@@ -22,9 +23,9 @@ def demo(
     json: Json = False,
 ) -> None:
     """Compute and draw the matrix of a pretrained ResNet-18 at a photograph."""
-    from knowmat.io.demo import demo_subject
     from knowmat.report.files import check_figure_path, save_figure
     from knowmat.report.terminal import matrix_record, matrix_text
+    from knowmat.runs.demo import demo_subject
 
     check_figure_path(out)
     model, sample = demo_subject(say)

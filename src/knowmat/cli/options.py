@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from knowmat import InvalidInput
+from knowmat.core.errors import InvalidInput
 
-Model = Annotated[
+ModelName = Annotated[
     str,
     Argument(
         metavar="MODEL",

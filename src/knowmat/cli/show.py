@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 import knowmat
-from knowmat import InvalidInput
 from knowmat.cli.options import Json, parse_classes, print_json
-from knowmat.runs.progress import Progress, printable, say
+from knowmat.core.errors import InvalidInput
+from knowmat.core.progress import Progress, say
+from knowmat.core.text import printable
 
 if TYPE_CHECKING:
-    from knowmat import KnowledgeMatrix
+    from knowmat.api.matrix import KnowledgeMatrix
     from knowmat.report.view import View
 
 _LIMIT = 100

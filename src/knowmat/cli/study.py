@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from knowmat.cli import options
-from knowmat.runs.progress import say
+from knowmat.core.progress import say
 
 if TYPE_CHECKING:
     from knowmat.studies import Result
@@ -79,7 +79,7 @@ def study_command(own: Callable[..., None]) -> Callable[..., None]:
 
 def show(result: "Result", json: bool, out: Path | None) -> None:
     """Print a result's tables, or its JSON. Inputs that failed make the exit status non-zero."""
-    from knowmat import KnowmatError
+    from knowmat.core.errors import KnowmatError
 
     if json:
         options.print_json(result._record())
@@ -96,7 +96,7 @@ def _print_tables(result: "Result") -> None:
     from rich import box, table
     from rich.console import Console
 
-    from knowmat.studies._blocks import Table, text
+    from knowmat.report.blocks import Table, text
 
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

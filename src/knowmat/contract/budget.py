@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from knowmat._errors import TooLarge
-from knowmat._memory import free_memory, readable, return_freed_memory
-from knowmat.contract import dense
-from knowmat.contract.dense import Seeds, row_bytes
+from knowmat.contract.backends import dense
+from knowmat.contract.backends.dense import Seeds, row_bytes
+from knowmat.core.errors import TooLarge
+from knowmat.core.memory import free_memory, readable, return_freed_memory
 from knowmat.quiver import Gather, Quiver, Scale
 
 _AMPLE = 1 << 30

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from knowmat._errors import Inexact, InvalidInput, warn
+from knowmat.core.errors import Inexact, InvalidInput, warn
 from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
 from knowmat.trace.freeze import Trace
 

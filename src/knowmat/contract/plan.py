@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from knowmat.contract import dense
+from knowmat.contract.backends import dense
 from knowmat.quiver import Adjoint, Arrow, Edge, Gather, Identity, Quiver, Scale, View
 
 # One block of the live back end. For fewer rows, looking for a cut costs more than it saves.

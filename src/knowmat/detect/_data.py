@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.core.errors import InvalidInput, KnowmatError
 
 
 def require_sklearn() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
 
 Score = Callable[[np.ndarray], np.ndarray]

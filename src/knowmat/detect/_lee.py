@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
 from knowmat.detect._detectors import Score, squared
 from knowmat.detect._represent import activations, batches

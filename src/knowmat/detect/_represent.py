@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-import knowmat as km
-from knowmat._errors import InvalidInput
-from knowmat._memory import allocate
+from knowmat.api.functions import features, matrices
 from knowmat.attacks._pixels import require_eval
+from knowmat.core.errors import InvalidInput
+from knowmat.core.memory import allocate
 
 REPRESENTATIONS = ("penultimate", "activations", "matrix")
 
@@ -38,7 +38,7 @@ def represent(
         if representation == "activations":
             rows = torch.cat([layer.flatten(1) for layer in activations(model, batch)], 1)
         else:
-            rows = (km.matrices if representation == "matrix" else km.features)(model, batch)
+            rows = (matrices if representation == "matrix" else features)(model, batch)
         if out is None:
             like = rows.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
             ways_out = "Use fewer inputs, or the penultimate representation."

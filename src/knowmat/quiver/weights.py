@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat._torch import matmul
+from knowmat.core.pytorch import matmul
 from knowmat.quiver.arrow import Arrow, Shape
 
 

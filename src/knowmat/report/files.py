@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from knowmat._errors import InvalidInput
-from knowmat.io.atomic import replacing
+from knowmat.core.atomic import replacing
+from knowmat.core.errors import InvalidInput
 
 _FIGURES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 

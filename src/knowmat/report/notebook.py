@@ -11,8 +11,8 @@ import jinja2
 import numpy as np
 from PIL import Image
 
-from knowmat._errors import KnowmatError
-from knowmat._matrix import KnowledgeMatrix
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.errors import KnowmatError
 from knowmat.report.colours import backdrop, coloured, ink
 from knowmat.report.view import (
     MAX_BARS,

@@ -14,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from torch import Tensor
 
-from knowmat._classes import Classes
-from knowmat._matrix import KnowledgeMatrix
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.classes import Classes
 from knowmat.report.colours import SCALE, coloured, ink, overlay
 from knowmat.report.view import (
     MAX_BARS,

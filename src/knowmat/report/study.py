@@ -8,8 +8,8 @@ from typing import Any
 
 import jinja2
 
+from knowmat.report.blocks import Block, Table, is_published, text
 from knowmat.report.study_figures import svg
-from knowmat.studies._blocks import Block, Table, is_published, text
 
 
 def study_html(lead: str, blocks: Sequence[Block], record: Mapping[str, Any]) -> str:

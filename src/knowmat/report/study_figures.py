@@ -12,8 +12,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from knowmat.report.blocks import Dots, Points, Quantity, is_published, text
 from knowmat.stats import Estimate
-from knowmat.studies._blocks import Dots, Points, Value, is_published, text
 
 # Okabe and Ito's palette, which readers with colour blindness can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
@@ -105,7 +105,7 @@ def _points(axes: Axes, block: Points) -> dict[str, Any]:
     return handles
 
 
-def _unpack(values: Sequence[Value]) -> tuple[np.ndarray, np.ndarray]:
+def _unpack(values: Sequence[Quantity]) -> tuple[np.ndarray, np.ndarray]:
     """The (n,) values, NaN where there is none, and the (2, n) lengths of their whiskers."""
     triples = [(v.value, v.low, v.high) if isinstance(v, Estimate) else (v, v, v) for v in values]
     value, low, high = np.array(triples, float).reshape(-1, 3).T

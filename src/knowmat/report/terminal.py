@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len
 
-from knowmat._classes import Classes
-from knowmat._matrix import KnowledgeMatrix
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.classes import Classes
 from knowmat.report.view import (
     MAX_ROWS,
     Output,

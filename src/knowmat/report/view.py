@@ -8,10 +8,13 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from knowmat._classes import Classes, choose, output_indices
-from knowmat._errors import InvalidInput, TooLarge
-from knowmat._matrix import KnowledgeMatrix
-from knowmat.runs.progress import printable
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    row_positions,
+)
+from knowmat.core.classes import Classes, choose, output_indices
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.text import printable
 
 MAX_ROWS = 32
 MAX_BARS = 20
@@ -209,7 +212,7 @@ def visible(text: str, longest: int = 200) -> str:
 
 
 def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
-    row = int(matrix._positions([index]))
+    row = int(row_positions(matrix, [index]))
     if names is None:
         name = matrix.provenance.get("class_names", {}).get(str(index))
     elif isinstance(names, Mapping):

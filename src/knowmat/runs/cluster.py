@@ -18,9 +18,9 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.progress import say
 from knowmat.runs.pool import Failure, Setup, Work, attempt, usable_device
-from knowmat.runs.progress import say
 from knowmat.runs.workplace import Workplace
 
 try:

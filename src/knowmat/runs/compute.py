@@ -10,26 +10,26 @@ from typing import Any
 
 import torch
 
-from knowmat._classes import Classes, output_indices
-from knowmat._errors import InvalidInput, StoreError, TooLarge
-from knowmat._groups import Groups
-from knowmat._memory import readable
-from knowmat.io.atomic import remove_abandoned
-from knowmat.io.inputs import Inputs, open_inputs
-from knowmat.io.manifest import NAME
-from knowmat.io.matrix_file import free_disk
-from knowmat.io.models import Model
-from knowmat.io.store import Store
-from knowmat.io.store_index import FILES, Index
+from knowmat.api.groups import Groups
+from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.atomic import remove_abandoned
+from knowmat.core.classes import Classes, output_indices
+from knowmat.core.errors import InvalidInput, StoreError, TooLarge
+from knowmat.core.memory import readable
+from knowmat.core.progress import Progress, duration, say
+from knowmat.inputs import Inputs, open_inputs
+from knowmat.models import LoadedModel
 from knowmat.runs import resume
 from knowmat.runs.labels import own_labels
 from knowmat.runs.matrix_job import MatrixJob, Written
 from knowmat.runs.pilot import Pilot, fly
 from knowmat.runs.pool import Failure, Pool, Setup, tasks_failed, usable_device
-from knowmat.runs.progress import Progress, duration, say
 from knowmat.runs.recipe import WAYS_OUT, Recipe
 from knowmat.runs.source import Source
 from knowmat.runs.workplace import Workplace
+from knowmat.store.folder import Store
+from knowmat.store.index import FILES, Index
+from knowmat.store.matrix_file import free_disk
 
 
 def compute(
@@ -155,7 +155,7 @@ def fill_store(
     return Outcome(Store(folder), names, len(todo) - len(failures), failures)
 
 
-def _classes_for(model: Model, classes: list[int] | str | None) -> list[int] | str | None:
+def _classes_for(model: LoadedModel, classes: list[int] | str | None) -> list[int] | str | None:
     if classes is None and model.tokenizer is not None:
         is_classifier = 2 * len(model.class_names) < len(model.tokenizer)
         return None if is_classifier else "top5"
@@ -204,8 +204,8 @@ def _run(
     return failures
 
 
-def _on_worker(source: Source, fingerprint: str, folder: Path, device: Any) -> Model:
-    if not (folder / NAME).exists():
+def _on_worker(source: Source, fingerprint: str, folder: Path, device: Any) -> LoadedModel:
+    if not (folder / MANIFEST_NAME).exists():
         raise StoreError(
             f"A worker cannot see {folder}. Workers write their matrices themselves, so choose a "
             "folder on a file system that all of them share."

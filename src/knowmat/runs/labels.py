@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from knowmat._errors import warn
-from knowmat.io.inputs import Sample
-from knowmat.io.models import Model
+from knowmat.core.errors import warn
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
 from knowmat.runs.pool import Failure, attempt
 from knowmat.trace.record import record
 
 _IMAGENET_CLASSES = 1000
 
 
-def own_labels(model: Model, samples: Sequence[Sample]) -> Sequence[Sample]:
+def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample]:
     """The samples, without such labels unless the model has ImageNet's 1,000 outputs."""
     counts = (attempt(_outputs, model, sample) for sample in samples if sample.wnid)
     count = next((count for count in counts if not isinstance(count, Failure)), _IMAGENET_CLASSES)
@@ -25,5 +25,5 @@ def own_labels(model: Model, samples: Sequence[Sample]) -> Sequence[Sample]:
     return [replace(s, label=None, wnid=False) if s.wnid else s for s in samples]
 
 
-def _outputs(model: Model, sample: Sample) -> int:
+def _outputs(model: LoadedModel, sample: Sample) -> int:
     return record(model.module, model.prepare(sample).x).output.tensor.numel()

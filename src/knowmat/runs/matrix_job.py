@@ -6,15 +6,17 @@ from pathlib import Path
 
 import torch
 
-from knowmat._matrix import KnowledgeMatrix
-from knowmat._memory import return_freed_memory
-from knowmat._slope import Held
-from knowmat.io.inputs import Sample
-from knowmat.io.matrix_file import write_matrices
-from knowmat.io.models import Model, Prepared
-from knowmat.io.store_index import FILES, Item, file_name
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    hold_in_memory,
+)
+from knowmat.core.memory import return_freed_memory
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.pool import Failure, attempt
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, is_small
+from knowmat.store.index import FILES, Item, file_name
+from knowmat.store.matrix_file import write_matrices
 
 
 @dataclass
@@ -41,7 +43,7 @@ class MatrixJob:
     samples: Mapping[int, Sample]
     batch_shape: torch.Size | None
 
-    def __call__(self, model: Model, positions: Sequence[int]) -> Written:
+    def __call__(self, model: LoadedModel, positions: Sequence[int]) -> Written:
         return_freed_memory()
         written, bundle, size = Written(), {}, 0
         for item, matrix in self._matrices(model, positions, written):
@@ -60,7 +62,7 @@ class MatrixJob:
         return written
 
     def _matrices(
-        self, model: Model, positions: Sequence[int], written: Written
+        self, model: LoadedModel, positions: Sequence[int], written: Written
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         batch: dict[Item, Prepared] = {}
         for position in positions:
@@ -76,15 +78,15 @@ class MatrixJob:
         else:
             yield from zip(batch, together, strict=True)
 
-    def _read(self, model: Model, position: int) -> tuple[Item, Prepared]:
+    def _read(self, model: LoadedModel, position: int) -> tuple[Item, Prepared]:
         sample = self.samples[position]
         return Item(sample.name, position, sample.digest()), model.prepare(sample)
 
-    def _together(self, model: Model, samples: list[Prepared]) -> list[KnowledgeMatrix]:
+    def _together(self, model: LoadedModel, samples: list[Prepared]) -> list[KnowledgeMatrix]:
         return [self.recipe.summed(matrix) for matrix in self.recipe.together(model, samples)]
 
     def _singly(
-        self, model: Model, samples: Mapping[Item, Prepared], written: Written
+        self, model: LoadedModel, samples: Mapping[Item, Prepared], written: Written
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         for item, sample in samples.items():
             matrix = attempt(lambda s: self.recipe.summed(self.recipe.trace(model, s)), sample)
@@ -111,6 +113,5 @@ class MatrixJob:
 
 def _held(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
     """The matrix with its rows computed, which lets go of its forward pass."""
-    if not isinstance(matrix._slope, Held):
-        matrix._slope = Held(matrix.effective()[:, :-1], matrix.residual)
+    hold_in_memory(matrix)
     return matrix

@@ -9,10 +9,13 @@ from dataclasses import dataclass
 
 import torch
 
-from knowmat._errors import InvalidInput, KnowmatError, TooLarge
-from knowmat._matrix import KnowledgeMatrix
-from knowmat.io.inputs import Sample
-from knowmat.io.models import Model, Prepared
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    slope_of,
+)
+from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.pool import Failure, TasksFailed, attempt
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size
 
@@ -30,7 +33,7 @@ class Pilot:
         scale: the mean size of a few inputs, in units of this one's.
     """
 
-    model: Model
+    model: LoadedModel
     recipe: Recipe
     sample: Prepared
     matrix: KnowledgeMatrix
@@ -68,15 +71,15 @@ class Pilot:
                 return (time.perf_counter() - start) / len(batch)
         start = time.perf_counter()
         matrix = self.recipe.trace(self.model, self.sample)
-        head = matrix._slope.head()
+        head = slope_of(matrix).head()
         traced = time.perf_counter()
-        block = attempt(next, matrix._slope.body())
+        block = attempt(next, slope_of(matrix).body())
         rows = matrix.shape[0] if head is None else head.shape[1]
         blocks = 1 if isinstance(block, Failure) else rows / max(len(block), 1)
         return traced - start + (time.perf_counter() - traced) * blocks
 
 
-def fly(model: Model, recipe: Recipe, samples: Sequence[Sample]) -> Pilot:
+def fly(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]) -> Pilot:
     """Trace one of the inputs. A fault that all those tried share is raised before the run."""
     probes = _probes(model, samples)
     mean = statistics.fmean(probe.x.numel() for probe in probes)
@@ -96,7 +99,7 @@ def fly(model: Model, recipe: Recipe, samples: Sequence[Sample]) -> Pilot:
     raise errors[0]
 
 
-def _probes(model: Model, samples: Sequence[Sample]) -> list[Prepared]:
+def _probes(model: LoadedModel, samples: Sequence[Sample]) -> list[Prepared]:
     """A few readable inputs, spread over the list."""
     step = max(1, len(samples) // _PROBES)
     probes, failures = [], {}
@@ -118,7 +121,7 @@ def _probes(model: Model, samples: Sequence[Sample]) -> list[Prepared]:
     raise TasksFailed(message, failures)
 
 
-def _misfit(model: Model, sample: Prepared, cause: Exception) -> InvalidInput:
+def _misfit(model: LoadedModel, sample: Prepared, cause: Exception) -> InvalidInput:
     advice = "State the shape that it takes with --size CxHxW, or an array's axes with --layout."
     if columns := sample.provenance.get("columns"):
         given = ", ".join(columns if len(columns) <= 12 else [*columns[:6], "...", *columns[-6:]])

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from knowmat._errors import InvalidInput, KnowmatError, TrainingMode
-from knowmat.io.atomic import WriteFailed
+from knowmat.core.atomic import WriteFailed
+from knowmat.core.errors import InvalidInput, KnowmatError, TrainingMode
 from knowmat.runs.workplace import Workplace
 
 if TYPE_CHECKING:

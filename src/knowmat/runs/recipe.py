@@ -11,15 +11,18 @@ import torch
 import xxhash
 from torch import Tensor
 
-from knowmat import _api
-from knowmat._errors import InvalidInput, TooLarge
-from knowmat._groups import Groups, group_columns
-from knowmat._matrix import KnowledgeMatrix
-from knowmat._memory import readable
-from knowmat._slope import Held
-from knowmat.io.inputs.sample import hash_tensor
-from knowmat.io.matrix_file import stored_size
-from knowmat.io.models import Model, Prepared
+from knowmat.api import functions
+from knowmat.api.groups import Groups, group_columns
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    why_not_germ,
+)
+from knowmat.api.slope import Held
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.hashing import hash_tensor
+from knowmat.core.memory import readable
+from knowmat.models import LoadedModel, Prepared
+from knowmat.store.matrix_file import stored_size
 
 MAX_MATRIX_BYTES = 10**12
 BUNDLE_BYTES = 1 << 24
@@ -60,9 +63,9 @@ class Recipe:
         classes = "all" if self.classes is None else self.classes
         return {"rule": self.rule, "classes": classes, "group": group, **patch, "half": self.half}
 
-    def trace(self, model: Model, sample: Prepared) -> KnowledgeMatrix:
+    def trace(self, model: LoadedModel, sample: Prepared) -> KnowledgeMatrix:
         """The sample's whole matrix, with no row computed yet."""
-        matrix = _api.matrix(model.module, sample.x, classes=self.classes, **self._engine)
+        matrix = functions.matrix(model.module, sample.x, classes=self.classes, **self._engine)
         if (size := self.stored_size(matrix)) > MAX_MATRIX_BYTES:
             rows, columns = matrix.shape
             raise TooLarge(
@@ -72,19 +75,19 @@ class Recipe:
         matrix.provenance |= model.provenance(matrix.classes) | sample.provenance
         return matrix
 
-    def together(self, model: Model, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
+    def together(self, model: LoadedModel, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
         """The whole matrices of samples of one shape, in one vectorised pass."""
         assert not isinstance(self.classes, str)
         batch = torch.cat([sample.x for sample in samples])
-        matrices = _api.batch_matrices(model.module, batch, self.classes, **self._engine)
+        matrices = functions.batch_matrices(model.module, batch, self.classes, **self._engine)
         shared = model.provenance(matrices[0].classes)
         for matrix, sample in zip(matrices, samples, strict=True):
             matrix.provenance |= shared | sample.provenance
         return matrices
 
-    def logits(self, model: Model, x: Tensor, classes: Sequence[int]) -> Tensor:
+    def logits(self, model: LoadedModel, x: Tensor, classes: Sequence[int]) -> Tensor:
         with warnings.catch_warnings(action="ignore"):
-            return _api.matrix(model.module, x, classes=classes, **self._engine).logits
+            return functions.matrix(model.module, x, classes=classes, **self._engine).logits
 
     def stored_size(self, matrix: KnowledgeMatrix) -> int:
         """The bytes that the result takes in a file."""
@@ -112,7 +115,7 @@ class Recipe:
             matrix.bias,
             matrix.classes,
             matrix.rule,
-            matrix._not_germ or f"its columns are sums by {by}",
+            why_not_germ(matrix) or f"its columns are sums by {by}",
             matrix.provenance | {"groups": groups},
         )
 

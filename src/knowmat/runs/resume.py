@@ -8,23 +8,24 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from knowmat._errors import StoreError, warn
-from knowmat._matrix import KnowledgeMatrix
-from knowmat.io import tensor_file
-from knowmat.io.inputs import Sample, tables
-from knowmat.io.manifest import Manifest
-from knowmat.io.matrix_file import KIND, read_matrix
-from knowmat.io.models import HUBS, Model
-from knowmat.io.store_index import Index, Item, items_of
-from knowmat.io.tensor_file import TensorFile
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.errors import StoreError, warn
+from knowmat.core.sample import Sample
+from knowmat.inputs import tables
+from knowmat.models import HUBS, LoadedModel
 from knowmat.runs.pool import Failure, attempt
 from knowmat.runs.recipe import Recipe
+from knowmat.store import tensor_file
+from knowmat.store.index import Index, Item, items_of
+from knowmat.store.manifest import Manifest
+from knowmat.store.matrix_file import KIND, read_matrix
+from knowmat.store.tensor_file import TensorFile
 
 _PROBE, _PROBE_KIND = Path("index", "probe.safetensors"), "a probe input"
 _ELSEWHERE = "Nothing was overwritten. Choose another folder"
 
 
-def manifest_of(model: Model, recipe: Recipe, layout: str | None) -> Manifest:
+def manifest_of(model: LoadedModel, recipe: Recipe, layout: str | None) -> Manifest:
     # A file's folder is left out, so that a run resumes from any working directory.
     name = model.name if model.name.startswith(HUBS) else os.path.basename(model.name)
     if name.startswith("hf:") and os.path.isdir(folder := os.path.expanduser(name[3:])):
@@ -95,7 +96,7 @@ def keep_probe(folder: Path, matrix: KnowledgeMatrix) -> None:
 
 
 def _kept(
-    index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample]
+    index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
 ) -> tuple[str, Tensor, Tensor, Sequence[int]] | None:
     """One finished input: its name, itself, its logits, and their classes."""
     with suppress(StoreError):
@@ -113,7 +114,9 @@ def _kept(
     return name, prepared.x, stored.logits, stored.classes
 
 
-def check_function(index: Index, model: Model, recipe: Recipe, samples: Sequence[Sample]) -> None:
+def check_function(
+    index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
+) -> None:
     """Refuse a model that gives a finished input other logits, as edited code would."""
     if (kept := _kept(index, model, recipe, samples)) is None:
         return

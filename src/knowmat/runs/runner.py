@@ -7,15 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from knowmat._errors import InvalidInput, KnowmatError, StoreError
-from knowmat.io import tensor_file
-from knowmat.io.atomic import remove_abandoned
-from knowmat.io.manifest import Manifest, digest, foreign
-from knowmat.io.tensor_file import Damaged, TensorFile
+from knowmat.core.atomic import remove_abandoned
+from knowmat.core.errors import InvalidInput, KnowmatError, StoreError
+from knowmat.core.hashing import digest
+from knowmat.core.progress import Progress
 from knowmat.runs.pool import Failure, Pool, Setup, Work, tasks_failed
-from knowmat.runs.progress import Progress
 from knowmat.runs.values import Packed, pack, unpack
 from knowmat.runs.workplace import Workplace
+from knowmat.store import tensor_file
+from knowmat.store.manifest import Manifest, foreign
+from knowmat.store.tensor_file import Damaged, TensorFile
 
 _KIND = "a task's result"
 _NOTES = "notes"

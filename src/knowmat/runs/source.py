@@ -12,17 +12,17 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from knowmat._errors import InvalidInput
-from knowmat.io.inputs.sample import hash_tensor
-from knowmat.io.models import HUBS, Model, ModelSpec, as_model
-from knowmat.io.weights import fingerprint
+from knowmat.core.errors import InvalidInput
+from knowmat.core.hashing import hash_tensor
+from knowmat.models import HUBS, LoadedModel, ModelSpec, as_model
+from knowmat.models.weights import fingerprint
 
 
 @dataclass(frozen=True)
 class Source:
     """Where each process gets the model: from a spec, or as a copy of the caller's own."""
 
-    given: ModelSpec | Model
+    given: ModelSpec | LoadedModel
 
     @staticmethod
     def of(model: Any, *, weights: Any, **images: Any) -> "Source":
@@ -56,7 +56,7 @@ class Source:
             notes.append("No --mean or --std: images are not normalised.")
         return " ".join(notes)
 
-    def load(self, device: torch.device | None) -> Model:
+    def load(self, device: torch.device | None) -> LoadedModel:
         if isinstance(self.given, ModelSpec):
             return self.given.load(device or "cpu")
         module = self.given.module

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 from knowmat.similarity._pair import Pair, Representation
 
 _ENERGY = 0.99

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import rel_entr, softmax
 from scipy.stats import rankdata
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 from knowmat.similarity._pair import Pair, Representation, require
 
 _BLOCK = 1 << 24

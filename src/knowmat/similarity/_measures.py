@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from knowmat._errors import InvalidInput
-from knowmat._whole import whole
+from knowmat.core.arguments import whole
+from knowmat.core.errors import InvalidInput
 from knowmat.similarity import _canonical, _geometry, _transport
 from knowmat.similarity._pair import Pair, Representation
 

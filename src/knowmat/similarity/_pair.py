@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from knowmat._errors import InvalidInput, TooLarge
-from knowmat._memory import free_memory, readable
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.memory import free_memory, readable
 
 
 class Representation:

@@ -6,7 +6,7 @@ from types import ModuleType
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from knowmat._errors import Inexact, KnowmatError
+from knowmat.core.errors import Inexact, KnowmatError
 from knowmat.similarity._pair import Pair, require
 
 _PIVOTS = 1 << 30

@@ -1,12 +1,12 @@
 """The paper's studies. Each takes models and inputs and returns a `Result`."""
 
+from knowmat.studies._architectures import architectures
+from knowmat.studies._coherence import coherence
+from knowmat.studies._counterfactual import counterfactual
+from knowmat.studies._detection import detection
+from knowmat.studies._invariance import invariance
+from knowmat.studies._mechanism import mechanism
 from knowmat.studies._result import Result
-from knowmat.studies.architectures import architectures
-from knowmat.studies.coherence import coherence
-from knowmat.studies.counterfactual import counterfactual
-from knowmat.studies.detection import detection
-from knowmat.studies.invariance import invariance
-from knowmat.studies.mechanism import mechanism
 
 __all__ = [
     "Result",

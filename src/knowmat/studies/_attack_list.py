@@ -12,12 +12,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
 from knowmat.attacks import TorchAttack, named
 from knowmat.attacks._base import Attack, BuiltIn
 from knowmat.attacks._names import parse
-from knowmat.io.inputs.sample import hash_tensor
-from knowmat.io.manifest import digest
+from knowmat.core.errors import InvalidInput
+from knowmat.core.hashing import digest, hash_tensor
 
 Attacks = str | Attack | Sequence[str | Attack] | Mapping[str, str | Attack]
 Budgets = Mapping[str, Mapping[str, Any]]

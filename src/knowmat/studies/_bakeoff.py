@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from knowmat._errors import InvalidInput
+from knowmat.core.errors import InvalidInput
 from knowmat.detect import DETECTORS, metrics
 from knowmat.detect._lee import FEWEST, weigh
+from knowmat.report.blocks import Block, Dots, Table
 from knowmat.stats import Estimate
-from knowmat.studies._blocks import Block, Dots, Table
 
 __all__ = ["BASELINES", "FEWEST", "LEAD", "PUBLISHED", "blocks", "judge"]
 

@@ -13,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import knowmat as km
-from knowmat._classes import choose, output_indices
-from knowmat._errors import InvalidInput, KnowmatError
-from knowmat._matrix import KnowledgeMatrix
-from knowmat._whole import whole
-from knowmat.io.inputs import Sample
-from knowmat.io.models import Model
+from knowmat.api.functions import matrix as knowledge_matrix
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.arguments import whole
+from knowmat.core.classes import choose, output_indices
+from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
 from knowmat.stats import Estimate, bootstrap
 from knowmat.studies._study import Study
 
@@ -75,7 +75,7 @@ class Ruler:
         logits: dict[Hashable, Tensor] = {}
         streams: dict[Hashable, Iterator[Tensor]] = {}
         for key in dict.fromkeys(key for pair in pairs for key in pair):
-            matrix = km.matrix(*cases[key], rule=self.rule)
+            matrix = knowledge_matrix(*cases[key], rule=self.rule)
             classes = choose(self.classes, matrix.shape[0])
             logits[key], streams[key] = matrix.logits[classes], self._rows(matrix, classes, seed)
         sizes: dict[Hashable, np.ndarray] = {key: np.zeros(2) for key in streams}
@@ -119,7 +119,9 @@ def _squares(rows: Tensor) -> np.ndarray:
     return np.array([square(rows[:, :-1]), square(rows[:, -1])])
 
 
-def readable(model: Model, couple: Sequence[Sample]) -> tuple[dict[str, Tensor], dict[str, str]]:
+def readable(
+    model: LoadedModel, couple: Sequence[Sample]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
     """name -> x for the samples that can be read, and name -> reason for the others."""
     inputs, failed = {}, {}
     for sample in couple:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from knowmat.report.blocks import Block, Dots, Table
 from knowmat.similarity import MEASURES
 from knowmat.studies import _panels
-from knowmat.studies._blocks import Block, Dots, Table
 from knowmat.studies._distances import Row, Ruler
 
 SYMMETRIES = ("teleport", "permute")

@@ -16,16 +16,20 @@ from typing import Any, cast
 import xxhash
 from torch import Tensor
 
-import knowmat as km
 from knowmat import attacks
-from knowmat._errors import InvalidInput, KnowmatError
+from knowmat.analysis.displacement import displacement
 from knowmat.analysis.pattern import distance, same_graph
+from knowmat.api.functions import matrix
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    slope_of,
+)
+from knowmat.api.traced import Traced
 from knowmat.attacks._base import Attack
-from knowmat.contract.traced import Traced
-from knowmat.io.inputs import Sample
-from knowmat.io.inputs.sample import hash_tensor
-from knowmat.io.manifest import digest
-from knowmat.io.models import Model
+from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.hashing import digest, hash_tensor
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
 from knowmat.runs.pool import tasks_failed
 from knowmat.runs.runner import Run
 from knowmat.studies._attack_list import Attacks, choose_attacks, describe
@@ -161,7 +165,7 @@ class _Pairs(Mapping[str, _Task]):
         return len(self._tasks)
 
 
-def _identity(model: Model, sample: Sample, seed: int) -> tuple[list[Any], int]:
+def _identity(model: LoadedModel, sample: Sample, seed: int) -> tuple[list[Any], int]:
     """What the model is given, and a seed that does not depend on the model.
 
     The file's own hash would not do: another decoder can read the same bytes as other pixels, and
@@ -175,7 +179,7 @@ def _identity(model: Model, sample: Sample, seed: int) -> tuple[list[Any], int]:
     return [], 0
 
 
-def _attack(model: Model, task: _Task) -> Row:
+def _attack(model: LoadedModel, task: _Task) -> Row:
     prepared = model.prepare(task.sample)
     label = prepared.provenance.get("label")
     result = attacks.run(
@@ -204,9 +208,9 @@ class _Measure:
     """Measures a pair. It keeps the last clean matrix, which the next attack starts from too."""
 
     rtol: float
-    _clean: km.KnowledgeMatrix | None = None
+    _clean: KnowledgeMatrix | None = None
 
-    def __call__(self, model: Model, task: _Task) -> Row:
+    def __call__(self, model: LoadedModel, task: _Task) -> Row:
         if task.adversarial is None:
             raise KnowmatError("The attack failed, so there is no pair to measure.")
         x = model.prepare(task.sample).x
@@ -215,15 +219,15 @@ class _Measure:
             return dict(zip(_MEASURED, (0.0, 0.0, 0.0, 0.0, math.nan, 0), strict=True))
         clean = self._clean
         if clean is None or not clean.input.equal(x):
-            clean = self._clean = km.matrix(model.module, x)
-        attacked = km.matrix(model.module, y)
-        found = km.displacement(clean, attacked, rtol=self.rtol or None, seed=task.seed)
+            clean = self._clean = matrix(model.module, x)
+        attacked = matrix(model.module, y)
+        found = displacement(clean, attacked, rtol=self.rtol or None, seed=task.seed)
         values = found.d_logits, found.d_matrix, *found.interval, found.coherence
         return dict(zip(_MEASURED, (*values, _hamming(clean, attacked)), strict=True))
 
 
-def _hamming(*ends: km.KnowledgeMatrix) -> int | None:
+def _hamming(*ends: KnowledgeMatrix) -> int | None:
     """`km.hamming` from the passes that are already recorded; None where it is undefined."""
-    first, second = (cast(Traced, end._slope).trace for end in ends)
+    first, second = (cast(Traced, slope_of(end)).trace for end in ends)
     comparable = not (first.not_relu_like or second.not_relu_like) and same_graph(first, second)
     return distance(first, second) if comparable else None

@@ -9,8 +9,8 @@ import scipy.stats
 import torch
 from torch import Tensor
 
-import knowmat as km
-from knowmat._errors import KnowmatError
+from knowmat.api.functions import features
+from knowmat.core.errors import KnowmatError
 from knowmat.similarity import MEASURES, output_jsd
 from knowmat.similarity._pair import Pair, Representation
 from knowmat.stats import Estimate
@@ -34,7 +34,7 @@ class View(NamedTuple):
 
 def view(module: Callable[[Tensor], Any], batch: Tensor) -> tuple[Tensor, Tensor]:
     """The fields of a `View`, on the CPU."""
-    return km.features(module, batch).flatten(1).cpu(), logits(module, batch).cpu()
+    return features(module, batch).flatten(1).cpu(), logits(module, batch).cpu()
 
 
 def stacked(views: Iterable[Sequence[Tensor]]) -> View:

@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from knowmat.io.atomic import replacing
+from knowmat.core.atomic import replacing
+from knowmat.report.blocks import Block
 from knowmat.stats import Estimate, Null
-from knowmat.studies._blocks import Block
 
 FORMAT = 1
 

@@ -11,16 +11,18 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from knowmat import __version__
-from knowmat._errors import InvalidInput, KnowmatError
-from knowmat._whole import whole
-from knowmat.io.inputs import Sample, open_inputs
-from knowmat.io.manifest import Manifest, digest
+from knowmat.core.about import __version__
+from knowmat.core.arguments import whole
+from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.hashing import digest
+from knowmat.core.sample import Sample
+from knowmat.inputs import open_inputs
+from knowmat.report.blocks import Block
 from knowmat.runs.labels import own_labels
 from knowmat.runs.pool import Setup, Work
 from knowmat.runs.runner import Run
 from knowmat.runs.workplace import Workplace
-from knowmat.studies._blocks import Block
+from knowmat.store.manifest import Manifest
 from knowmat.studies._result import Result, plain
 from knowmat.studies._subjects import Subject, subjects
 from knowmat.studies._witness import check_function

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knowmat._errors import InvalidInput
 from knowmat.attacks._pixels import pixel_model
-from knowmat.io.models import Model, ModelSpec, as_model
-from knowmat.io.weights import redraw
+from knowmat.core.errors import InvalidInput
+from knowmat.models import LoadedModel, ModelSpec, as_model
+from knowmat.models.weights import redraw
 from knowmat.runs.source import function_fingerprint
 
 PAPER_MODELS = ("torchvision:resnet152", "torchvision:densenet121", "torchvision:googlenet")
@@ -22,7 +22,7 @@ PAPER_MODELS = ("torchvision:resnet152", "torchvision:densenet121", "torchvision
 
 @dataclass(eq=False)
 class Subject:
-    """A model in a study. Call it with a device to get the `Model`: it is a `Setup` of the runner.
+    """A model in a study. It is a `Setup` of the runner: call it with a device to load it.
 
     Attributes:
         name: unique within the study.
@@ -31,11 +31,11 @@ class Subject:
     """
 
     name: str
-    source: ModelSpec | Model
+    source: ModelSpec | LoadedModel
     preprocessing: Mapping[str, Any] = field(default_factory=dict)
-    _loaded: Model | None = field(default=None, repr=False)
+    _loaded: LoadedModel | None = field(default=None, repr=False)
 
-    def __call__(self, device: torch.device | None = None) -> Model:
+    def __call__(self, device: torch.device | None = None) -> LoadedModel:
         if self._loaded is None:
             model = as_model(self.source)
             preprocessing = replace(model.preprocessing, **self.preprocessing)
@@ -103,7 +103,7 @@ def logits(module: Callable[[Tensor], Any], batch: Tensor) -> Tensor:
     return pixel_model(module, batch, 0.0, 1.0).logits(batch, grad=False)
 
 
-def _source(model: Any, weights: Any, flags: Mapping[str, Any]) -> ModelSpec | Model:
+def _source(model: Any, weights: Any, flags: Mapping[str, Any]) -> ModelSpec | LoadedModel:
     if isinstance(model, str | os.PathLike):
         return ModelSpec.parse(model, weights=weights, **flags)
     if weights is not None:

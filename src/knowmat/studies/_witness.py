@@ -4,19 +4,19 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from knowmat._errors import StoreError
-from knowmat._torch import full_precision
 from knowmat.attacks._pixels import require_eval
-from knowmat.io.inputs import Sample
-from knowmat.io.manifest import digest
-from knowmat.io.models import Model
+from knowmat.core.errors import StoreError
+from knowmat.core.hashing import digest
+from knowmat.core.pytorch import full_precision
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
 from knowmat.runs.pool import Failure, attempt
 from knowmat.runs.resume import same_outputs
 from knowmat.runs.runner import Run
 from knowmat.studies._subjects import logits
 
 
-def check_function(run: Run, model: Model, samples: Iterable[Sample], folder: object) -> None:
+def check_function(run: Run, model: LoadedModel, samples: Iterable[Sample], folder: object) -> None:
     """Keep one input and its logits in the run, or compare with those that are there."""
     attempts = (attempt(_witness, model, sample) for sample in samples)
     # If there is none, every task will fail, and say why.
@@ -33,12 +33,12 @@ def check_function(run: Run, model: Model, samples: Iterable[Sample], folder: ob
         )
 
 
-def _witness(model: Model, sample: Sample) -> dict[str, Tensor]:
+def _witness(model: LoadedModel, sample: Sample) -> dict[str, Tensor]:
     x = model.prepare(sample).x
     require_eval(model.module, x)
     return {"input": x, "logits": _outputs(model, x)}
 
 
-def _outputs(model: Model, x: Tensor) -> Tensor:
+def _outputs(model: LoadedModel, x: Tensor) -> Tensor:
     with full_precision(x.device):
         return logits(model.module, x)

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 import torch
 from torch import Tensor, nn
 
-from knowmat._errors import InvalidInput, UnsupportedOperation
-from knowmat._memory import allocate
+from knowmat.core.errors import InvalidInput, UnsupportedOperation
+from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft
 from knowmat.symmetry._edited import Append, Edited, Skip

@@ -10,7 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knowmat._errors import Inexact, InvalidInput, KnowmatError, TrainingMode, UnsupportedOperation
+from knowmat.core.errors import (
+    Inexact,
+    InvalidInput,
+    KnowmatError,
+    TrainingMode,
+    UnsupportedOperation,
+)
 from knowmat.symmetry._operations import is_training
 from knowmat.symmetry._record import Weight, output_tensors, record, weights_of
 

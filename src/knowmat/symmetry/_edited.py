@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from knowmat._errors import UnsupportedOperation
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.symmetry._record import Recording, leaves, name_of, replaced, results_of
 
 Operation = Callable[[Sequence[Tensor]], Any]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from knowmat._memory import allocate
+from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
 from knowmat.symmetry._neurons import PINNED, Neurons, extent, on_axis, varying

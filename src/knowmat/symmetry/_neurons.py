@@ -14,7 +14,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from knowmat._errors import UnsupportedOperation
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._record import Recording, Step, Value, Weight, replaced
 

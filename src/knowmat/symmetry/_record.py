@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from knowmat import _torch
-from knowmat._errors import UnsupportedOperation
+from knowmat.core import pytorch
+from knowmat.core.errors import UnsupportedOperation
 
 _ESCAPES = {"bool", "item", "tolist", "numpy", "array", "dlpack", "float", "int", "index"} | {
     "equal", "allclose", "is_nonzero", "contains",
@@ -151,7 +151,7 @@ def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
     """Run `model` on x once; the recording, and what the model returned."""
     x = x.clone()
     recorder = _Recorder(model, x)
-    with _torch.eager(), _Watch(recorder) as watch, recorder:
+    with pytorch.eager(), _Watch(recorder) as watch, recorder:
         output = model(x)
     if watch.unseen is not None:
         raise UnsupportedOperation(
@@ -237,7 +237,7 @@ class _Recorder(TorchFunctionMode):
         return Weight(weight.name, view.shape, axes, is_view=True)
 
 
-class _Watch(_torch.DispatchMode):
+class _Watch(pytorch.DispatchMode):
     """Sees the operations that are part of no recorded call.
 
     Their results would pass for constants, and the check of the outputs misses that wherever the
@@ -256,5 +256,5 @@ class _Watch(_torch.DispatchMode):
                 self.unseen = self.unseen or name_of(func)
             elif tensor in recorder.weights:
                 recorder.opaque.add(recorder.weights[tensor].name)
-        with _torch.without_function_modes():
+        with pytorch.without_function_modes():
             return func(*args, **(kwargs or {}))

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from knowmat._errors import InvalidInput
-from knowmat._torch import qualified_name
+from knowmat.core.errors import InvalidInput
+from knowmat.core.pytorch import qualified_name
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 

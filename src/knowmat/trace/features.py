@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat._errors import UnsupportedOperation, warn
+from knowmat.core.errors import UnsupportedOperation, warn
+from knowmat.core.outputs import Model
 from knowmat.trace.independence import grows_with_batch, keeps_apart
-from knowmat.trace.record import Model, record
+from knowmat.trace.record import record
 
 _WEIGHT_LAYERS = {
     "mm",

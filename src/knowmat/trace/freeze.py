@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat._errors import InvalidInput, UnsupportedOperation, warn
-from knowmat._torch import exact
+from knowmat.core.errors import InvalidInput, UnsupportedOperation, warn
+from knowmat.core.outputs import Model
+from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Identity, Quiver, Shape
 from knowmat.trace import rules
-from knowmat.trace.record import Model, record
+from knowmat.trace.record import record
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from knowmat._errors import KnowmatError, TrainingMode, UnsupportedOperation
-from knowmat._torch import Op
+from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
+from knowmat.core.pytorch import Op
 from knowmat.trace.tape import Place, leaves
 
 if TYPE_CHECKING:

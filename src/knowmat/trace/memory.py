@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from knowmat._errors import UnsupportedOperation
-from knowmat._torch import StorageWeakRef, storage_key, with_autograd
+from knowmat.core.errors import UnsupportedOperation
+from knowmat.core.pytorch import StorageWeakRef, storage_key, with_autograd
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
 from knowmat.quiver.moves import is_packed, memory_order
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value

@@ -1,6 +1,6 @@
 """Run a model once under the recorder, and leave it as it was found."""
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,13 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from knowmat import _torch
-from knowmat._errors import InvalidInput, KnowmatError, UnsupportedOperation
+from knowmat.core import pytorch
+from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation
+from knowmat.core.outputs import Model, logits_of
 from knowmat.trace.guards import Guard
 from knowmat.trace.recorder import Recorder
 from knowmat.trace.tape import Tape, Value
-
-Model = Callable[[Tensor], Any]
 
 
 def record(
@@ -48,32 +47,13 @@ def record(
     return tape
 
 
-def logits_of(output: Any) -> Tensor:
-    """The tensor in what a model returned."""
-    found = output
-    if isinstance(found, Mapping):
-        found = found.get("logits")
-    elif hasattr(found, "logits"):
-        found = found.logits
-    elif isinstance(found, tuple | list) and found:
-        found = found[0]
-    if not isinstance(found, Tensor):
-        keys = f" with keys {list(output)}" if isinstance(output, Mapping) else ""
-        raise InvalidInput(
-            f"The model returned a {type(output).__name__}{keys}, which holds no logits. Choose "
-            "the output with a lambda, such as `lambda x: model(x)['out']`."
-        )
-    if not found.is_floating_point() or not found.numel():
-        raise InvalidInput(
-            f"The model returned {found.dtype} of shape {tuple(found.shape)}, and a knowledge "
-            "matrix needs real-valued outputs. Return the logits, before any argmax."
-        )
-    return found
-
-
 def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Tape, list[Tensor]]:
     memory = recorder.memory
-    with torch.inference_mode(False), torch.set_grad_enabled(grad), _torch.full_precision(x.device):
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        pytorch.full_precision(x.device),
+    ):
         # A copy, since the model may write to its input.
         given = x.detach().as_subclass(Tensor).clone()
         source = Value(tuple(x.shape), x.dtype, True)
@@ -93,7 +73,7 @@ def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Ta
 
 def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
     try:
-        with _attributes_kept(model), _torch.eager(), Guard(recorder), recorder:
+        with _attributes_kept(model), pytorch.eager(), Guard(recorder), recorder:
             output = model(x)
     except Exception as error:
         if recorder.error is not None and recorder.error is not error:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat import _torch
-from knowmat._errors import KnowmatError, UnsupportedOperation
-from knowmat._torch import DispatchMode, Op
+from knowmat.core import pytorch
+from knowmat.core.errors import KnowmatError, UnsupportedOperation
+from knowmat.core.pytorch import DispatchMode, Op
 from knowmat.trace import rules
 from knowmat.trace.custom import custom_rules
 from knowmat.trace.guards import Guard, escape_error, training_error
@@ -40,7 +40,7 @@ class _Signature:
 
 @cache
 def _signature(op: Op) -> _Signature:
-    schema = _torch.schema(op)
+    schema = pytorch.schema(op)
     namespace, name = schema.name.split("::")
     arguments = schema.arguments
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
@@ -106,7 +106,7 @@ class Recorder(DispatchMode):
         return self.memory.varies(tensor) or self.memory.is_decided(tensor)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch.without_function_modes():
+        with pytorch.without_function_modes():
             if self._paused:
                 return op(*args, **(kwargs or {}))
             try:
@@ -118,9 +118,9 @@ class Recorder(DispatchMode):
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, Op):
             raise rules.refusal(Place.here(op.name()))
-        if _torch.is_composite(op):
+        if pytorch.is_composite(op):
             with self:
-                return _torch.run_composite(op, *args, **kwargs)
+                return pytorch.run_composite(op, *args, **kwargs)
         signature, memory = _signature(op), self.memory
         name = signature.name
         named = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
@@ -161,8 +161,8 @@ class Recorder(DispatchMode):
             # A reshape copies at some batch sizes only.
             if call is None and name not in ("clone", "_unsafe_view"):
                 self.decisions.update(tensor.numel() for tensor in returned[:1])
-        keys = {_torch.storage_key(tensor) for tensor in tensors} - {None}
-        fresh = [tensor for tensor in returned if _torch.storage_key(tensor) not in keys]
+        keys = {pytorch.storage_key(tensor) for tensor in tensors} - {None}
+        fresh = [tensor for tensor in returned if pytorch.storage_key(tensor) not in keys]
         if returned and "::" not in name:
             # Some kernels declare their scratch space and statistics as written.
             written = [tensor for tensor in written if any(tensor is r for r in returned)]
@@ -191,7 +191,7 @@ class Recorder(DispatchMode):
 
     def _note(self, call: Call, value: Value, tensor: Tensor, spelled: list[Call | None]) -> None:
         """Make `value` an output of `call`, or a copy of its spelled-out twin."""
-        if tensor.is_quantized or _torch.storage_key(tensor) is None:
+        if tensor.is_quantized or pytorch.storage_key(tensor) is None:
             raise UnsupportedOperation(
                 f"{call.place} turns input-dependent numbers into a quantised, sparse or nested "
                 "tensor. Use the model's ordinary floating-point form."
@@ -226,11 +226,11 @@ class Recorder(DispatchMode):
             return copy
 
         def users(rule: Callable[..., Any]) -> Any:
-            with _torch.with_function_modes(), Guard(self):
+            with pytorch.with_function_modes(), Guard(self):
                 return rule(freeze, *args, **kwargs)
 
         spell: Callable[[], Any]
-        if custom := custom_rules.get(_torch.schema(op).name):
+        if custom := custom_rules.get(pytorch.schema(op).name):
             spell = partial(users, custom)
         elif spelling := rules.spelling(call, named, self.memory.varies):
             spell = partial(spelling, named)
@@ -238,7 +238,7 @@ class Recorder(DispatchMode):
             return None
         self._spelling.append(call.name)
         try:
-            with _torch.with_autograd(self._differentiable), self:
+            with pytorch.with_autograd(self._differentiable), self:
                 outputs = spell()
         finally:
             self._spelling.pop()

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from knowmat._errors import UnsupportedOperation
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Adjoint, Arrow, Scale, Shape, View
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat._errors import UnsupportedOperation
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Scale
 from knowmat.trace.rules.base import Context, refusal, rule, spread, times
 from knowmat.trace.rules.derivative import vjp_of, with_argument

@@ -2,7 +2,7 @@
 
 import torch
 
-from knowmat._errors import warn
+from knowmat.core.errors import warn
 from knowmat.trace.rules.base import (
     Context,
     kept,

@@ -1,0 +1,1 @@
+"""`KnowledgeMatrix`, its sources of J, and the functions that make one."""

@@ -1,0 +1,103 @@
+"""Dense matrices for many samples, traced and pulled together where that gives the same result."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from knowmat.api.traced import LIVE_WORK, Traced
+from knowmat.contract.backends import dense
+from knowmat.core.classes import Classes, choose
+from knowmat.core.errors import InvalidInput
+from knowmat.core.memory import allocate
+from knowmat.core.outputs import Model
+from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.independence import grows_with_batch, keeps_apart
+
+# The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
+_CPU_UNITS = 1 << 23
+_GPU_UNITS = 1 << 27
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Matrices (N, C, d + 1), logits (N, C) and residuals (N,)."""
+
+    matrices: Tensor
+    logits: Tensor
+    residuals: Tensor
+    classes: list[int]
+    not_germ: list[str | None]
+    fingerprint: str
+
+
+def fill_batch(
+    model: Model,
+    batch: Tensor,
+    classes: Classes | None,
+    rule: str,
+    backend: str,
+    max_memory: int | None,
+    scaled: bool,
+) -> Batch:
+    """M for each sample if `scaled`, and otherwise [J | c]."""
+    alone = trace(model, batch[:1], rule)
+    chosen = choose(classes, alone.output.numel())
+    count, like = len(batch), alone.x
+    ways_out = "Pass fewer samples or classes, or write them to a store with knowmat.compute."
+    out = allocate((count, len(chosen), like.numel() + 1), like, ways_out)
+    logits, residuals = like.new_empty(count, len(chosen)), like.new_empty(count)
+    not_germ: list[str | None] = [None] * count
+    index = torch.arange(len(chosen), device=like.device)
+
+    def fill(frozen: Trace, first: int) -> str:
+        samples = len(frozen.x)
+        if frozen.output.numel() != samples * alone.output.numel():
+            raise InvalidInput(
+                f"Sample {first} gives {frozen.output.numel()} outputs and sample 0 gives "
+                f"{alone.output.numel()}, so their matrices do not stack. Use knowmat.matrix."
+            )
+        slope = Traced(frozen, chosen, backend, max_memory, samples, count / samples)
+        part, check = slice(first, first + samples), slope.check
+        slope.fill(index, out[part, :, :-1], check.x if scaled else None)
+        assert check.residuals is not None
+        out[part, :, -1], logits[part], residuals[part] = check.bias, check.logits, check.residuals
+        not_germ[part] = [frozen.not_germ] * samples
+        return slope.fingerprint
+
+    step = _samples_at_once(alone, count, len(chosen), max_memory)
+    first, fingerprint = 0, ""
+    while step > 1 and first < count:
+        try:
+            part = batch[first : first + step]
+            together = trace(model, part, rule)
+            if first == 0 and not keeps_apart(
+                together, alone, part, partial(trace, model, rule=rule)
+            ):
+                break
+            if not grows_with_batch(together, alone, len(part)):
+                break
+            fingerprint = fill(together, first)
+        except Exception:
+            # A fixed batch size, or samples that mix. Any real fault shows again one by one.
+            break
+        first += step
+    for sample in range(first, count):
+        frozen = trace(model, batch[sample : sample + 1], rule) if sample else alone
+        fingerprint = fill(frozen, sample)
+    return Batch(out, logits, residuals, chosen, not_germ, fingerprint)
+
+
+def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None) -> int:
+    quiver, like = alone.quiver, alone.x
+    on_cpu = like.device.type == "cpu"
+    if alone.branched or (on_cpu and rows * quiver.cost > LIVE_WORK):
+        return 1
+    units = sum(map(quiver.size, range(len(quiver.shapes))))
+    most = (_CPU_UNITS if on_cpu else _GPU_UNITS) // units
+    if max_memory is not None:
+        itemsize = like.element_size()
+        most = min(most, max_memory // (units * itemsize + 16 * dense.row_bytes(quiver, itemsize)))
+    passes = -(-count // max(1, most))
+    return -(-count // passes)

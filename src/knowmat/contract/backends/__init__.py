@@ -1,0 +1,1 @@
+"""The ways to pull rows through a quiver."""

@@ -1,0 +1,125 @@
+"""The last two passes over a result. They do what their namesakes in `dense` do, faster."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numba import int64
+from torch import Tensor
+
+from knowmat.contract.backends.live.threads import Threads
+from knowmat.contract.backends.live.tile import (
+    STRIP,
+    UNITS,
+    VECTORS,
+    floats,
+    keep,
+    kernel,
+    take,
+    tile,
+)
+
+Array = np.ndarray
+
+
+def expand_in_place(head: Tensor, out: Tensor) -> None:
+    """out = head @ out[:k], for a head of shape (rows, k)."""
+    rows, depth = head.shape
+    strips = out.shape[1] // STRIP
+    panels = F.pad(head, (0, 0, 0, -rows % UNITS)).view(-1, UNITS, depth).mT.contiguous()
+    with Threads() as threads:
+        place = out.data_ptr(), 4 * out.stride(0)
+        threads.run(_expand, head.numel() * out.shape[1], panels.numpy(), rows, strips, *place)
+    rest = out[:, strips * STRIP :]
+    rest.copy_(head @ rest[:depth])
+
+
+@kernel
+def _expand(
+    counter: int, pieces: int, panels: Array, rows: int, strips: int, out: int, row_bytes: int
+) -> None:
+    depth = panels.shape[1]
+    scratch = np.zeros((depth + 1) * STRIP + 16, np.float32)
+    zeros = (int64(scratch.ctypes.data) + 63) // 64 * 64
+    copy = zeros + 4 * STRIP
+    pairs = np.empty(2 * depth, np.int64)
+    for k in range(depth):
+        pairs[2 * k], pairs[2 * k + 1] = 4 * STRIP * k, 4 * UNITS * k
+    channels, addends = np.empty(UNITS, np.int32), np.empty(UNITS, np.int64)
+    ones = np.ones(UNITS, np.float32)
+    for u in range(UNITS):
+        channels[u], addends[u] = u, zeros
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
+        for strip in range(strips * piece // pieces, strips * (piece + 1) // pieces):
+            corner = out + 4 * STRIP * strip
+            for k in range(depth):
+                source, target = floats(corner + k * row_bytes), floats(copy + 4 * STRIP * k)
+                for j in range(STRIP):
+                    target[j] = source[j]
+            for panel in range(len(panels)):
+                tile(
+                    min(UNITS, rows - UNITS * panel),
+                    VECTORS,
+                    depth,
+                    int64(pairs.ctypes.data),
+                    copy,
+                    int64(panels.ctypes.data) + 4 * UNITS * depth * panel,
+                    int64(channels.ctypes.data),
+                    int64(addends.ctypes.data),
+                    int64(ones.ctypes.data),
+                    corner + UNITS * panel * row_bytes,
+                    row_bytes,
+                )
+    keep((scratch, pairs, channels, addends, ones))
+
+
+def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:
+    """Σ J·x, Σ|J·x|, Σ J·probe and Σ|J·probe|, as (4, samples, rows); then J is scaled in place."""
+    sums = torch.empty(4, *rows.shape[:2], dtype=torch.float32)
+    vectors = (v.contiguous().numpy() for v in (x, probe, x[:0] if scale is None else scale))
+    with Threads() as threads:
+        place = rows.data_ptr(), 4 * rows.stride(0), 4 * rows.stride(1)
+        threads.run(_measure, 20 * rows.numel(), sums.numpy(), *vectors, *place)
+    return sums
+
+
+@kernel
+def _measure(
+    counter: int,
+    pieces: int,
+    sums: Array,
+    x: Array,
+    probe: Array,
+    scale: Array,
+    rows: int,
+    sample_bytes: int,
+    row_bytes: int,
+) -> None:
+    count, size = sums.shape[2], x.shape[1]
+    total = sums.shape[1] * count
+    while True:
+        piece = take(counter)
+        if piece >= pieces:
+            break
+        for number in range(total * piece // pieces, total * (piece + 1) // pieces):
+            sample, row = number // count, number % count
+            a = b = c = d = np.float64(0)
+            # Short runs are summed in float32 lanes, and the runs in float64.
+            for first in range(0, size, 1024):
+                length, offset = min(1024, size - first), 4 * (sample * size + first)
+                entries = floats(rows + sample * sample_bytes + row * row_bytes + 4 * first)
+                xs = floats(int64(x.ctypes.data) + offset)
+                probes = floats(int64(probe.ctypes.data) + offset)
+                e = f = g = h = np.float32(0)
+                for j in range(length):
+                    term, probed = entries[j] * xs[j], entries[j] * probes[j]
+                    e, f, g, h = e + term, f + abs(term), g + probed, h + abs(probed)
+                a, b, c, d = a + e, b + f, c + g, d + h
+                if len(scale):
+                    scales = floats(int64(scale.ctypes.data) + offset)
+                    for j in range(length):
+                        entries[j] *= scales[j]
+            sums[0, sample, row], sums[1, sample, row] = a, b
+            sums[2, sample, row], sums[3, sample, row] = c, d

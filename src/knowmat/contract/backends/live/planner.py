@@ -1,0 +1,319 @@
+"""Turns a quiver into a program, walking from the output to the input.
+
+What has been pulled to a vertex is kept symbolically, as *terms*: for each unit, the arena line
+that holds its value and a factor. Masks, views, concatenations and residual sums only rewrite
+terms, and cost nothing when the program runs. Steps are made for weights, and to add terms up.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from knowmat.contract.backends.live import lists
+from knowmat.contract.backends.live.program import (
+    NO_FLOATS,
+    NO_LINES,
+    DenseStep,
+    Program,
+    StencilStep,
+    Step,
+    SumStep,
+)
+from knowmat.contract.backends.live.stencil import Stencil
+from knowmat.contract.plan import Masks, nonzero
+from knowmat.quiver import (
+    Adjoint,
+    Arrow,
+    Conv,
+    Edge,
+    Gather,
+    Identity,
+    MatMul,
+    Quiver,
+    Scale,
+    Shape,
+    View,
+)
+from knowmat.quiver.moves import memory_order
+
+_MOST_LINES = 2**31 - 1
+# Each term is as large as its vertex, and a recurrent network slices one vertex at every step.
+_MOST_TERMS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class _Term:
+    """`factor · arena[lines]`, in a vertex's shape. Line 0 stands for a unit that is off.
+
+    Attributes:
+        step: the step that fills those lines.
+        distinct: no two units share a line.
+        masked: it is zero wherever the vertex's mask is.
+    """
+
+    step: Step
+    lines: Tensor
+    factor: Tensor | None = None
+    distinct: bool = True
+    masked: bool = False
+
+
+class _DoesNotFit(Exception):
+    pass
+
+
+def compile_program(quiver: Quiver, masks: Masks, budget: int) -> Program | None:
+    """The program that pulls through `quiver`, or None if it alone would exceed `budget` bytes."""
+    try:
+        return _Planner(quiver, masks, budget).plan()
+    except _DoesNotFit:
+        return None
+
+
+class _Planner:
+    def __init__(self, quiver: Quiver, masks: Masks, budget: int) -> None:
+        self._quiver, self._masks, self._budget = quiver, masks, budget
+        self._waiting: dict[int, list[_Term]] = {}
+        self._steps: list[Step] = []
+        self._lines = 1
+        self._size = 0
+
+    def plan(self) -> Program:
+        quiver, waiting = self._quiver, self._waiting
+        seed = Step(*self._reserve(quiver.size(quiver.output)))
+        waiting[quiver.output] = [_Term(seed, _numbered(quiver.shapes[-1]) + seed.first)]
+        for vertex in range(quiver.output, 0, -1):
+            if waiting.get(vertex):
+                if len(waiting[vertex]) > 1:
+                    self._add_up(vertex)
+                for edge in quiver.incoming[vertex]:
+                    if waiting[vertex]:
+                        self._pull(edge)
+            waiting.pop(vertex, None)
+        last = self._plain(0)
+        lines = torch.zeros(quiver.shapes[0], dtype=torch.int32) if last is None else last.lines
+        return Program(seed, self._steps, _flat(lines), self._lines, self._size)
+
+    def _pull(self, edge: Edge) -> None:
+        arrow, (term,) = edge.arrow, self._waiting[edge.target]
+        # A vertex with one edge has that edge's image for its mask, so masking carries back.
+        masked = term.masked and len(self._quiver.incoming[edge.target]) == 1
+        pulled: _Term | None
+        if isinstance(arrow, Conv | MatMul):
+            return self._through_weights(edge, Stencil.of(arrow))
+        if isinstance(arrow, Identity):
+            pulled = term
+        elif isinstance(arrow, Scale):
+            pulled = _scaled(term, arrow, masked)
+        elif isinstance(arrow, View) and not arrow.repeated and not arrow.overlaps:
+            pulled = _moved(term, arrow, True)
+        elif isinstance(arrow, View | Gather):
+            pulled = self._collect(term, arrow, self._masks[edge.source])
+        elif isinstance(arrow, Adjoint) and isinstance(inner := arrow.arrow, View | Gather):
+            distinct = isinstance(inner, View) and not inner.repeated and not inner.overlaps
+            pulled = _moved(term, arrow, distinct)
+        else:
+            pulled = self._through_pytorch(edge)
+        if pulled is not None:
+            if pulled.step is term.step:
+                pulled = replace(pulled, masked=masked and not isinstance(arrow, Adjoint))
+            self._waiting.setdefault(edge.source, []).append(pulled)
+            if len(self._waiting[edge.source]) > _MOST_TERMS:
+                self._add_up(edge.source)
+
+    def _through_weights(self, edge: Edge, stencil: Stencil) -> None:
+        term: _Term | None = self._waiting[edge.target][0]
+        gain = None if term is None or term.factor is None else stencil.gain(term.factor)
+        if gain is None:
+            term = self._plain(edge.target)
+        if term is None:
+            return
+        # What is already waiting at the source, such as a skip connection, is added on the way.
+        addend = self._plain(edge.source)
+
+        lines = stencil.cells(term.lines).numpy()
+        room = int(np.count_nonzero(lines)) + 1
+        sources = _ints(len(lines) + 1), _ints(room), _ints(room)
+        lists.sources(lines, *sources)
+
+        mask = self._masks[edge.source]
+        whole = torch.ones((), dtype=torch.bool).expand(edge.arrow.source)
+        cells = stencil.cells(whole if mask is None else mask).numpy()
+        room = int(np.count_nonzero(cells)) + 1
+        starts, channels, numbers = (
+            _ints(len(cells) + 1),
+            _ints(room),
+            np.empty_like(cells, np.int32),
+        )
+        addends = NO_LINES[:, None] if addend is None else stencil.cells(addend.lines).numpy()
+        packed = NO_LINES if addend is None else _ints(room)
+        taps = stencil.taps.contiguous().numpy()
+        positions = len(lines) // (stencil.groups * stencil.batch)
+        work = lists.targets(
+            cells, addends, taps, sources[0], positions, starts, channels, packed, numbers
+        )
+        if not (count := int(starts[-1])):
+            return
+        weights, size = stencil.packed(gain)
+        step = StencilStep(
+            *self._reserve(count),
+            (starts, channels[:count], packed[:count]),
+            (*sources, taps, positions, stencil.batch, weights.numpy()),
+            work,
+        )
+        arrays = starts, channels, packed, taps, *sources
+        self._append(step, [term, addend], size + sum(array.nbytes for array in arrays))
+        filled = stencil.uncells(_shifted(torch.from_numpy(numbers), step.first))
+        self._waiting[edge.source] = [_Term(step, filled, masked=True)]
+
+    def _through_pytorch(self, edge: Edge) -> _Term | None:
+        if (term := self._plain(edge.target)) is None:
+            return None
+        count = math.prod(edge.arrow.source)
+        step = DenseStep(*self._reserve(count), edge.arrow, _flat(term.lines))
+        self._append(step, [term], step.lines.nbytes)
+        return _Term(step, _numbered(edge.arrow.source) + step.first)
+
+    def _plain(self, vertex: int) -> _Term | None:
+        """Bring what waits at `vertex` to one term with no factor. None if it is all zero."""
+        terms = self._waiting.get(vertex, [])
+        if len(terms) == 1 and (term := terms[0]).factor is not None and self._is_sole_reader(term):
+            step = term.step
+            scales = torch.ones(step.count + 1, dtype=torch.float32)
+            slots = (term.lines - (step.first - 1)).clamp_(min=0)
+            scales[slots] = term.factor.expand(slots.shape)
+            step.scales = scales[1:].numpy() * (step.scales if len(step.scales) else 1)
+            self._size += step.scales.nbytes
+            terms[0] = replace(term, factor=None)
+        elif len(terms) > 1 or (terms and terms[0].factor is not None):
+            self._add_up(vertex)
+        return next(iter(self._waiting.get(vertex, [])), None)
+
+    def _is_sole_reader(self, term: _Term) -> bool:
+        """Whether the factor can be folded into the step that fills the term's lines."""
+        readers = sum(t.step is term.step for terms in self._waiting.values() for t in terms)
+        return term.distinct and readers == 1 and not term.step.read
+
+    def _add_up(self, vertex: int) -> None:
+        terms, mask = self._waiting[vertex], self._masks[vertex]
+        keys = _numbered(self._quiver.shapes[vertex], memory_order(terms[0].lines.stride()))
+        total = self._sum(terms, keys, keys, mask, may_alias=False)
+        self._waiting[vertex] = [] if total is None else [total]
+
+    def _collect(self, term: _Term, arrow: View | Gather, mask: Tensor | None) -> _Term | None:
+        """Pull through an arrow that may read a source unit many times."""
+        if isinstance(arrow, Gather) and len(arrow.source) > 2 and term.factor is None:
+            # Pooling windows that do not overlap: a short cut past the sorting in `_sum`.
+            batch, channels, *space = arrow.source
+            out = np.zeros((batch, math.prod(space), channels), np.int32)
+            if lists.scatter(_flat(arrow.index), _flat(term.lines), out):
+                return replace(term, lines=torch.from_numpy(out).mT.unflatten(2, space))
+        alike = len(arrow.source) == len(arrow.target)
+        units = _numbered(arrow.source, memory_order(term.lines.stride()) if alike else None)
+        return self._sum([term], arrow.push(units[None])[0], units, mask, may_alias=True)
+
+    def _sum(
+        self, terms: list[_Term], keys: Tensor, units: Tensor, mask: Tensor | None, may_alias: bool
+    ) -> _Term | None:
+        """Add each entry of the terms to its unit in `keys`. `units` counts in memory order."""
+        order, unit_order = memory_order(terms[0].lines.stride()), memory_order(units.stride())
+        flat_keys = _flat(keys.permute(order))
+        flat_lines = [_flat(term.lines.permute(order)) for term in terms]
+        counts = np.zeros(units.numel(), np.int32)
+        for lines in flat_lines:
+            lists.tally(flat_keys, lines, counts)
+        if mask is not None:
+            counts *= _flat(mask.permute(unit_order))
+        live = counts != 0
+        ends = np.cumsum(counts, dtype=np.int64)
+        if not ends[-1]:
+            return None
+        slots, dealt = np.where(live, ends - counts, -1), _ints(ends[-1])
+        weighted = any(term.factor is not None for term in terms)
+        factors = np.empty(len(dealt), np.float32) if weighted else NO_FLOATS
+        for term, lines in zip(terms, flat_lines, strict=True):
+            own = term.factor
+            flat = NO_FLOATS if own is None else _flat(own.expand(keys.shape).permute(order))
+            lists.deal(flat_keys, lines, flat, slots, dealt, factors)
+
+        def laid(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).as_strided(units.shape, units.stride())
+
+        count = int(np.count_nonzero(live))
+        if may_alias and count == len(dealt):  # Nothing is added: the entries only move.
+            term, slots = terms[0], ends - 1
+            factor = term.factor
+            if factor is not None and factor.numel() > 1:
+                factor = laid(factors[slots])
+            elif factor is not None:
+                factor = factor.reshape(())
+            return _Term(term.step, laid(dealt[slots] * live), factor, term.distinct)
+        starts = np.concatenate([np.zeros(1, np.int64), ends[live]])
+        step = SumStep(*self._reserve(count), starts, dealt, factors)
+        self._append(step, terms, starts.nbytes + dealt.nbytes + factors.nbytes)
+        numbers = (np.cumsum(live, dtype=np.int32) + np.int32(step.first - 1)) * live
+        return _Term(step, laid(numbers), masked=True)
+
+    def _reserve(self, count: int) -> tuple[int, int]:
+        """The first gap of `count` lines that no waiting term reads."""
+        busy = {term.step for terms in self._waiting.values() for term in terms}
+        first = 1
+        for step in sorted(busy, key=lambda step: step.first):
+            if step.first - first >= count:
+                break
+            first = step.first + step.count
+        self._lines = max(self._lines, first + count)
+        if self._lines > _MOST_LINES:
+            raise _DoesNotFit
+        return first, count
+
+    def _append(self, step: Step, reads: list[_Term] | list[_Term | None], size: int) -> None:
+        for term in reads:
+            if term is not None:
+                term.step.read = True
+        self._steps.append(step)
+        self._size += size
+        if self._size > self._budget:
+            raise _DoesNotFit
+
+
+def _scaled(term: _Term, arrow: Scale, masked: bool) -> _Term:
+    lines, factor = term.lines, term.factor
+    if not masked and (on := nonzero(arrow)) is not None:
+        lines = lines * on
+    if arrow.factor.dtype is not torch.bool:
+        factor = arrow.factor.detach() if factor is None else factor * arrow.factor
+    return replace(term, lines=lines, factor=factor)
+
+
+def _moved(term: _Term, arrow: Arrow, distinct: bool) -> _Term:
+    """Pull through an arrow whose transpose only copies numbers."""
+    factor = term.factor
+    if factor is not None and factor.numel() > 1:
+        factor = arrow.pull(factor.expand(arrow.target)[None])[0]
+    elif factor is not None:
+        factor = factor.reshape(())
+    return _Term(term.step, arrow.pull(term.lines[None])[0], factor, term.distinct and distinct)
+
+
+def _numbered(shape: Shape, order: Shape | None = None) -> Tensor:
+    """0, 1, 2, ... in a tensor of `shape` whose axes lie in memory in `order`."""
+    order = tuple(range(len(shape))) if order is None else order
+    laid = torch.arange(math.prod(shape), dtype=torch.int32).view([shape[a] for a in order])
+    return laid.permute(sorted(range(len(order)), key=order.__getitem__))
+
+
+def _shifted(numbers: Tensor, first: int) -> Tensor:
+    """Places from 1 as lines from `first`, with 0 kept."""
+    return numbers.add_(numbers.sign(), alpha=first - 1)
+
+
+def _flat(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().view(-1).numpy()
+
+
+def _ints(count: int) -> np.ndarray:
+    return np.empty(count, np.int32)

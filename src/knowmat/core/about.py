@@ -1,0 +1,5 @@
+"""knowmat's version, and the file that marks a folder of its results."""
+
+__version__ = "0.1.0"
+
+MANIFEST_NAME = "knowmat.json"

@@ -1,0 +1,86 @@
+"""Checks on what users pass, made before any work."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from knowmat.core.classes import Classes, output_indices
+from knowmat.core.errors import InvalidInput
+
+
+def check_input(x: Tensor, single: bool, batched: bool = False) -> None:
+    """Refuse what is not a finite floating-point tensor: of one sample if `single`."""
+    if not isinstance(x, Tensor):
+        raise InvalidInput(
+            f"The input is a {type(x).__name__}, not a tensor. Convert it to what the model takes, "
+            "for example with torch.as_tensor(x, dtype=torch.float32)."
+        )
+    if not x.is_floating_point():
+        raise InvalidInput(
+            f"The input is {x.dtype}, and a knowledge matrix needs real numbers. Convert pixels "
+            "with x.float() / 255. For token ids, pass the embeddings: "
+            "`lambda e: lm(inputs_embeds=e).logits[:, -1]` at `lm.get_input_embeddings()(ids)`."
+        )
+    if x.layout != torch.strided or x.is_meta or x.is_nested:
+        raise InvalidInput("The input must be an ordinary dense tensor; try x.to_dense().")
+    shape = tuple(x.shape)
+    if not x.numel() or x.ndim < 1 + batched:
+        raise InvalidInput(
+            f"The input has shape {shape}. Pass "
+            + ("samples along the first axis, as (N, ...)." if not single else "a batch of one.")
+        )
+    if single and x.ndim > 1 and len(x) > 1:
+        raise InvalidInput(
+            f"The input has shape {shape}: a batch of {len(x)}, where one sample is needed. Use "
+            "knowmat.matrices for a batch, x[i : i + 1] for one of it, or x[None] if this is a "
+            "single sample without its batch axis."
+        )
+    if not all(math.isfinite(end) for end in torch.aminmax(x.detach())):
+        where = tuple((~x.isfinite()).nonzero()[0].tolist())
+        raise InvalidInput(
+            f"The input holds NaN or infinity, first at index {where}. Fill in or remove those "
+            "values, for example with torch.nan_to_num."
+        )
+
+
+def check_options(
+    model: object,
+    x: Tensor,
+    classes: Classes | str | None,
+    rule: str,
+    backend: str,
+    max_memory: float | None,
+) -> int | None:
+    """Refuse a bad option. Returns `max_memory` as an integer."""
+    if not callable(model):
+        raise InvalidInput(
+            f"The model is a {type(model).__name__}, which cannot be called. Pass an nn.Module or "
+            "a function of one tensor; load a state dict into its module first."
+        )
+    if classes is not None and not isinstance(classes, str):
+        output_indices(classes)
+    if rule not in ("chord", "tangent"):
+        raise InvalidInput(f"There is no rule {rule!r}. Use 'chord' or 'tangent'.")
+    if backend not in ("auto", "dense", "live"):
+        raise InvalidInput(f"There is no backend {backend!r}. Use 'auto', 'dense' or 'live'.")
+    if backend == "live" and (x.device.type != "cpu" or x.dtype == torch.float64):
+        raise InvalidInput(
+            f"backend='live' runs in float32 on the CPU, and the input is {x.dtype} on "
+            f"{x.device}. Use backend='auto'."
+        )
+    if max_memory is None:
+        return None
+    if not isinstance(max_memory, numbers.Real) or not 0 < max_memory < math.inf:
+        raise InvalidInput(
+            f"max_memory is a positive number of bytes, such as 2 * 1024**3, not {max_memory!r}."
+        )
+    return int(max_memory)
+
+
+def whole(value: object, name: str, least: int) -> int:
+    """`value` if it is a whole number from `least` up, or an error that names the option."""
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise InvalidInput(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)

@@ -1,0 +1,20 @@
+"""Hashes of contents. Stored files hold them, so they must never change."""
+
+import json
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+
+def digest(value: Any) -> str:
+    """A hash of a JSON value."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def hash_tensor(hasher: xxhash.xxh3_64, tensor: Tensor) -> None:
+    """Feed a tensor's dtype, shape and values to `hasher`, whatever its device and strides."""
+    hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
+    hasher.update(flat.view(torch.uint8).numpy().data)

@@ -1,0 +1,136 @@
+"""Every private PyTorch name that knowmat uses, and the global settings that it borrows."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload as Op
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["DispatchMode", "Op", "StorageWeakRef"]
+
+_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
+
+class DispatchMode(TorchDispatchMode):
+    """A dispatch mode that does not import the compiler, which would take seconds."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def storage_key(tensor: Tensor) -> int | None:
+    """What all views of one storage share. None for sparse and other opaque tensors."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return tensor.untyped_storage()._cdata
+
+
+def schema(op: Op) -> Any:
+    return op._schema
+
+
+def qualified_name(op: Any) -> str | None:
+    """'namespace::name' of an operator, an overload of one, or a `torch.library.custom_op`."""
+    if isinstance(op, Op):
+        return op._schema.name
+    return getattr(op, "_qualified_op_name", None) or getattr(op, "_qualname", None)
+
+
+@cache
+def is_composite(op: Op) -> bool:
+    """Whether PyTorch itself would split `op` into other operations, outside inference mode."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
+    )
+
+
+def run_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Run PyTorch's own splitting of `op`, so the numbers are those of an ordinary call."""
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for matrices; through oneDNN if large, since MKL uses half an AMD core's width."""
+    plain = a.device.type == "cpu" and a.dtype == torch.float32 and not torch.is_grad_enabled()
+    packed = b.is_contiguous() or b.T.is_contiguous()
+    if plain and packed and _HAS_ONEDNN and len(a) * b.numel() > 1e7:
+        return torch.ops.mkldnn._linear_pointwise(a.contiguous(), b.T, None, "none", [], "")
+    return a @ b
+
+
+def without_function_modes() -> Any:
+    return torch._C.DisableTorchFunction()
+
+
+def with_function_modes() -> Any:
+    return torch._C._EnableTorchFunction()
+
+
+@contextmanager
+def with_autograd(wanted: bool) -> Iterator[None]:
+    """Inside a dispatch mode autograd is off, so copies and views of weights lose their history."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.ADInplaceOrView) if wanted else ():
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+@contextmanager
+def eager() -> Iterator[None]:
+    """Make compiled and scripted models run their operations one by one."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.jit.optimized_execution(False))
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off TF32 and bfloat16 shortcuts in float32 products, and put the settings back."""
+    backends: Any = torch.backends
+    if device.type == "cuda":
+        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    else:
+        switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision not in ("none", "ieee")]
+    try:
+        for switch, _ in reduced:
+            switch.fp32_precision = "ieee"
+        yield
+    finally:
+        for switch, setting in reduced:
+            switch.fp32_precision = setting
+
+
+@contextmanager
+def exact(device: torch.device, grad: bool = False) -> Iterator[None]:
+    """The settings for knowmat's own arithmetic, whatever mode the caller is in."""
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad),
+        torch.autocast(device.type, enabled=False),
+        full_precision(device),
+    ):
+        yield
+
+
+def widest(tensor: Tensor) -> torch.dtype:
+    """The dtype for long sums on the tensor's device. Apple's GPUs have no float64."""
+    return tensor.dtype if tensor.device.type == "mps" else torch.float64

@@ -1,0 +1,73 @@
+"""One named input, read only when it is needed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+from PIL.Image import Image
+from torch import Tensor
+
+from knowmat.core.errors import InvalidInput
+from knowmat.core.hashing import hash_tensor
+
+
+@dataclass(frozen=True)
+class Content:
+    """What a sample holds, before any model's preprocessing.
+
+    Attributes:
+        data: a text, an upright RGB picture, or a tensor with no batch axis.
+        pixels: whether a tensor is an image, (C, H, W). Any other goes to the model as it is.
+        columns: the names of a table row's entries.
+        label: the true class, where only reading reveals it.
+        raw: whether a tensor is known to need no preprocessing, even if it looks like an image.
+    """
+
+    data: str | Image | Tensor
+    pixels: bool = False
+    columns: tuple[str, ...] | None = None
+    label: int | None = None
+    raw: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """A picklable pointer to one input.
+
+    Attributes:
+        name: unique among the inputs, and the same from run to run.
+        read: returns the content, or raises a `KnowmatError` that names the file.
+        label: the true class, where it is known without reading.
+        file: the file, where it holds this sample alone.
+        columns: the header of the table that it is a row of.
+        wnid: the label is an index among ImageNet's classes, from the name of a folder.
+    """
+
+    name: str
+    read: Callable[[], Content]
+    label: int | None = None
+    file: Path | None = None
+    columns: tuple[str, ...] | None = None
+    wnid: bool = False
+
+    def digest(self) -> str:
+        """A hash of the content. Unlike a modification time, it survives copying."""
+        if self.file is not None:
+            try:
+                return xxhash.xxh3_64_hexdigest(self.file.read_bytes())
+            except OSError as error:
+                raise unreadable(self.file, error) from None
+        data = self.read().data
+        if isinstance(data, str):
+            return xxhash.xxh3_64_hexdigest(data.encode(errors="surrogatepass"))
+        if isinstance(data, Image):
+            return xxhash.xxh3_64_hexdigest(repr(data.size).encode() + data.tobytes())
+        hasher = xxhash.xxh3_64()
+        hash_tensor(hasher, data)
+        return hasher.hexdigest()
+
+
+def unreadable(path: Path, error: Exception) -> InvalidInput:
+    reason = str(getattr(error, "strerror", None) or error).rstrip(".") or type(error).__name__
+    return InvalidInput(f"Cannot read {path}: {reason}. Replace the file, or leave it out.")

@@ -1,0 +1,100 @@
+"""Image files, read as a viewer shows them."""
+
+import io
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps
+
+from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
+from knowmat.core.sample import Content, unreadable
+
+MAX_PIXELS = 150_000_000
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".avif", ".bmp", ".gif", ".tif"}
+    | {".tiff", ".mpo", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".heic", ".heif"}
+)
+
+
+def read_image(path: Path) -> Content:
+    """The first frame: upright, in RGB, with anything transparent laid over white."""
+    try:
+        with warnings.catch_warnings():
+            # Pillow warns of odd metadata, and of sizes that are within our own limit.
+            warnings.simplefilter("ignore")
+            with Image.open(path) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise Image.DecompressionBombError
+                return Content(as_viewed(image))
+    except Image.DecompressionBombError:
+        raise TooLarge(
+            f"{path} has more than {MAX_PIXELS:,} pixels, the limit for one image. Scale it down."
+        ) from None
+    except Image.UnidentifiedImageError:
+        raise InvalidInput(
+            f"Cannot read {path}: it is empty, damaged or in a format that Pillow does not know. "
+            "Convert it to PNG or JPEG, or leave it out."
+        ) from None
+    except KnowmatError as error:
+        raise InvalidInput(f"Cannot read {path}: {error}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise unreadable(path, error) from None
+
+
+def as_viewed(image: Image.Image) -> Image.Image:
+    """An 8-bit RGB copy of any Pillow image."""
+    _scale_colour_key(image)
+    profile = image.info.get("icc_profile")
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bit(image)
+    alpha = None
+    if image.has_transparency_data:
+        image = image.convert("LA" if image.mode in ("1", "L", "LA") else "RGBA")
+        alpha, image = image.getchannel("A"), image.convert(image.mode[:-1])
+    image = _rgb(image, profile)
+    if alpha is not None:
+        image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
+    return image
+
+
+def _scale_colour_key(image: Image.Image) -> None:
+    """Pillow rescales a PNG's 2-, 4- and 16-bit samples to 8 bits, but not its transparent one."""
+    key, tiles = image.info.get("transparency"), getattr(image, "tile", None)
+    if key is None or image.format != "PNG" or not tiles:
+        return
+    depth = tiles[0][3]
+    if depth in ("L;2", "L;4") and key <= (top := 2 ** int(depth[2]) - 1):
+        image.info["transparency"] = key * 255 // top
+    elif depth == "RGB;16B" and max(key) > 255:
+        image.info["transparency"] = tuple(value >> 8 for value in key)
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise InvalidInput(
+            f"its values run from {values.min():g} to {values.max():g}, not within 0 to {white}, "
+            "so black and white are unknown. Rescale it, or save it as a .npy array."
+        )
+    grey = Image.fromarray((values * np.float32(255 / white)).round().astype(np.uint8))
+    if (key := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray((values != key).astype(np.uint8) * 255))
+    return grey
+
+
+def _rgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    """RGB values stay as they are, as in the pipelines that models are trained with."""
+    if image.mode == "CMYK" and profile:
+        try:
+            source, srgb = (
+                ImageCms.ImageCmsProfile(io.BytesIO(profile)),
+                ImageCms.createProfile("sRGB"),
+            )
+            image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
+        except (ImageCms.PyCMSError, OSError):
+            pass  # Viewers, too, ignore a profile that is damaged or for another colour space.
+    return image.convert("RGB")

@@ -1,0 +1,262 @@
+"""From what the user names to a list of samples with unique, stable names."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.errors import InvalidInput
+from knowmat.core.sample import Content, Sample, unreadable
+from knowmat.inputs import arrays, images, tables, texts
+
+# Within a folder, the first of these kinds that is present is the data. The rest is taken for
+# what lies around data: notes, label lists, cached statistics.
+_KINDS = (images.SUFFIXES, arrays.SUFFIXES, tables.SUFFIXES, texts.SUFFIXES)
+_NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)\b", re.IGNORECASE)
+_RESULT_FOLDERS = ("matrices", "index", "tasks")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Samples in a fixed order. Index it, slice it or iterate over it.
+
+    Attributes:
+        skipped: the files in the given folders that are not inputs.
+    """
+
+    samples: tuple[Sample, ...]
+    skipped: tuple[Path, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self.samples)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.samples[index]
+
+
+def open_inputs(
+    sources: Any = (), *, text: str | Sequence[str] = (), layout: str | None = None
+) -> Inputs:
+    """List the samples in `sources`, without decoding any.
+
+    Args:
+        sources: a path or a list of paths, a tensor or array with samples along its first axis,
+            or a `Dataset` (or list) of inputs or of (input, label) pairs.
+        text: texts given directly.
+        layout: the axes of arrays, one of `arrays.LAYOUTS`, where shape and dtype leave doubt.
+    """
+    if isinstance(sources, Inputs):
+        return sources
+    layout = arrays.checked_layout(layout)
+    if isinstance(sources, str | os.PathLike):
+        sources = [sources]
+    samples: list[Sample]
+    skipped: list[Path] = []
+    if isinstance(sources, Tensor | np.ndarray):
+        samples = arrays.from_memory(sources, layout)
+    elif isinstance(sources, list | tuple) and all(
+        isinstance(source, str | os.PathLike) for source in sources
+    ):
+        samples, skipped = _from_paths([Path(source).expanduser() for source in sources], layout)
+    else:
+        samples = _from_dataset(sources, layout)
+    samples += texts.from_strings([text] if isinstance(text, str) else text)
+    if not samples:
+        raise InvalidInput("There are no inputs. Name a file or a folder, or give --text.")
+    if repeated := [name for name, n in Counter(s.name for s in samples).items() if n > 1]:
+        raise InvalidInput(f"Two inputs would both be named {repeated[0]!r}. Rename one of them.")
+    if row := next((sample for sample in samples if sample.columns), None):
+        tables.check_columns(samples, row.name, row.columns or ())
+    return Inputs(tuple(samples), tuple(skipped))
+
+
+def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], list[Path]]:
+    roots = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
+    # What a shell makes of classes/*.
+    are_classes = len(roots) > 1 and all(root.name.isdecimal() for root in roots)
+    # Each file, with the number of trailing path components that make its name.
+    depths: dict[Path, int] = {}
+    labels: dict[Path, int] = {}
+    skipped: list[Path] = []
+    for root in roots:
+        if root.is_dir():
+            files, others = _walk(root)
+            skipped += others
+            labels |= _folder_labels(root, files)
+            labels |= _folder_labels(root.parent, files) if are_classes else {}
+            for file in files:
+                depths.setdefault(file, len(file.parts) - len(root.parts))
+        elif root.is_file():
+            depths.setdefault(root, 1)
+        else:
+            raise InvalidInput(f"There is no file or folder {root}. {_advice(root.name)}")
+    samples = []
+    for file, name in _unique_names(depths).items():
+        wnid = _imagenet_index(file.parent.name)
+        label = labels.get(file) if wnid is None else wnid
+        samples += [
+            replace(sample, label=label, wnid=wnid is not None)
+            if sample.label is None and label is not None
+            else sample
+            for sample in _from_file(file, name, layout)
+        ]
+    return samples, [file for file in dict.fromkeys(skipped) if file not in depths]
+
+
+def _advice(name: str) -> str:
+    """What a word that is no path was probably meant for."""
+    if re.fullmatch(r"[\d.,]+", name):
+        return "Check the path; join a flag's values with no spaces, as in --mean 0.5,0.4,0.3."
+    if re.search(r"\.py:|^(timm|torchvision|hf):", name):
+        return "The model goes before the inputs."
+    if "*" in name:
+        return "Name the folder itself; only a shell expands a pattern."
+    return "Check the path; a text goes after --text."
+
+
+def _walk(root: Path) -> tuple[list[Path], list[Path]]:
+    """The inputs under `root`, sorted, and the other files."""
+
+    def fail(error: OSError) -> None:
+        raise unreadable(Path(error.filename), error)
+
+    found: list[Path] = []
+    others: list[Path] = []
+    for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
+        here = Path(folder)
+        above = {path.resolve() for path in (here, *here.parents)}
+        # Results that were written among the inputs must not become inputs.
+        if MANIFEST_NAME in names:
+            folders[:] = [name for name in folders if name not in _RESULT_FOLDERS]
+            if "summary.json" in names:
+                names = [name for name in names if name != "samples.csv"]
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
+        ]
+        for name in names:
+            note = _NOTES.match(name) and Path(name).suffix.lower() in texts.SUFFIXES
+            (others if name.startswith(".") or note else found).append(here / name)
+    found.sort()
+    for suffixes in _KINDS:
+        if files := [file for file in found if file.suffix.lower() in suffixes]:
+            return files, sorted(others + [f for f in found if f.suffix.lower() not in suffixes])
+    raise InvalidInput(
+        f"{root} holds no images, arrays (.npy, .npz, .safetensors), tables (.csv, .tsv) or "
+        "texts (.txt). Check the path, or name the files themselves."
+    )
+
+
+def _unique_names(depths: dict[Path, int]) -> dict[Path, str]:
+    """Names that clash take on parent folders until they differ."""
+    while True:
+        names = {file: "/".join(file.parts[-depth:]) for file, depth in depths.items()}
+        counts = Counter(names.values())
+        if len(counts) == len(names):
+            # A name that is not valid Unicode could be neither printed nor written to JSON.
+            return {f: os.fsencode(n).decode(errors="backslashreplace") for f, n in names.items()}
+        depths = {file: depth + (counts[names[file]] > 1) for file, depth in depths.items()}
+
+
+def _folder_labels(root: Path, files: list[Path]) -> dict[Path, int]:
+    """Labels from folders named 0, 1, 2, ...
+
+    Other names give none: their sorted position is wrong as soon as one class is absent.
+    """
+    folders = {file: file.parent.name for file in files if file.parent.parent == root}
+    if len(folders) == len(files) and all(name.isdecimal() for name in folders.values()):
+        return {file: int(name) for file, name in folders.items()}
+    return {}
+
+
+def _imagenet_index(folder: str) -> int | None:
+    return _wnids().get(folder) if re.fullmatch(r"n\d{8}", folder) else None
+
+
+@cache
+def _wnids() -> dict[str, int]:
+    from timm.data import ImageNetInfo
+
+    return {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
+
+
+def _from_file(file: Path, name: str, layout: str | None) -> list[Sample]:
+    suffix = file.suffix.lower()
+    if suffix in arrays.SUFFIXES:
+        samples = arrays.from_file(file, name, layout)
+    elif suffix in tables.SUFFIXES:
+        samples = tables.from_file(file, name)
+    elif suffix in texts.SUFFIXES:
+        samples = texts.from_file(file, name)
+    elif suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
+        raise InvalidInput(
+            f"Cannot read {file}: {suffix} files are not inputs. Save tensors as .safetensors or "
+            ".npy, tables as .csv and texts as .txt."
+        )
+    elif layout == "raw":
+        raise _not_raw(str(file))
+    else:
+        samples = [Sample(name, partial(images.read_image, file), file=file)]
+    return samples
+
+
+def _not_raw(picture: str) -> InvalidInput:
+    return InvalidInput(
+        f"--layout raw is for arrays, and {picture} is a picture, which is always preprocessed. "
+        "Drop the layout; --mean 0 --std 1 leaves pixels in [0, 1]."
+    )
+
+
+def _from_dataset(dataset: Any, layout: str | None) -> list[Sample]:
+    try:
+        count = len(dataset) if hasattr(dataset, "__getitem__") else None
+    except TypeError:
+        count = None
+    if count is None or isinstance(dataset, dict | bytes):
+        raise InvalidInput(
+            f"Cannot take inputs from a {type(dataset).__name__}. Pass paths, a tensor, or a "
+            "Dataset with a length and an index (for a DataLoader, its .dataset)."
+        )
+    return [Sample(str(i), partial(_read_item, dataset, i, layout)) for i in range(count)]
+
+
+def _read_item(dataset: Any, index: int, layout: str | None) -> Content:
+    place = f"Item {index} of the data set"
+    try:
+        item = dataset[index]
+    except Exception as error:
+        raise InvalidInput(f"{place} cannot be read: {type(error).__name__}: {error}") from error
+    data, label = item, None
+    if isinstance(item, dict):
+        keys = [key for key in ("pixel_values", "image", "img", "text", "x") if key in item]
+        data, label = item[keys[0]] if keys else item, item.get("label", item.get("labels"))
+    elif isinstance(item, tuple | list) and item and not isinstance(item[0], int | float):
+        data, label = item[0], item[1] if len(item) > 1 else None
+    if isinstance(label, Tensor | np.ndarray | np.generic) and np.prod(label.shape) == 1:
+        label = label.item()
+    label = label if isinstance(label, int) else None
+    if isinstance(data, str):
+        return Content(data, label=label)
+    if isinstance(data, Image):
+        if layout == "raw":
+            raise _not_raw(place)
+        return Content(images.as_viewed(data), label=label)
+    if isinstance(data, Tensor | np.ndarray):
+        return replace(arrays.from_item(data, layout, place), label=label)
+    raise InvalidInput(
+        f"{place} is a {type(data).__name__}. Return a tensor, an array, a Pillow image or a "
+        "text, alone or as (input, label)."
+    )

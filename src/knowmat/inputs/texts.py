@@ -1,0 +1,65 @@
+"""Texts for language models: one for each line of a file, or given directly."""
+
+import codecs
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import xxhash
+
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.memory import readable
+from knowmat.core.sample import Content, Sample, unreadable
+
+SUFFIXES = frozenset({".txt", ".text"})
+MAX_FILE_BYTES = 1_000_000_000
+_NAME_LENGTH = 60
+
+
+def from_file(path: Path, name: str) -> list[Sample]:
+    """A sample for each line that is not blank, named by its line number."""
+    lines = enumerate(decoded(path).split("\n"), 1)
+    samples = [Sample(f"{name}:{n}", partial(Content, line)) for n, line in lines if line.strip()]
+    if not samples:
+        raise InvalidInput(f"{path} is empty. Write one text on each line.")
+    return samples
+
+
+def from_strings(texts: Sequence[str]) -> list[Sample]:
+    """Each text is named by itself, so that later runs can add other texts to a store."""
+    samples = []
+    for text in dict.fromkeys(texts):
+        if not isinstance(text, str) or not text.strip():
+            raise InvalidInput(f"A text must be a string that is not blank, not {text!r}.")
+        name = text
+        if len(text) > _NAME_LENGTH or not text.isprintable():
+            start = " ".join("".join(c if c.isprintable() else " " for c in text[:48]).split())
+            name = f"{start}... {xxhash.xxh32_hexdigest(text.encode(errors='surrogatepass'))}"
+        samples.append(Sample(name, partial(Content, text)))
+    return samples
+
+
+def decoded(path: Path, fallback: str | None = None) -> str:
+    """A file's text, from UTF-8, UTF-16 or the `fallback` encoding, with lines ended by "\\n"."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise TooLarge(
+                f"{path} is larger than {readable(MAX_FILE_BYTES)}, the limit for a text or a "
+                "table. Split it."
+            )
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        if wide or fallback is None:
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InvalidInput(
+                f"Line {line} of {path} is not UTF-8. Save the file as UTF-8."
+            ) from None
+        text = data.decode(fallback, errors="replace")
+    if "\0" in text:
+        raise InvalidInput(f"{path} is not a text file in UTF-8. Save it as one.")
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

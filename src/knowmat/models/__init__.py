@@ -1,0 +1,5 @@
+"""Models by name, with their weights, preprocessing and class names."""
+
+from knowmat.models.model import HUBS, LoadedModel, ModelSpec, Prepared, as_model
+
+__all__ = ["HUBS", "LoadedModel", "ModelSpec", "Prepared", "as_model"]

@@ -1,0 +1,200 @@
+"""Hugging Face image classifiers, causal language models and sequence classifiers."""
+
+import inspect
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.models.model import LoadedModel, ModelSpec
+from knowmat.models.preprocessing import Preprocessing
+
+_TASKS = {
+    "ForImageClassification": "AutoModelForImageClassification",
+    "ForSequenceClassification": "AutoModelForSequenceClassification",
+    "ForCausalLM": "AutoModelForCausalLM",
+    "LMHeadModel": "AutoModelForCausalLM",
+}
+
+
+def load_hf(spec: ModelSpec, name: str, pretrained: bool) -> LoadedModel:
+    """A model from the hub or a local folder, in float32. Code that comes with it is never run."""
+    try:
+        import transformers
+    except ImportError:
+        raise KnowmatError(
+            f'{spec.name} needs transformers. In a clone of knowmat, run: pip install ".[hf]"'
+        ) from None
+    source = spec.path(name) if name and os.path.isdir(spec.path(name)) else name
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    architecture = (config.architectures or ["model with no stated architecture"])[0]
+    task = next((task for ending, task in _TASKS.items() if ending in architecture), None)
+    if task is None:
+        raise InvalidInput(
+            f"{spec.name} is a {architecture}; hf: takes image classifiers, causal language models "
+            "and sequence classifiers. Wrap any other in a file.py:factory, or use knowmat.matrix."
+        )
+    network = _network(getattr(transformers, task), source, config, pretrained)
+    labels = tuple(str(label) for _, label in sorted(config.id2label.items()))
+    if "Image" in task:
+        processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        if len(labels) >= 1000:  # ImageNet's labels list synonyms: "tabby, tabby cat".
+            labels = tuple(label.partition(",")[0] for label in labels)
+        return LoadedModel(spec.name, _ImageClassifier(network), _preprocessing(processor), labels)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    module = _TextModel(network, "Causal" in task, tokenizer.model_max_length)
+    _check_embeddings(spec.name, module, tokenizer("A short test.")["input_ids"])
+    names = _Vocabulary(tokenizer) if module.causal else labels
+    return LoadedModel(spec.name, module, class_names=names, tokenizer=tokenizer)
+
+
+def _network(auto: Any, source: str, config: Any, pretrained: bool) -> nn.Module:
+    from transformers.utils import logging
+
+    if not pretrained:
+        return auto.from_config(config).float().eval()
+    bars = logging.is_progress_bar_enabled()
+    if not sys.stderr.isatty():
+        logging.disable_progress_bar()
+    try:
+        network, report = auto.from_pretrained(
+            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    finally:
+        if bars:
+            logging.enable_progress_bar()
+    if missing := sorted(key for key in report["missing_keys"] if "num_batches" not in key):
+        raise InvalidInput(
+            f"The checkpoint of {source} lacks {missing[0]}, which would be left random. Use a "
+            "checkpoint that was saved from the whole model."
+        )
+    return network.eval()
+
+
+class _ImageClassifier(nn.Module):
+    def __init__(self, wrapped: nn.Module) -> None:
+        super().__init__()
+        self.wrapped = wrapped
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.wrapped(pixel_values=x).logits
+
+
+class _TextModel(nn.Module):
+    """From input embeddings, (N, tokens, width), to the labels' or the next token's logits."""
+
+    def __init__(self, wrapped: Any, causal: bool, max_tokens: int) -> None:
+        super().__init__()
+        self.wrapped, self.causal = wrapped, causal
+        positions = getattr(wrapped.config, "max_position_embeddings", None) or -1
+        self.max_tokens = min(max_tokens, positions) if positions > 0 else max_tokens
+        accepted = inspect.signature(wrapped.forward).parameters
+        options = {"use_cache": False, "logits_to_keep": 1}
+        self.options = {key: value for key, value in options.items() if key in accepted}
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        logits = self.wrapped(inputs_embeds=embeddings, **self.options).logits
+        return logits[:, -1] if self.causal else logits
+
+    @torch.no_grad()
+    def embed(self, ids: list[int]) -> Tensor:
+        return self.wrapped.get_input_embeddings()(torch.tensor([ids], device=self.wrapped.device))
+
+    @staticmethod
+    def spell(tokenizer: Any, ids: list[int]) -> list[str]:
+        """Each token as it reads in the text, with the space that comes before it."""
+        tokens = []
+        for end in range(1, len(ids) + 1):
+            # A token's spelling depends on those before it, and a character may span several.
+            before, after = (
+                tokenizer.decode(ids[max(0, end - 8) : stop], clean_up_tokenization_spaces=False)
+                for stop in (end - 1, end)
+            )
+            before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
+            tokens.append(after[len(os.path.commonprefix([before, after])) :])  # noqa: RUF071
+        return tokens
+
+
+class _Vocabulary(Sequence[str]):
+    """A language model's class names, decoded when asked for."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._length = tokenizer, len(tokenizer)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(self._length)[index]]
+        return self._tokenizer.decode([range(self._length)[index]])
+
+
+@torch.no_grad()
+def _check_embeddings(name: str, module: _TextModel, ids: list[int]) -> None:
+    """Some models scale or add to their embeddings only when they are given token ids."""
+    expected = module.wrapped(input_ids=torch.tensor([ids])).logits
+    expected = expected[:, -1] if module.causal else expected
+    if (module(module.embed(ids)) - expected).norm() > 1e-3 * expected.norm():
+        raise InvalidInput(
+            f"{name} gives other logits from its input embeddings than from token ids. Call "
+            "knowmat.matrix with a function that takes the embeddings as the model expects them."
+        )
+
+
+def _preprocessing(processor: Any) -> Preprocessing:
+    def entries(size: Any) -> dict[str, int]:
+        return {key: value for key, value in dict(size or {}).items() if value}
+
+    size, crop = entries(processor.size), entries(getattr(processor, "crop_size", None))
+    cropped = getattr(processor, "do_center_crop", False) and "height" in crop
+    final = (crop["height"], crop["width"]) if cropped else None
+    fit: Any = "cover"
+    if "height" in size:
+        fit, resize = "squash", (size["height"], size["width"])
+    else:
+        resize = (size["shortest_edge"],) * 2
+        if share := getattr(processor, "crop_pct", None):  # ConvNeXt's and ResNet's processor.
+            final = final or resize
+            if resize[0] < 384:
+                resize = (int(resize[0] / share),) * 2
+            else:
+                fit = "squash"
+    normalises = getattr(processor, "do_normalize", False)
+    preprocessing = Preprocessing(
+        final or resize,
+        resize,
+        fit,
+        Image.Resampling(int(processor.resample)).name.lower(),
+        "down",
+        3,
+        _floats(processor.image_mean) if normalises else (0.0,),
+        _floats(processor.image_std) if normalises else (1.0,),
+    )
+    _check_processor(processor, preprocessing)
+    return preprocessing
+
+
+def _floats(values: Any) -> tuple[float, ...]:
+    return tuple(map(float, values)) if isinstance(values, Sequence) else (float(values),)
+
+
+def _check_processor(processor: Any, preprocessing: Preprocessing) -> None:
+    """Processors are code, and some do more than their settings say."""
+    from knowmat.core.sample import Content
+
+    ramp = Image.linear_gradient("L")
+    bands = [ramp, ramp.rotate(90), Image.radial_gradient("L")]
+    picture = Image.merge("RGB", bands).resize((480, 320))
+    theirs = processor(picture, return_tensors="pt")["pixel_values"]
+    ours = preprocessing.pixels(Content(picture))
+    if theirs.shape != ours.shape or (preprocessing.denormalise(theirs) - ours).abs().mean() > 4e-3:
+        raise InvalidInput(
+            f"{type(processor).__name__} does more than resize, crop and normalise. Apply it "
+            "yourself and call knowmat.matrix on the result."
+        )

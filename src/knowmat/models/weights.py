@@ -1,0 +1,181 @@
+"""A model's weights: loading them safely, fingerprinting them, and drawing them afresh."""
+
+import argparse
+import pickle
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+import xxhash
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from knowmat.core.errors import InvalidInput
+from knowmat.core.hashing import hash_tensor
+from knowmat.models.preprocessing import Preprocessing
+
+_HOLDERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
+_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+
+
+def load_weights(module: nn.Module, path: str) -> None:
+    """Load a checkpoint that covers the whole module, or raise `InvalidInput`."""
+    state = read_state(path)
+    own = module.state_dict(keep_vars=True)
+    # DataParallel, torch.compile and Lightning each put a prefix on the keys.
+    by_bare_name = {_bare(key): key for key in own}
+    if len(by_bare_name) == len(own) and not state.keys() <= own.keys():
+        state = {by_bare_name.get(_bare(key), key): value for key, value in state.items()}
+    # A tied weight is saved under one of its names only.
+    filled = {id(own[key]) for key in state if key in own}
+    problems = {
+        "missing from the file": [
+            key for key in own if id(own[key]) not in filled and "num_batches_tracked" not in key
+        ],
+        "not in the model": [key for key in state if key not in own],
+        "of another shape": [
+            f"{key} is {tuple(value.shape)} in the file and {tuple(own[key].shape)} in the model"
+            for key, value in state.items()
+            if key in own and _shape(own[key]) not in (None, _shape(value))
+        ],
+    }
+    if found := [f"{len(keys)} {what} ({keys[0]})" for what, keys in problems.items() if keys]:
+        raise InvalidInput(
+            f"The weights in {path} do not fit the model: {'; '.join(found)}. Build the same "
+            "architecture that was saved."
+        )
+    module.load_state_dict(state, strict=False)
+
+
+def read_state(path: str) -> dict[str, Any]:
+    """The state dict in a safetensors or PyTorch file. No code in the file is ever run."""
+    if not Path(path).is_file():
+        raise InvalidInput(f"There is no weights file {path}. Check the path after --weights.")
+    try:
+        with open(path, "rb") as file:
+            safetensors = file.read(9)[8:] == b"{"
+        with warnings.catch_warnings(), torch.serialization.safe_globals(_plain_values()):
+            warnings.simplefilter("ignore")
+            state = (
+                load_file(path)
+                if safetensors
+                else torch.load(path, map_location="cpu", weights_only=True)
+            )
+    except pickle.UnpicklingError as error:
+        kind = re.search(r"GLOBAL ([\w.]+)", str(error))
+        raise InvalidInput(
+            f"{path} is not a plain state dict{f' (it holds a {kind[1]})' if kind else ''}, and "
+            "unpickling anything else can run code. Where you trust it, load it yourself and write "
+            "torch.save(model.state_dict(), path)."
+        ) from None
+    except Exception as error:
+        if "TorchScript" in str(error):
+            raise InvalidInput(
+                f"{path} is a TorchScript model, and not a checkpoint. Return torch.jit.load(path) "
+                "from a function in a file, and name that, as in net.py:build."
+            ) from None
+        raise InvalidInput(
+            f"Cannot read weights from {path}: it is damaged, or neither a PyTorch nor a "
+            "safetensors file. Save it again with torch.save(model.state_dict(), path)."
+        ) from error
+    while isinstance(state, Mapping):
+        holders = [key for key in _HOLDERS if isinstance(state.get(key), Mapping)]
+        if not holders and _has_tensors(state):
+            return {str(key): value for key, value in state.items()}
+        others = [key for key, value in state.items() if _has_tensors(value)]
+        if not holders and len(others) > 1:
+            raise InvalidInput(
+                f"{path} holds several state dicts, under {', '.join(map(repr, others[:6]))}. Save "
+                "the one to use with torch.save(checkpoint[key], path)."
+            )
+        state = state[(holders or others)[0]] if holders or others else None
+    raise InvalidInput(
+        f"{path} holds no state dict, at the top or under a key such as 'state_dict' or 'model'. "
+        "Save one with torch.save(model.state_dict(), path)."
+    )
+
+
+def fingerprint(module: nn.Module, code: str = "") -> str:
+    """A hash of `code`, the kinds of layer, and every parameter and buffer."""
+    hasher = xxhash.xxh3_64(code.encode())
+    hasher.update(" ".join(type(layer).__name__ for layer in module.modules()).encode())
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        if not name.endswith("num_batches_tracked") and _shape(tensor) is not None:
+            hash_tensor(hasher, tensor.to_dense())
+    return hasher.hexdigest()
+
+
+@torch.no_grad()
+def redraw(module: nn.Module, preprocessing: Preprocessing) -> None:
+    """Forget all training, using the global generator.
+
+    A library's own initialisation will not do for a control: it zeroes whole branches and heads.
+    """
+    for name, parameter in module.named_parameters():
+        if "bias" in name.rpartition(".")[2]:
+            parameter.zero_()
+        elif sum(side > 1 for side in parameter.shape) > 1 or (
+            parameter.ndim > 1 and name.endswith("weight")
+        ):
+            parameter.normal_(0, parameter[0].numel() ** -0.5)
+        else:
+            parameter.fill_(1)
+    for name, buffer in module.named_buffers():
+        if name.endswith(("running_mean", "running_var")):
+            buffer.fill_(name.endswith("var"))
+    norms = [m for m in module.modules() if isinstance(m, nn.BatchNorm2d)]
+    if not norms or preprocessing.size is None:
+        return
+    # Batch norms are calibrated on noise, or a deep network's outputs would vanish or overflow.
+    # The noise has detail at every scale, as photographs do.
+    shape = 4, preprocessing.channels or 3
+    noise = sum(
+        nn.functional.interpolate(torch.rand(*shape, side, side), preprocessing.size)
+        for side in (1, 4, 16, 64)
+    )
+    pixels = (torch.as_tensor(noise) / 2 - 0.5).clamp(0, 1)
+    momenta = [norm.momentum for norm in norms]
+    for norm in norms:
+        norm.training, norm.momentum = True, 1.0
+    module(preprocessing.normalise(pixels).to(next(module.parameters())))
+    for norm, momentum in zip(norms, momenta, strict=True):
+        norm.training, norm.momentum = False, momentum
+        if norm.running_var is not None:
+            norm.running_var.clamp_(min=0.2 * float(norm.running_var.mean()))
+
+
+def _plain_values() -> list[Any]:
+    """What training scripts save beside the weights: their arguments, and NumPy's numbers."""
+    builders = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
+    return [
+        argparse.Namespace,
+        type(Path()),
+        type(torch.__version__),
+        np.ndarray,
+        np.dtype,
+        *{type(np.dtype(code)) for code in "?bBhilqefd"},
+        *(
+            (builder, f"numpy.{core}.multiarray.{cast(Any, builder).__name__}")
+            for builder in builders
+            for core in ("core", "_core")
+        ),
+    ]
+
+
+def _has_tensors(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values())
+
+
+def _bare(key: str) -> str:
+    while key.startswith(_PREFIXES):
+        key = key.partition(".")[2]
+    return key
+
+
+def _shape(value: Any) -> torch.Size | None:
+    """None for what has no shape yet (a lazy layer's weight) or at all (extra state)."""
+    return value.shape if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) else None

@@ -1,0 +1,1 @@
+"""Matrices on the disk: single files, and the folders that `compute` writes."""

@@ -1,0 +1,127 @@
+"""`open_store`: the folder that `compute` wrote, as a lazy mapping from names to matrices."""
+
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.errors import StoreError
+from knowmat.store.index import Index, items_of
+from knowmat.store.manifest import Manifest
+from knowmat.store.matrix_file import KIND, read_matrix
+
+
+def open_store(folder: str | os.PathLike[str]) -> "Store":
+    """What `compute` wrote: a mapping from each input's name to its matrix, in the inputs' order.
+
+    Only the index is read now. A store that is still being written gives what is finished so far.
+
+    Raises:
+        StoreError: the folder is not a store, is damaged, or is from a newer version.
+    """
+    return Store(Path(folder).expanduser())
+
+
+class Store(Mapping[str, KnowledgeMatrix]):
+    """Made by `open_store` and `compute`.
+
+    Attributes:
+        folder: where it is.
+        settings: the model, weights' fingerprint, rule and so on that every matrix was made with.
+        failures: name -> reason, for the inputs that were tried and have no matrix.
+        pending: how many inputs have not been tried yet.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        manifest = _manifest(folder)
+        self.folder = folder.absolute()
+        self.settings: Mapping[str, Any] = manifest.settings
+        index = Index(self.folder, manifest.identity).read()
+        self._open = lru_cache(maxsize=32)(index.open)
+        present = index.present()
+        for file in present:
+            if file not in index.files:
+                index.files[file] = items_of(index.open(file))
+        # A file that has gone stays listed, so that its loss raises and is not passed over.
+        places = {
+            item.name: (item.position, file, number)
+            for file in (*index.files, *present)
+            for number, item in enumerate(index.files[file])
+        }
+        ranks = index.ranks()
+        self._places = dict(sorted(places.items(), key=lambda p: (ranks.get(p[0], -1), p[1])))
+        # Runs that start together cannot see each other's inputs, nor can stores that are merged.
+        digests: dict[str, str] = {}
+        self._disputed = {
+            item.name
+            for file in present
+            for item in index.files[file]
+            if digests.setdefault(item.name, item.digest) != item.digest
+        }
+        self.failures = {name: why for name, why in index.failures.items() if name not in places}
+        self.pending = max(0, index.planned - len(places) - len(self.failures))
+
+    def __getitem__(self, name: str) -> KnowledgeMatrix:
+        if name not in self._places:
+            raise _NoSuchName(self, name)
+        if name in self._disputed:
+            raise StoreError(
+                f"{self.folder} holds several matrices named {name!r}, made from different inputs "
+                "by different runs. Compute each set of inputs into a folder of its own."
+            )
+        _, file, number = self._places[name]
+        return read_matrix(self._open(file), number)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.folder,)
+
+    def __repr__(self) -> str:
+        counts = (("failed", len(self.failures)), ("pending", self.pending))
+        rest = "".join(f", {count:,} {state}" for state, count in counts if count)
+        return f"<Store of {len(self):,} matrices{rest}, in {str(self.folder)!r}>"
+
+
+class _NoSuchName(KeyError):
+    """Searches for a near name only if shown, since `Mapping.get` raises and catches it."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        super().__init__(name)
+        self._store = store
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return KeyError, (str(self),)
+
+    def __str__(self) -> str:
+        name, store = self.args[0], self._store
+        if name in store.failures:
+            return f"{name!r} has no matrix: {store.failures[name]}"
+        near = difflib.get_close_matches(str(name), list(store), 3, 0)
+        return f"{store.folder} has no matrix named {name!r}. The nearest names are {near}."
+
+
+def _manifest(folder: Path) -> Manifest:
+    if folder.is_file():
+        raise StoreError(f"{folder} is a file, not a store. Read one matrix with knowmat.load.")
+    manifest = Manifest.read(folder)
+    if manifest is None:
+        problem = f"has no {MANIFEST_NAME}" if folder.is_dir() else "does not exist"
+        raise StoreError(f"{folder} {problem}. Give the folder that `compute` wrote.")
+    if manifest.kind != KIND:
+        raise StoreError(
+            f"{folder} holds a study ({manifest.kind}), not {KIND}. Open its report.html, or give "
+            "the folder that `compute` wrote."
+        )
+    return manifest

@@ -1,0 +1,215 @@
+"""Knowledge matrices in files: one to a file from `save`, and one or many in a store's files."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    flat_input,
+    row_blocks,
+    slope_of,
+    why_not_germ,
+)
+from knowmat.core.about import MANIFEST_NAME, __version__
+from knowmat.core.atomic import remove_abandoned
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.memory import readable
+from knowmat.store import tensor_file
+from knowmat.store.file_slope import FileSlope
+from knowmat.store.tensor_file import Layout, TensorFile
+
+KIND = "knowledge matrices"
+
+_VERIFIED_AT_ONCE = 1 << 25
+_HALF_ERROR = 1e-3  # Twice float16's rounding error, so only underflow can exceed it.
+
+
+def save(matrix: KnowledgeMatrix, path: str | os.PathLike[str]) -> None:
+    """Write one matrix to `path`, atomically, holding one block of rows in memory at a time."""
+    path = Path(path).expanduser()
+    if (size := stored_size(matrix)) > (free := free_disk(path.parent)):
+        raise TooLarge(
+            f"{path} would take {readable(size)}, and {readable(free)} of disk is free. Choose "
+            "rows with classes=[...] or classes='top5', or keep only M.grouped(...)."
+        )
+    remove_abandoned(path.parent)
+    write_matrices(path, [matrix])
+
+
+def load(path: str | os.PathLike[str]) -> KnowledgeMatrix:
+    """Read a matrix that `KnowledgeMatrix.save` wrote. It needs no model, and is on the CPU.
+
+    A large matrix stays in its file, and its rows are read and verified as they are asked for.
+
+    Raises:
+        StoreError: the file is missing, damaged, or from a newer version.
+    """
+    path = Path(path).expanduser()
+    if (path / MANIFEST_NAME).is_file():
+        raise InvalidInput(f"{path} is a folder of results. Open it with knowmat.open_store.")
+    if path.name == MANIFEST_NAME:
+        raise InvalidInput(f"{path} only lists a store's settings. Give the folder that it is in.")
+    file = TensorFile(path, KIND, "Give a file that M.save wrote, or save the matrix again.")
+    if (count := len(file.content["matrices"])) != 1:
+        raise InvalidInput(
+            f"{path} is a bundle of {count} matrices. Open the folder that `compute` wrote with "
+            "knowmat.open_store, and choose one by name."
+        )
+    if file.size <= _VERIFIED_AT_ONCE:
+        file.verify()
+    return read_matrix(file, 0)
+
+
+def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
+    record = file.content["matrices"][number]
+    x, logits, bias, classes = (
+        file.read(f"{number}.{name}") for name in ("input", "logits", "bias", "classes")
+    )
+    provenance = json.loads(json.dumps(file.content["provenance"] | record["provenance"]))
+    if f"{number}.scale" in file:
+        provenance["half"] = True
+    slope = FileSlope(file, f"{number}.", bias.dtype)
+    return KnowledgeMatrix(
+        slope, x, logits, bias, classes.tolist(), record["rule"], record["not_germ"], provenance
+    )
+
+
+def write_matrices(
+    path: Path,
+    matrices: Sequence[KnowledgeMatrix],
+    *,
+    half: bool = False,
+    notes: Mapping[str, Any] | None = None,
+) -> None:
+    """Write matrices to one file. `notes` are further JSON fields for its header."""
+    provenances = [_provenance(matrix) for matrix in matrices]
+    shared = {
+        key: value
+        for key, value in provenances[0].items()
+        if all(key in other and other[key] == value for other in provenances[1:])
+    }
+    records = [
+        {
+            "rule": matrix.rule,
+            "not_germ": why_not_germ(matrix),
+            "provenance": {key: value for key, value in own.items() if key not in shared},
+        }
+        for matrix, own in zip(matrices, provenances, strict=True)
+    ]
+    writer = {"knowmat": __version__, "torch": str(torch.__version__)}
+    content = {"writer": writer, "provenance": shared, "matrices": records, **(notes or {})}
+    heads = [_useful_head(matrix) for matrix in matrices]
+    layout = {
+        f"{number}.{name}": spec
+        for number, (matrix, head) in enumerate(zip(matrices, heads, strict=True))
+        for name, spec in _layout(matrix, head, half).items()
+    }
+    blocks = (
+        block
+        for matrix, head in zip(matrices, heads, strict=True)
+        for block in _blocks(matrix, head, half)
+    )
+    tensor_file.write(path, KIND, content, layout, blocks)
+
+
+def stored_size(matrix: KnowledgeMatrix, half: bool = False, factored: bool = True) -> int:
+    """The bytes of the matrix's tensors in a file. Computes no row."""
+    layout = _layout(matrix, _useful_head(matrix) if factored else None, half)
+    return sum(math.prod(shape) * dtype.itemsize for dtype, shape in layout.values())
+
+
+def free_disk(folder: Path) -> int:
+    """Bytes free on the disk where `folder` is, or would be made."""
+    folder = folder.absolute()
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if os.path.exists(p))).free
+
+
+def _provenance(matrix: KnowledgeMatrix) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(matrix.provenance))
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(
+            f"M.provenance is saved as JSON, and cannot be ({error}). Convert tensors with "
+            ".tolist() and paths with str()."
+        ) from None
+
+
+def _useful_head(matrix: KnowledgeMatrix) -> Tensor | None:
+    """The left factor, if the two factors are smaller than their product."""
+    head, (rows, columns) = slope_of(matrix).head(), matrix.shape
+    smaller = head is not None and head.shape[1] * (rows + columns - 1) < rows * (columns - 1)
+    return head if smaller else None
+
+
+def _layout(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Layout:
+    """In the order of `_blocks`. What is known only once the rows are computed comes after them."""
+    (rows, columns), dtype = matrix.shape, matrix.bias.dtype
+    inner = rows if head is None else head.shape[1]
+    return {
+        **tensor_file.layout_of(_leading(matrix, head)),
+        "body": (torch.float16 if half else dtype, (inner, columns - 1)),
+        **({"scale": (dtype, (inner,))} if half else {}),
+        "residual": (torch.float64, ()),
+    }
+
+
+def _leading(matrix: KnowledgeMatrix, head: Tensor | None) -> dict[str, Tensor]:
+    return {
+        "classes": torch.tensor(matrix.classes, dtype=torch.int64),
+        "logits": matrix.logits,
+        "bias": matrix.bias,
+        "input": matrix.input,
+        **({} if head is None else {"head": head}),
+    }
+
+
+def _blocks(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Iterator[Tensor]:
+    yield from _leading(matrix, head).values()
+    body = slope_of(matrix).body()
+    if head is None and slope_of(matrix).head() is not None:
+        body = (block[:, :-1] for block in row_blocks(matrix, effective=True))
+    rounding = None
+    if half:
+        rounding = yield from _halved(matrix, head, body)
+    else:
+        yield from body
+    seen = [value for value in (matrix.residual, rounding) if value is not None]
+    yield torch.tensor(max(seen, default=math.nan), dtype=torch.float64)
+
+
+def _halved(
+    matrix: KnowledgeMatrix, head: Tensor | None, body: Iterator[Tensor]
+) -> Generator[Tensor, None, float]:
+    """Yield the body in float16, then each row's scale. Return the residual of what was stored.
+
+    A power of two puts each row's largest entry just under 2¹⁵, so nothing overflows, and entries
+    down to 2⁻²⁸ of it keep all 11 bits.
+    """
+    x = flat_input(matrix).cpu().double()
+    scales, sums = [torch.empty(0, dtype=matrix.bias.dtype)], [x[:0]]
+    for part in (part.cpu() for block in body for part in block.split(16) if len(part)):
+        exponent = torch.frexp(part.abs().amax(1)).exponent
+        scale = torch.exp2(exponent.double() - 15).clamp_(min=torch.finfo(part.dtype).tiny)
+        stored = (part / scale[:, None].to(part.dtype)).half()
+        exact, rounded = part * x, stored * x * scale[:, None]
+        sums.append(rounded.sum(1))
+        if (rounded.sub_(exact).norm(dim=1) > _HALF_ERROR * exact.norm(dim=1)).any():
+            raise InvalidInput(
+                "Half precision would lose entries of this matrix: the input's coordinates "
+                "differ too much in scale. Store it in full precision, or standardise the input."
+            )
+        scales.append(scale.to(part.dtype))
+        yield stored
+    yield torch.cat(scales)
+    total = torch.cat(sums) if head is None else head.cpu().double() @ torch.cat(sums)
+    logits = matrix.logits.cpu().double()
+    error = (total + matrix.bias.cpu() - logits).abs().max()
+    return float(error / (logits.abs().max() or 1.0))

@@ -1,0 +1,227 @@
+"""Safetensors files with a format version and checksums, written and read piece by piece.
+
+The safetensors library writes only from memory and verifies nothing, so the bytes are laid out
+here. It reads these files. docs/file-format.md describes them.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from knowmat.core.atomic import replacing
+from knowmat.core.errors import StoreError
+
+VERSION = 1
+
+Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
+
+_CHUNK = 1 << 16
+_MAX_HEADER = 100_000_000  # The limit of safetensors itself.
+_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+
+class Damaged(StoreError):
+    """The file is cut or corrupt, so a resumed run may replace it. A newer format is neither."""
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > VERSION:
+        raise StoreError(
+            f"{path} has format version {version}, and this knowmat reads up to version "
+            f"{VERSION}. Upgrade knowmat to open it."
+        )
+
+
+def layout_of(tensors: Mapping[str, Tensor]) -> Layout:
+    return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in tensors.items()}
+
+
+def write(path: Path, kind: str, content: Any, layout: Layout, blocks: Iterable[Tensor]) -> None:
+    """Write a file atomically, holding one block in memory at a time.
+
+    Args:
+        content: any JSON value.
+        layout: the dtype and shape of each tensor, in the file's order.
+        blocks: the same tensors in the same order, each whole or in blocks of rows.
+    """
+    header, size = _header(kind, content, layout)
+    with replacing(path) as file:
+        file.write(header)
+        sink = _Sink(file)
+        for block in blocks:
+            sink.align(block.element_size())
+            sink.write(_bytes(block.detach().cpu().contiguous()))
+        sink.align(8)
+        if sink.size != size:
+            raise RuntimeError(f"{path}: {sink.size} bytes were written for a layout of {size}")
+        table = sink.checksums()
+        file.write(table + xxhash.xxh3_64_intdigest(header + table).to_bytes(8, "little"))
+
+
+class TensorFile:
+    """A file whose header has been verified. Every later read verifies the bytes that it covers.
+
+    It holds no descriptor, so any number can be open; a file replaced since fails its checksums.
+    """
+
+    def __init__(self, path: Path, kind: str, remedy: str) -> None:
+        self.path = path.absolute()
+        self._remedy = remedy
+        with self._open() as file:
+            self.size = os.fstat(file.fileno()).st_size
+            try:
+                found = self._read_header(file)
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
+                raise self._damaged("its header is unreadable, or not knowmat's") from None
+        if found != kind:
+            raise StoreError(f"{self.path} holds {found}, not {kind}. Check the path.")
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._entries[name]["shape"])
+
+    def read(self, name: str, rows: range | None = None) -> Tensor:
+        """A tensor, or a run of its rows."""
+        entry = self._entries[name]
+        dtype, shape, start = _DTYPES[entry["dtype"]], self.shape(name), entry["data_offsets"][0]
+        if rows is not None:
+            start += rows.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = (len(rows), *shape[1:])
+        out = torch.empty(shape, dtype=dtype, device="cpu")
+        target = _bytes(out)
+        for at, chunk in self._chunks(start, start + len(target)):
+            first, last = max(at, start), min(at + len(chunk), start + len(target))
+            target[first - start : last - start] = chunk[first - at : last - at]
+        return out
+
+    def verify(self) -> None:
+        """Read every byte."""
+        for _ in self._chunks(0, self._data_size):
+            pass
+
+    def _read_header(self, file: BinaryIO) -> str:
+        prefix = file.read(8)
+        length = int.from_bytes(prefix, "little")
+        if len(prefix) < 8:
+            raise self._damaged("it is empty or cut short")
+        if length > min(self.size - 8, _MAX_HEADER):
+            raise self._damaged("it is cut short, or not knowmat's")
+        header = file.read(length)
+        self._entries = json.loads(header)
+        metadata = self._entries.pop("__metadata__")
+        check_version(int(metadata["knowmat_format"]), self.path)
+        self._start = 8 + length
+        self._data_size, end = self._entries["checksums"]["data_offsets"]
+        if self.size != self._start + end:
+            raise self._damaged(f"it has {self.size:,} bytes and should have {self._start + end:,}")
+        if end - self._data_size != 8 * (math.ceil(self._data_size / _CHUNK) + 1):
+            raise ValueError
+        file.seek(self._start + self._data_size)
+        table = file.read()
+        self._checksums = np.frombuffer(table, "<u8")
+        if xxhash.xxh3_64_intdigest(prefix + header + table[:-8]) != int(self._checksums[-1]):
+            raise self._damaged("its header does not match its checksum")
+        self.content = json.loads(metadata["content"])
+        return metadata["kind"]
+
+    def _chunks(self, start: int, stop: int) -> Iterator[tuple[int, memoryview]]:
+        first = start // _CHUNK * _CHUNK
+        with self._open() as file:
+            file.seek(self._start + first)
+            for at in range(first, stop, _CHUNK):
+                chunk = file.read(min(_CHUNK, self._data_size - at))
+                if xxhash.xxh3_64_intdigest(chunk) != int(self._checksums[at // _CHUNK]):
+                    raise self._damaged(
+                        f"the data from byte {self._start + at:,} does not match its checksum, "
+                        "or the file has been replaced since it was opened"
+                    )
+                yield at, memoryview(chunk)
+
+    def _open(self) -> BinaryIO:
+        try:
+            return open(self.path, "rb")
+        except OSError as error:
+            raise StoreError(f"Cannot read {self.path}: {error.strerror}. {self._remedy}") from None
+
+    def _damaged(self, how: str) -> Damaged:
+        return Damaged(f"{self.path} is damaged: {how}. {self._remedy}")
+
+
+class _Sink:
+    """Writes bytes, and hashes each `_CHUNK` of them."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.size = 0
+        self._file = file
+        self._hash = xxhash.xxh3_64()
+        self._sums: list[int] = []
+
+    def write(self, data: memoryview) -> None:
+        self._file.write(data)
+        while data:
+            room = _CHUNK - self.size % _CHUNK
+            part, data = data[:room], data[room:]
+            self._hash.update(part)
+            self.size += len(part)
+            if len(part) == room:
+                self._sums.append(self._hash.intdigest())
+                self._hash.reset()
+
+    def align(self, to: int) -> None:
+        self.write(memoryview(bytes(-self.size % to)))
+
+    def checksums(self) -> bytes:
+        last = [self._hash.intdigest()] if self.size % _CHUNK else []
+        return np.array(self._sums + last, "<u8").tobytes()
+
+
+def _header(kind: str, content: Any, layout: Layout) -> tuple[bytes, int]:
+    """The bytes before the data, and the size of the data before the checksums."""
+    metadata = {"knowmat_format": str(VERSION), "kind": kind, "content": json.dumps(content)}
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    size = 0
+
+    def add(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        nonlocal size
+        if gap := -size % dtype.itemsize:  # Safetensors allows no holes between tensors.
+            add(f"padding.{size}", torch.uint8, (gap,))
+        end = size + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": (size, end)}
+        size = end
+
+    for name, (dtype, shape) in layout.items():
+        add(name, dtype, shape)
+    data_size = size + -size % 8
+    add("checksums", torch.int64, (math.ceil(data_size / _CHUNK) + 1,))
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, data_size
+
+
+def _bytes(tensor: Tensor) -> memoryview:
+    """The memory of a contiguous tensor on the CPU."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data

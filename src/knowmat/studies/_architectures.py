@@ -1,0 +1,272 @@
+"""Study 3: how far apart different models' matrices are, beside the panel and two controls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import combinations, pairwise
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from knowmat.core.classes import Classes
+from knowmat.core.errors import InvalidInput
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
+from knowmat.models.preprocessing import Preprocessing
+from knowmat.report.blocks import Block, Dots, Points, Table
+from knowmat.similarity import MEASURES
+from knowmat.studies import _panels
+from knowmat.studies._distances import Row, Ruler, average, gathered, partners, readable
+from knowmat.studies._result import Result
+from knowmat.studies._study import Options, Study
+from knowmat.studies._subjects import PAPER_MODELS, Subject
+
+_PAPER_RMS = {
+    "ResNet-152 – DenseNet-121": 0.0169,
+    "ResNet-152 – GoogLeNet": 0.0107,
+    "DenseNet-121 – GoogLeNet": 0.0180,
+}
+_CONDITIONS = ("models", "untrained", "shuffled")
+_FIELDS = ("rms", "relative", "relative_no_bias", "d_logits")
+_LEAD = (
+    "Knowledge matrices have one shape whatever the architecture, so two models are compared on "
+    "each input by subtraction. Two controls show what no agreement looks like: “untrained” gives "
+    "the second model random weights, and “shuffled” gives it another input."
+)
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    """Model `a` against model `b`, as positions in the list of subjects and untrained controls."""
+
+    a: int
+    b: int
+    condition: str
+    names: tuple[str, str]
+
+    @property
+    def pair(self) -> str:
+        return " – ".join(self.names)
+
+
+def architectures(
+    models: Any = None,
+    inputs: Any = None,
+    *,
+    trajectory: bool | None = None,
+    probes: int | None = None,
+    classes: Classes | str | None = None,
+    rule: str = "chord",
+    **options: Unpack[Options],
+) -> Result:
+    """Compare two or more models, or checkpoints of one, by their matrices and by the panel.
+
+    Every model gets the first model's pixels, and its matrix is taken in that model's input units.
+
+    Args:
+        trajectory: compare each model with the last and with the one before it, and plot that, in
+            place of all pairs. It is the default for three or more `weights` of one model.
+        probes: random probes that estimate a matrix distance; 0 for exact distances.
+        classes: compare only these rows.
+    """
+    study = Study(
+        "architectures",
+        models,
+        inputs,
+        options,
+        default={"count": 32, "probes": 32},
+        paper={"models": PAPER_MODELS, "count": 25_000, "probes": 0},
+    )
+    if len(study.subjects) < 2:
+        raise InvalidInput("architectures compares two or more models, or weights of one model.")
+    if trajectory is None:
+        several = isinstance(models, list | tuple | dict) and len(models) > 1
+        trajectory = len(study.subjects) > 2 and bool(options.get("weights")) and not several
+    ruler = Ruler.checked(rule, classes, study.choose("probes", probes))
+    with study.running(asdict(ruler) | {"trajectory": trajectory}):
+        everyone, comparisons = _plan(study, trajectory)
+        tasks = {
+            name: (couple, comparisons, ruler, study.seed_for(name))
+            for name, couple in study.couples().items()
+        }
+        found = study.map("matrices", _compare, tasks, _Lineup(everyone))
+        study.wait()
+        rows, samples, seen = gathered(study, found)
+        views = [_panels.stacked(views) for views in zip(*seen, strict=True)]
+        jobs = {
+            f"{c.pair}, {c.condition}": (views[c.a], views[c.b], c.condition, study.seed)
+            for c in comparisons
+            if len(samples) >= _panels.LEAST
+        }
+        panels = study.map("panel", _panel, jobs, depends=samples)
+    pairs: dict[str, Any] = {}
+    for c in comparisons:
+        own = [
+            row
+            for row in rows
+            if (row["first"], row["second"], row["condition"]) == (*c.names, c.condition)
+        ]
+        panel = panels.get(f"{c.pair}, {c.condition}")
+        pairs.setdefault(c.pair, {"first": c.names[0], "second": c.names[1]})[c.condition] = {
+            field: average(own, field, study.seed) for field in _FIELDS
+        } | {"panel": _panels.estimates(panel) if panel else {}}
+    outputs = views[0].logits.shape[1]
+    notes = _panels.notes(panels.values())
+    summary = {"pairs": list(pairs.values()), "exact": ruler.is_exact(outputs), "notes": notes}
+    blocks = _trajectory([s.name for s in study.subjects], pairs) if trajectory else []
+    blocks += _matrix_blocks(pairs, f"Means over {len(samples):,} inputs. {ruler.note(outputs)}")
+    blocks += _panel_blocks(pairs, _panels.footnote(notes)) if panels else []
+    return study.finish(_LEAD, rows, summary | {"paper": {"rms": _PAPER_RMS}}, blocks)
+
+
+def _plan(study: Study, trajectory: bool) -> tuple[tuple[Subject, ...], list[_Comparison]]:
+    everyone, last = list(study.subjects), len(study.subjects) - 1
+    pairs = controlled = list(combinations(range(last + 1), 2))
+    if trajectory:
+        pairs = [(a, b) for a, b in pairs if b in (a + 1, last)]
+        controlled = [(last - 1, last)]
+    untrained = {}
+    for b in sorted({b for _, b in controlled}):
+        if control := everyone[b].untrained(study.seed_for("untrained")):
+            untrained[b] = len(everyone)
+            everyone.append(control)
+    comparisons = []
+    for a, b in pairs:
+        seconds = [b, untrained.get(b), b] if (a, b) in controlled else [b]
+        comparisons += [
+            _Comparison(a, second, condition, (everyone[a].name, everyone[b].name))
+            for second, condition in zip(seconds, _CONDITIONS, strict=False)
+            if second is not None
+        ]
+    return tuple(everyone), comparisons
+
+
+@dataclass(frozen=True)
+class _Lineup:
+    """Loads every model, each taking the first one's input."""
+
+    subjects: tuple[Subject, ...]
+
+    def __call__(self, device: torch.device | None) -> list[LoadedModel]:
+        models = [subject(device) for subject in self.subjects]
+        return [replace(model, module=_fed(model, models[0].preprocessing)) for model in models]
+
+
+def _fed(model: LoadedModel, source: Preprocessing) -> Callable[[Tensor], Any]:
+    """The model as a function of an image that `source` has prepared.
+
+    Columns are J·diag(x), so they depend on where x has its zero. Making the conversion part of the
+    function puts all matrices in one set of units.
+    """
+    own = model.preprocessing
+    parameters = model.module.parameters() if isinstance(model.module, torch.nn.Module) else ()
+    like = next(iter(parameters), None)
+
+    def fed(x: Tensor) -> Any:
+        if x.ndim == 4 and own.size and x.shape[2:] != own.size:
+            x = torch.nn.functional.interpolate(x, own.size, mode="bilinear")
+        if x.ndim == 4 and (own.mean, own.std) != (source.mean, source.std):
+            x = own.normalise(source.denormalise(x))
+        try:
+            return model.module(x if like is None else x.to(like))
+        except RuntimeError as error:
+            raise InvalidInput(
+                f"{model.name} fails on an input of shape {tuple(x.shape)}: {error}. All models "
+                "get the first one's pixels; check their channels and --size."
+            ) from error
+
+    return fed
+
+
+def _compare(
+    models: list[LoadedModel], task: tuple[list[Sample], list[_Comparison], Ruler, int]
+) -> Row:
+    couple, comparisons, ruler, seed = task
+    inputs, failed = readable(models[0], couple)
+    views = {name: [_panels.view(m.module, x) for m in models] for name, x in inputs.items()}
+    outputs = {
+        m.name: z.shape[1] for m, (_, z) in zip(models, next(iter(views.values())), strict=True)
+    }
+    if len(set(outputs.values())) > 1:
+        counts = ", ".join(f"{name} has {count}" for name, count in outputs.items())
+        raise InvalidInput(f"Matrices compare models over the same outputs, but {counts}.")
+    other, rows, pairs = partners(inputs), [], []
+    for name in inputs:
+        for c in comparisons:
+            if second := other.get(name) if c.condition == "shuffled" else name:
+                pairs.append(((c.a, name), (c.b, second)))
+                rows.append(
+                    {"input": name, "first": c.names[0], "second": c.names[1]}
+                    | {"condition": c.condition, "second_input": second}
+                )
+    cases = {(i, name): (m.module, x) for name, x in inputs.items() for i, m in enumerate(models)}
+    measured = zip(rows, ruler.distances(cases, pairs, seed), strict=True)
+    return {"rows": [row | values for row, values in measured], "views": views, "failed": failed}
+
+
+def _panel(_: None, job: tuple[_panels.View, _panels.View, str, int]) -> Row:
+    a, b, condition, seed = job
+    return _panels.jackknife(a, _panels.shuffled(b, seed) if condition == "shuffled" else b, seed)
+
+
+def _across(pair: Row, field: str) -> Row:
+    return {condition: pair.get(condition, {}).get(field) for condition in _CONDITIONS}
+
+
+def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
+    relative = {name: _across(pair, "relative") for name, pair in pairs.items()}
+    rms = [[name, *_across(pair, "rms").values()] for name, pair in pairs.items()]
+    tiny = any(row["models"].value < 0.02 for row in relative.values())
+    return [
+        Table(
+            "Relative distance between matrices",
+            ["pair", *_CONDITIONS],
+            [[name, *row.values()] for name, row in relative.items()],
+            f"‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices and 1 for orthogonal ones. {note}",
+        ),
+        Dots(
+            "The models beside their controls", "relative distance", relative, log=tiny, reference=1
+        ),
+        Table(
+            "The same without the bias column",
+            ["pair", *_CONDITIONS],
+            [[name, *_across(pair, "relative_no_bias").values()] for name, pair in pairs.items()],
+            "The bias column can be most of a matrix and much the same for every input, so two "
+            "models may seem to agree through it alone.",
+        ),
+        Table(
+            "RMS distance between matrices",
+            ["pair", *_CONDITIONS],
+            [*rms, *([f"paper: {name}", value, None, None] for name, value in _PAPER_RMS.items())],
+            "‖A − B‖ / √(number of entries). It grows with the scale of the logits, so read it "
+            "beside its controls. The paper used 25,000 images and no controls.",
+        ),
+    ]
+
+
+def _panel_blocks(pairs: Row, footnote: str) -> list[Block]:
+    blocks: list[Block] = []
+    controlled = {name: pair for name, pair in pairs.items() if "shuffled" in pair}
+    for i, (name, pair) in enumerate(controlled.items()):
+        panels = [panel or {} for panel in _across(pair, "panel").values()]
+        rows = [[_panels.labelled(m), *(panel.get(m) for panel in panels)] for m in MEASURES]
+        note = f"Intervals are from a jackknife over groups of inputs. {footnote}" if not i else ""
+        columns = ["measure (if alike)", *_CONDITIONS]
+        blocks.append(Table(f"The panel on penultimate features: {name}", columns, rows, note))
+    return blocks
+
+
+def _trajectory(names: Sequence[str], pairs: Row) -> list[Block]:
+    def course(read: Callable[[Row], Any]) -> Row:
+        last = [read(pairs[f"{name} – {names[-1]}"]["models"]) for name in names[:-1]]
+        steps = [read(pairs[f"{a} – {b}"]["models"]) for a, b in pairwise(names)]
+        return {"with the last": (names[:-1], last), "with the one before": (names[1:], steps)}
+
+    matrices = course(lambda found: found["relative"])
+    features = course(lambda found: found["panel"].get("cka"))
+    blocks: list[Block] = [
+        Points("Trajectory of the matrices", "", "relative distance", matrices, joined=True)
+    ]
+    if any(features["with the last"][1]):
+        blocks.append(Points("Trajectory of the features", "", "CKA", features, joined=True))
+    return blocks
