@@ -64,11 +64,11 @@ class LoadedModel:
                 about["columns"] = list(content.columns)
         else:
             x = self.preprocessing.normalise(self._pixels(content, sample.name))
-        return Prepared(self._placed(x), about)
+        return Prepared(self.to_device(x), about)
 
     def pixels(self, sample: Sample) -> Tensor:
         """An image as `on_pixels()` takes it: (1, C, H, W) in [0, 1], resized and cropped."""
-        return self._placed(self._pixels(sample.read(), sample.name))
+        return self.to_device(self._pixels(sample.read(), sample.name))
 
     def on_pixels(self) -> nn.Module:
         """The model with its normalisation in front, from pixels in [0, 1] to logits."""
@@ -109,7 +109,7 @@ class LoadedModel:
             raise InvalidInput(f"{self.name} takes texts, and {name} is not one. Use --text.")
         return self.preprocessing.pixels(content, name)
 
-    def _placed(self, x: Tensor) -> Tensor:
+    def to_device(self, x: Tensor) -> Tensor:
         if isinstance(self.module, nn.Module):
             for parameter in self.module.parameters():
                 if parameter.is_floating_point():
@@ -178,7 +178,7 @@ class ModelSpec:
             model = loader(self)
             module = model.module
             assert isinstance(module, nn.Module)
-            preprocessing = self._overridden(model.preprocessing)
+            preprocessing = self.overridden(model.preprocessing)
             if self.weights is not None:
                 load_weights(getattr(module, "wrapped", module), self.path(self.weights))
             module.eval().requires_grad_(False)
@@ -192,7 +192,7 @@ class ModelSpec:
             module=module.to(device),
         )
 
-    def _overridden(self, own: Preprocessing) -> Preprocessing:
+    def overridden(self, own: Preprocessing) -> Preprocessing:
         own = replace(own, mean=self.mean or own.mean, std=self.std or own.std)
         if self.size is None:
             return own

@@ -121,7 +121,7 @@ def check_function(
     if (kept := _kept(index, model, recipe, samples)) is None:
         return
     name, x, old, classes = kept
-    x = model._placed(x)
+    x = model.to_device(x)
     now = attempt(recipe.logits, model, x, classes)
     if isinstance(now, Failure):
         raise StoreError(

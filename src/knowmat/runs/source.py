@@ -37,7 +37,7 @@ class Source:
         return Source(
             replace(
                 own,
-                preprocessing=ModelSpec.parse(own.name, **images)._overridden(own.preprocessing),
+                preprocessing=ModelSpec.parse(own.name, **images).overridden(own.preprocessing),
                 fingerprint=own.fingerprint or function_fingerprint(model),
             )
         )

@@ -242,7 +242,7 @@ def _key(*tensors: Tensor) -> str:
 
 def _logits(model: LoadedModel, x: Tensor) -> Tensor:
     wrapped = pixel_model(model.module, x, 0.0, 1.0)
-    return torch.cat([wrapped.logits(model._placed(part), False).cpu() for part in x.split(64)])
+    return torch.cat([wrapped.logits(model.to_device(part), False).cpu() for part in x.split(64)])
 
 
 def _trained(study: Study, clean: _Images, recipe: Mapping[str, int]) -> Subject:
@@ -296,7 +296,7 @@ def _attacked(
 
 def _attack(model: LoadedModel, task: tuple[Attack, _Images, int, int]) -> dict[str, Tensor]:
     attack, chunk, first, seed = task
-    mean, std, x = model.preprocessing.mean, model.preprocessing.std, model._placed(chunk.x)
+    mean, std, x = model.preprocessing.mean, model.preprocessing.std, model.to_device(chunk.x)
     found = run(
         attack, model.module, x, chunk.labels, mean=mean, std=std, seed=seed, batch_size=_CHUNK
     )
@@ -330,11 +330,11 @@ def _score(model: LoadedModel, task: tuple[str, _Images, Tensor, int]) -> dict[s
         logits = _logits(model, x).double().sort(1).values
         return {kind: (logits[:, :-1].logsumexp(1) - logits[:, -1]).numpy()}
     if kind == "lee":
-        baseline = detect.lee(model.module, model._placed(fit.x), fit.labels)
-        return {kind: baseline.distances(model._placed(x))}
+        baseline = detect.lee(model.module, model.to_device(fit.x), fit.labels)
+        return {kind: baseline.distances(model.to_device(x))}
 
     def features(images: Tensor) -> Tensor:
-        return detect.represent(model.module, model._placed(images), kind)
+        return detect.represent(model.module, model.to_device(images), kind)
 
     detectors = detect.fit(features(fit.x), fit.labels, seed=seed)
     parts = [detectors.score(features(part)) for part in x.split(1024)]

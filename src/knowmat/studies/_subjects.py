@@ -116,7 +116,7 @@ def _source(model: Any, weights: Any, flags: Mapping[str, Any]) -> ModelSpec | L
     own = as_model(model)
     return replace(
         own,
-        preprocessing=ModelSpec.parse("", **flags)._overridden(own.preprocessing),
+        preprocessing=ModelSpec.parse("", **flags).overridden(own.preprocessing),
         fingerprint=own.fingerprint or function_fingerprint(model),
     )
 
