@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -39,3 +40,13 @@ def data():
 @pytest.fixture(scope="session")
 def photos(data):
     return sorted((data / "imagenet200").glob("*/*.JPEG"))
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """For tests that download a model: skips them if the Hugging Face hub does not answer."""
+    url = huggingface_hub.hf_hub_url("timm/resnet18.a1_in1k", "config.json")
+    try:
+        huggingface_hub.get_hf_file_metadata(url)
+    except Exception as error:  # Offline mode, DNS, proxies and the hub each raise their own.
+        pytest.skip(f"the Hugging Face hub cannot be reached ({type(error).__name__})")

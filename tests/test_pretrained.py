@@ -10,6 +10,8 @@ from PIL import Image
 import knowmat as km
 from tests.support import autograd_matrix, relative
 
+pytestmark = pytest.mark.usefixtures("hub")
+
 
 @pytest.fixture(scope="module")
 def portrait():

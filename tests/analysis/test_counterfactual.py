@@ -159,7 +159,7 @@ def test_unusable_models_are_refused():
         km.counterfactual(nn.Linear(3, 1), torch.ones(3), 0)
 
 
-def test_a_pretrained_network_flips_within_8_of_255(photos):
+def test_a_pretrained_network_flips_within_8_of_255(hub, photos):
     from knowmat.inputs import open_inputs
     from knowmat.models import ModelSpec
 

@@ -192,7 +192,7 @@ def test_other_models_and_inputs_are_refused(function):
             function(mlp(), x, other)
 
 
-def test_a_pretrained_network(photos):
+def test_a_pretrained_network(hub, photos):
     from knowmat.inputs import open_inputs
     from knowmat.models import ModelSpec
 

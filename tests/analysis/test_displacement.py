@@ -172,7 +172,7 @@ def test_the_plot_is_titled_with_the_distance():
     assert f"Displacement {found.d_matrix:.3g}" in [axes.get_title() for axes in found.plot().axes]
 
 
-def test_a_pretrained_network_at_two_photographs(photos):
+def test_a_pretrained_network_at_two_photographs(hub, photos):
     from knowmat.inputs import open_inputs
     from knowmat.models import ModelSpec
 

@@ -18,10 +18,7 @@ def run(capsys, *arguments):
     return out, err
 
 
-def test_the_demo_computes_resnet18_at_the_photograph(capsys, tmp_path, monkeypatch):
-    if demo._pretrained_weights(print) is None:
-        pytest.skip("the model hub cannot be reached")
-    capsys.readouterr()
+def test_the_demo_computes_resnet18_at_the_photograph(hub, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     record = json.loads(run(capsys, "--json")[0])
     assert record["shape"] == [1000, 150_529]
@@ -30,12 +27,12 @@ def test_the_demo_computes_resnet18_at_the_photograph(capsys, tmp_path, monkeypa
     assert Image.open("knowmat-demo.png").width > 1000
 
 
-@pytest.mark.parametrize("hub", ["refuses", "hangs"])
-def test_without_the_hub_it_says_so_and_trains_a_network(capsys, tmp_path, monkeypatch, hub):
+@pytest.mark.parametrize("fault", ["refuses", "hangs"])
+def test_without_the_hub_it_says_so_and_trains_a_network(capsys, tmp_path, monkeypatch, fault):
     over = threading.Event()
 
     def unreachable(*_, **__):
-        if hub == "hangs":
+        if fault == "hangs":
             over.wait()
         raise ConnectionError
 

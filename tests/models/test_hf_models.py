@@ -12,7 +12,7 @@ GPT = "distilbert/distilgpt2"
 
 
 @pytest.fixture(scope="module")
-def gpt():
+def gpt(hub):
     return ModelSpec(f"hf:{GPT}").load()
 
 

@@ -239,7 +239,7 @@ def test_a_sliver_is_refused_before_it_is_blown_up():
         Preprocessing((224, 224), (256, 256)).pixels(Content(noise(1, 5000)))
 
 
-def test_timm_brings_its_preprocessing_and_names(photos):
+def test_timm_brings_its_preprocessing_and_names(hub, photos):
     model = ModelSpec("timm:resnet18.a1_in1k").load()
     theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model.module))
     samples = open_inputs(photos[::20])
