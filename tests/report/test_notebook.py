@@ -7,6 +7,7 @@ from PIL import Image
 from torch import nn
 
 import knowmat as km
+from knowmat.api.matrix import slope_of
 from knowmat.report.notebook import page_html
 from knowmat.report.view import matrix_view
 from tests.browser import browser, page  # noqa: F401
@@ -64,8 +65,9 @@ def test_users_text_stays_text(page, shape, key):  # noqa: F811
 
 def test_a_notebook_cell_computes_three_rows_only(monkeypatch):
     matrix = km.matrix(nn.Sequential(nn.Flatten(), nn.Linear(48, 500)), torch.rand(1, 3, 4, 4))
-    asked, rows = [], matrix._rows
-    monkeypatch.setattr(matrix, "_rows", lambda index, x: asked.extend(index) or rows(index, x))
+    asked, slope = [], slope_of(matrix)
+    rows = slope.rows
+    monkeypatch.setattr(slope, "rows", lambda index, *a: asked.extend(index) or rows(index, *a))
     html = matrix._repr_html_()
     assert asked == list(matrix.logits.topk(3).indices)
     assert html.count('class="map"') == 3
@@ -77,6 +79,6 @@ def test_a_notebook_cell_shows_the_logits_when_rows_cannot_be_had(monkeypatch):
         raise km.StoreError("The file is damaged.")
 
     matrix = km.matrix(nn.Identity(), torch.tensor([1.5]))
-    monkeypatch.setattr(matrix, "_rows", damaged)
+    monkeypatch.setattr(slope_of(matrix), "rows", damaged)
     assert "1.50 = 1.50 input" in matrix._repr_html_()
     assert "The file is damaged." in matrix._repr_html_()

@@ -9,6 +9,7 @@ from torch import Tensor
 from knowmat.api.matrix import (
     KnowledgeMatrix,
     flat_input,
+    rows_at,
     slope_of,
 )
 from knowmat.core.pytorch import widest
@@ -52,7 +53,9 @@ class Difference:
 
     def push(self, v: Tensor) -> Tensor:
         """v @ difference.T: (R, d) -> (R, C), in float64 on the CPU."""
-        first, second = (m._slope.push(v.to(m.bias) * m._x).cpu() for m in (self.a, self.b))
+        first, second = (
+            slope_of(m).push(v.to(m.bias) * flat_input(m)).cpu() for m in (self.a, self.b)
+        )
         return second.double() - first.double()
 
     def zeros(self) -> Tensor:
@@ -74,7 +77,7 @@ class Difference:
 
     def _by_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index in torch.arange(self.a.shape[0]).split(self.block):
-            first, second = (m._rows(index, m._x)[:, :-1] for m in (self.a, self.b))
+            first, second = (rows_at(m, index)[:, :-1] for m in (self.a, self.b))
             yield _subtract(second, first), _norms(first)
             del first, second
 

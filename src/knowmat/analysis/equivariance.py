@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from knowmat.api.functions import matrix
+from knowmat.api.matrix import flat_input, row_blocks, slope_of
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import logits_of
 
@@ -56,8 +57,10 @@ def equivariance_defect(
             shape = logits_of(model(x.clone())).shape
         rho = _Linear("output_action", output_action, before.logits.reshape(shape))
 
-    blocks = (part for _, block in after._blocks(effective=True) for part in block.split(_ROWS))
-    originals = (part for _, block in before._blocks(effective=True) for part in block.split(_ROWS))
+    blocks = (part for block in row_blocks(after, effective=True) for part in block.split(_ROWS))
+    originals = (
+        part for block in row_blocks(before, effective=True) for part in block.split(_ROWS)
+    )
     plain, effective, first = _Gap(), _Gap(), 0
     for left in blocks:
         if rho is None:
@@ -66,11 +69,13 @@ def equivariance_defect(
             unit = left.new_zeros(len(left), before.shape[0])
             unit.diagonal(first).fill_(1)
             mix = rho.transposed(unit)
-            right = torch.cat([before._slope.pull(mix), mix @ before.bias[:, None]], 1)
+            right = torch.cat([slope_of(before).pull(mix), mix @ before.bias[:, None]], 1)
         for gap in (plain, effective):
             gap.add(left[:, -1], right[:, -1])
         effective.add(pi.transposed(left[:, :-1]), right[:, :-1])
-        plain.add(pi.transposed(left[:, :-1] * after._x), right[:, :-1] * before._x)
+        plain.add(
+            pi.transposed(left[:, :-1] * flat_input(after)), right[:, :-1] * flat_input(before)
+        )
         first += len(left)
     logits = _Gap()
     logits.add(after.logits, before.logits if rho is None else rho(before.logits))

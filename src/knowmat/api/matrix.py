@@ -77,15 +77,15 @@ class KnowledgeMatrix:
 
     def dense(self) -> Tensor:
         """The whole matrix, (C, d + 1)."""
-        return self._rows(torch.arange(self.shape[0]), flat_input(self))
+        return rows_at(self, torch.arange(self.shape[0]))
 
     def rows(self, classes: Classes) -> Tensor:
         """The rows of these output indices, (len(classes), d + 1)."""
-        return self._rows(row_positions(self, classes), flat_input(self))
+        return rows_at(self, row_positions(self, classes))
 
     def effective(self) -> Tensor:
         """[J | c], (C, d + 1): the matrix before its columns are scaled by the input."""
-        return self._rows(torch.arange(self.shape[0]), None)
+        return rows_at(self, torch.arange(self.shape[0]), effective=True)
 
     def centered(self) -> Tensor:
         """The matrix less its mean row, (C, d + 1)."""
@@ -170,13 +170,6 @@ class KnowledgeMatrix:
 
         return matrix_html(self)
 
-    def _rows(self, index: Tensor, scale: Tensor | None) -> Tensor:
-        out = allocate((len(index), self.shape[1]), self.bias, _WAYS_OUT)
-        index = index.to(out.device)
-        self._slope.rows(index, out[:, :-1], scale)
-        out[:, -1] = self.bias[index]
-        return out
-
     def _operand(self, other: Any, product: str, axis: int, size: int) -> Tensor:
         tensor = other.detach() if isinstance(other, Tensor) else torch.tensor(np.array(other))
         if tensor.ndim not in (1, 2) or tensor.shape[axis] != size or not tensor.numel():
@@ -210,11 +203,20 @@ def flat_input(matrix: KnowledgeMatrix) -> Tensor:
     return matrix.input.flatten().to(matrix.bias.dtype)
 
 
+def rows_at(matrix: KnowledgeMatrix, index: Tensor, effective: bool = False) -> Tensor:
+    """The rows in these positions, of M or of [J | c]."""
+    out = allocate((len(index), matrix.shape[1]), matrix.bias, _WAYS_OUT)
+    index = index.to(out.device)
+    matrix._slope.rows(index, out[:, :-1], None if effective else flat_input(matrix))
+    out[:, -1] = matrix.bias[index]
+    return out
+
+
 def row_blocks(matrix: KnowledgeMatrix, effective: bool = False) -> Iterator[Tensor]:
     """The matrix from top to bottom, in blocks of bounded size."""
     step = max(1, _BLOCK_BYTES // (matrix.shape[1] * matrix.bias.element_size()))
     for index in torch.arange(matrix.shape[0]).split(step):
-        yield matrix._rows(index, None if effective else flat_input(matrix))
+        yield rows_at(matrix, index, effective)
 
 
 def row_positions(matrix: KnowledgeMatrix, classes: Classes) -> Tensor:
