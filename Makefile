@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint docs benchmark
 
 demo: .venv/.base
 	$(BIN)/knowmat demo
@@ -15,6 +15,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --cache-dir .imports_cache
 
+docs: .venv/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 benchmark: .venv/.dev
 	$(BIN)/python -m benchmarks.matrix
 
@@ -25,8 +28,12 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e .
 	touch $@
 
+.venv/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e ".[docs]"
+	touch $@ .venv/.base
+
 # torchattacks pins a `requests` that breaks huggingface_hub, so it comes without its dependencies.
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e ".[dev]"
 	$(BIN)/pip install -q --no-deps "torchattacks>=3.5,<4"
-	touch $@ .venv/.base
+	touch $@ .venv/.base .venv/.docs

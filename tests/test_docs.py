@@ -1,8 +1,10 @@
 """Runs the examples: each page's Python blocks and `knowmat` lines, in order, in a new folder."""
 
+import inspect
 import re
 import runpy
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -15,7 +17,8 @@ from knowmat.cli import main
 from knowmat.trace.custom import custom_rules
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 MODEL = """
 import torch
 from torch import nn
@@ -89,6 +92,33 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_and_public_name_is_listed():
     readme, reference = (p.read_text("utf-8") for p in (PAGES[0], ROOT / "docs" / "reference.md"))
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in MANUAL if f"docs/{page.name}" not in readme] == []
     assert [n for n in km.__all__ if not re.search(rf"`(km\.)?{n}`", reference)] == []
     assert all(getattr(km, name) for name in km.__all__)
+
+
+def public_names(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield f"{module.__name__}.{name}"
+        if inspect.ismodule(value):
+            yield from public_names(value)
+
+
+def test_the_site_has_every_public_name(tmp_path):
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    pages = "".join(page.read_text("utf-8") for page in tmp_path.glob("api/*.html"))
+    headings = re.findall(r'<h\d id="([^"]+)"', pages)
+    assert [name for name in public_names(km) if name not in headings] == []
+    assert "knowmat.KnowledgeMatrix.dense" in headings
+    assert any(name.endswith(".Displacement.coherence") for name in headings)
+
+
+@pytest.mark.parametrize("page", ["CONTRIBUTING.md", "docs/architecture.md"])
+def test_the_paths_that_contributors_are_sent_to_exist(page):
+    text = (ROOT / page).read_text("utf-8")
+    paths = re.findall(r"`([\w./-]+(?:/|\.py|\.toml|\.yml|\.txt))`", text)
+    bases = ROOT, ROOT / "src" / "knowmat"
+    assert paths
+    assert [path for path in paths if not any((base / path).exists() for base in bases)] == []
