@@ -1,6 +1,6 @@
 """The knowledge-matrix penalty: a squared norm that is differentiable in the weights."""
 
-import numbers
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,13 +8,13 @@ from torch import Tensor
 from knowmat.analysis.arguments import check_ends, check_seed
 from knowmat.api.traced import Traced
 from knowmat.contract.backends.dense import measure_and_scale
-from knowmat.core.arguments import check_options
+from knowmat.core.arguments import check_options, whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
+from knowmat.trace.batching import in_passes
 from knowmat.trace.freeze import Trace, trace
-from knowmat.trace.independence import keeps_apart
 
 
 def penalty(
@@ -39,19 +39,20 @@ def penalty(
     """
     check_ends(model, batch, batch if other is None else other, single=False)
     check_options(model, batch, None, rule, "dense", None)
-    if rows is not None and not (isinstance(rows, numbers.Integral) and rows > 0):
-        raise InvalidInput(f"rows is how many random rows to use, 1 or more, not {rows!r}.")
+    rows = None if rows is None else whole(rows, "rows", 1)
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else check_seed(seed))
 
-    alone = trace(model, batch[:1], rule)
+    grad = torch.is_grad_enabled()
+    run = partial(trace, model, rule=rule, differentiable=grad)
+    alone = run(batch[:1])
     count = alone.output.numel()
     chosen = sorted(torch.randperm(count, generator=generator)[:rows].tolist())
     _check_room(alone, len(chosen) * len(batch) * (1 + (other is not None)))
-    grad = torch.is_grad_enabled()
 
-    def matrices(inputs: Tensor, first: Trace | None) -> Tensor:
-        parts = _traces(model, inputs, rule, grad, first or trace(model, inputs[:1], rule))
+    def matrices(inputs: Tensor, first: Trace) -> Tensor:
+        parts: list[Trace] = []
+        in_passes(inputs, len(inputs), first, run, lambda part, _: parts.append(part))
         if any(part.output.numel() != len(part.x) * count for part in parts):
             raise InvalidInput("The model gives more outputs for some samples than for others.")
         return torch.cat([_rows(part, chosen, effective, grad) for part in parts])
@@ -59,24 +60,8 @@ def penalty(
     with torch.inference_mode(False), torch.set_grad_enabled(grad):
         difference = matrices(batch, alone)
         if other is not None:
-            difference = matrices(other, None) - difference
+            difference = matrices(other, run(other[:1])) - difference
         return difference.square().sum() * (count / len(chosen) / len(batch))
-
-
-def _traces(model: Model, batch: Tensor, rule: str, grad: bool, alone: Trace) -> list[Trace]:
-    """One trace of the batch, or one a sample where samples affect one another or the branches."""
-    if len(batch) > 1 and not alone.branched:
-        try:
-            together = trace(model, batch, rule, grad)
-        except Exception:
-            # A fixed batch size. Any real fault shows again one by one.
-            together = None
-        with torch.no_grad():
-            if together is not None and keeps_apart(
-                together, alone, batch, lambda x: trace(model, x, rule)
-            ):
-                return [together]
-    return [trace(model, sample, rule, grad) for sample in batch.split(1)]
 
 
 def _rows(frozen: Trace, chosen: list[int], effective: bool, grad: bool) -> Tensor:

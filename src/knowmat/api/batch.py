@@ -8,12 +8,13 @@ from torch import Tensor
 
 from knowmat.api.traced import LIVE_WORK, Traced
 from knowmat.contract.backends import dense
+from knowmat.core.arguments import check_input, check_options
 from knowmat.core.classes import Classes, choose
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
+from knowmat.trace.batching import in_passes
 from knowmat.trace.freeze import Trace, trace
-from knowmat.trace.independence import grows_with_batch, keeps_apart
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
 _CPU_UNITS = 1 << 23
@@ -42,6 +43,8 @@ def fill_batch(
     scaled: bool,
 ) -> Batch:
     """M for each sample if `scaled`, and otherwise [J | c]."""
+    check_input(batch, single=False, batched=True)
+    max_memory = check_options(model, batch, classes, rule, backend, max_memory)
     alone = trace(model, batch[:1], rule)
     chosen = choose(classes, alone.output.numel())
     count, like = len(batch), alone.x
@@ -49,50 +52,33 @@ def fill_batch(
     out = allocate((count, len(chosen), like.numel() + 1), like, ways_out)
     logits, residuals = like.new_empty(count, len(chosen)), like.new_empty(count)
     not_germ: list[str | None] = [None] * count
+    fingerprints: list[str] = []
     index = torch.arange(len(chosen), device=like.device)
 
-    def fill(frozen: Trace, first: int) -> str:
+    def fill(frozen: Trace, part: slice) -> None:
         samples = len(frozen.x)
         if frozen.output.numel() != samples * alone.output.numel():
             raise InvalidInput(
-                f"Sample {first} gives {frozen.output.numel()} outputs and sample 0 gives "
+                f"Sample {part.start} gives {frozen.output.numel()} outputs and sample 0 gives "
                 f"{alone.output.numel()}, so their matrices do not stack. Use knowmat.matrix."
             )
         slope = Traced(frozen, chosen, backend, max_memory, samples, count / samples)
-        part, check = slice(first, first + samples), slope.check
+        check = slope.check
         slope.fill(index, out[part, :, :-1], check.x if scaled else None)
         assert check.residuals is not None
         out[part, :, -1], logits[part], residuals[part] = check.bias, check.logits, check.residuals
         not_germ[part] = [frozen.not_germ] * samples
-        return slope.fingerprint
+        fingerprints.append(slope.fingerprint)
 
     step = _samples_at_once(alone, count, len(chosen), max_memory)
-    first, fingerprint = 0, ""
-    while step > 1 and first < count:
-        try:
-            part = batch[first : first + step]
-            together = trace(model, part, rule)
-            if first == 0 and not keeps_apart(
-                together, alone, part, partial(trace, model, rule=rule)
-            ):
-                break
-            if not grows_with_batch(together, alone, len(part)):
-                break
-            fingerprint = fill(together, first)
-        except Exception:
-            # A fixed batch size, or samples that mix. Any real fault shows again one by one.
-            break
-        first += step
-    for sample in range(first, count):
-        frozen = trace(model, batch[sample : sample + 1], rule) if sample else alone
-        fingerprint = fill(frozen, sample)
-    return Batch(out, logits, residuals, chosen, not_germ, fingerprint)
+    in_passes(batch, step, alone, partial(trace, model, rule=rule), fill)
+    return Batch(out, logits, residuals, chosen, not_germ, fingerprints[-1])
 
 
 def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None) -> int:
     quiver, like = alone.quiver, alone.x
     on_cpu = like.device.type == "cpu"
-    if alone.branched or (on_cpu and rows * quiver.cost > LIVE_WORK):
+    if on_cpu and rows * quiver.cost > LIVE_WORK:
         return 1
     units = sum(map(quiver.size, range(len(quiver.shapes))))
     most = (_CPU_UNITS if on_cpu else _GPU_UNITS) // units

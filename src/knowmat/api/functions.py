@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from knowmat.api.batch import Batch, fill_batch
+from knowmat.api.batch import fill_batch
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.slope import Held
 from knowmat.api.traced import Traced
@@ -40,9 +40,16 @@ def matrix(
     chosen = choose(classes, frozen.output.numel(), frozen.output.flatten())
     slope = Traced(frozen, chosen, backend, max_memory)
     # Copies, so that editing an attribute in place cannot reach the self-check.
-    own = x.detach().clone(), slope.check.logits[0].clone(), slope.check.bias[0].clone()
-    provenance = _provenance(model, slope.fingerprint)
-    return KnowledgeMatrix(slope, *own, chosen, rule, frozen.not_germ, provenance)
+    return KnowledgeMatrix(
+        slope,
+        input=x.detach().clone(),
+        logits=slope.check.logits[0].clone(),
+        bias=slope.check.bias[0].clone(),
+        classes=chosen,
+        rule=rule,
+        not_germ=frozen.not_germ,
+        provenance=_provenance(model, slope.fingerprint),
+    )
 
 
 def matrices(
@@ -57,7 +64,7 @@ def matrices(
 
     Small models run many samples at once, unless samples affect one another or the control flow.
     """
-    return _batch(model, batch, classes, rule, backend, max_memory, scaled=True).matrices
+    return fill_batch(model, batch, classes, rule, backend, max_memory, scaled=True).matrices
 
 
 def batch_matrices(
@@ -69,18 +76,18 @@ def batch_matrices(
     max_memory: int | None = None,
 ) -> list[KnowledgeMatrix]:
     """`matrices`, as one `KnowledgeMatrix` a sample, each with its J in memory."""
-    done = _batch(model, batch, classes, rule, backend, max_memory, scaled=False)
+    done = fill_batch(model, batch, classes, rule, backend, max_memory, scaled=False)
     provenance = _provenance(model, done.fingerprint)
     return [
         KnowledgeMatrix(
             Held(rows[:, :-1], float(done.residuals[i])),
-            batch[i : i + 1].detach().clone(),
-            done.logits[i],
-            rows[:, -1],
-            done.classes,
-            rule,
-            done.not_germ[i],
-            provenance,
+            input=batch[i : i + 1].detach().clone(),
+            logits=done.logits[i],
+            bias=rows[:, -1],
+            classes=done.classes,
+            rule=rule,
+            not_germ=done.not_germ[i],
+            provenance=provenance,
         )
         for i, rows in enumerate(done.matrices)
     ]
@@ -92,13 +99,6 @@ def features(model: Model, batch: Tensor) -> Tensor:
     if batch.ndim == 1:
         return penultimate(lambda x: model(x[0]), batch[None])
     return penultimate(model, batch)
-
-
-def _batch(model: Model, batch: Tensor, *options: Any, scaled: bool) -> Batch:
-    classes, rule, backend, max_memory = options
-    check_input(batch, single=False, batched=True)
-    max_memory = check_options(model, batch, classes, rule, backend, max_memory)
-    return fill_batch(model, batch, classes, rule, backend, max_memory, scaled)
 
 
 def _provenance(model: Model, fingerprint: str) -> dict[str, Any]:

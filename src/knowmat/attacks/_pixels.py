@@ -1,6 +1,6 @@
 """A model as an attack sees it: [0, 1] pixels in, (N, C) logits out, weights out of reach."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, TrainingMode
+from knowmat.core.outputs import logits_of
 from knowmat.trace.record import record
 
 Channels = float | Sequence[float] | Tensor
@@ -44,7 +45,7 @@ class PixelModel:
 
     def logits(self, x: Tensor, grad: bool = True) -> Tensor:
         with torch.set_grad_enabled(grad):
-            logits = logits_of(self.model(x.clone()), len(x)).to(self.mean.dtype)
+            logits = _class_logits(self.model(x.clone()), len(x)).to(self.mean.dtype)
         if not logits.isfinite().all():
             raise InvalidInput("The model's output has NaN or infinity. Check its weights.")
         return logits
@@ -61,19 +62,13 @@ def pixel_model(
     return PixelModel(model, _channels("mean", mean, x), scale, x.dtype)
 
 
-def logits_of(output: Any, samples: int) -> Tensor:
+def _class_logits(returned: Any, samples: int) -> Tensor:
     """The (N, C) logits in whatever a classifier returned."""
-    if isinstance(output, Mapping):
-        output = output.get("logits")
-    elif isinstance(output, tuple | list) and output:
-        output = output[0]
-    else:
-        output = getattr(output, "logits", output)
-    if not isinstance(output, Tensor) or output.shape[:1] != (samples,):
-        got = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
+    output = logits_of(returned)
+    if output.shape[:1] != (samples,):
         raise InvalidInput(
             f"The model must return logits of shape ({samples}, classes) for {samples} inputs, "
-            f"not {got}. Wrap it in a lambda that does."
+            f"not {tuple(output.shape)}. Wrap it in a lambda that does."
         )
     if output[0].numel() < 2:
         raise InvalidInput(

@@ -26,11 +26,9 @@ def check_input(x: Tensor, single: bool, batched: bool = False) -> None:
     if x.layout != torch.strided or x.is_meta or x.is_nested:
         raise InvalidInput("The input must be an ordinary dense tensor; try x.to_dense().")
     shape = tuple(x.shape)
-    if not x.numel() or x.ndim < 1 + batched:
-        raise InvalidInput(
-            f"The input has shape {shape}. Pass "
-            + ("samples along the first axis, as (N, ...)." if not single else "a batch of one.")
-        )
+    if not x.numel() or x.ndim < (2 if batched else 1):
+        wanted = "a batch of one" if single else "samples along the first axis, as (N, ...)"
+        raise InvalidInput(f"The input has shape {shape}. Pass {wanted}.")
     if single and x.ndim > 1 and len(x) > 1:
         raise InvalidInput(
             f"The input has shape {shape}: a batch of {len(x)}, where one sample is needed. Use "

@@ -1,4 +1,4 @@
-"""Every private PyTorch name that knowmat uses, and the global settings that it borrows."""
+"""The private parts of PyTorch's dispatcher that knowmat uses, and the settings that it borrows."""
 
 import sys
 from collections.abc import Iterator

@@ -8,20 +8,12 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation, warn
 from knowmat.core.outputs import Model
-from knowmat.trace.independence import grows_with_batch, keeps_apart
+from knowmat.trace.batching import in_passes
 from knowmat.trace.record import record
 
 _WEIGHT_LAYERS = {
-    "mm",
-    "bmm",
-    "mv",
-    "dot",
-    "addmm",
-    "baddbmm",
-    "addmv",
-    "convolution",
-    "_convolution",
-}
+    "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "convolution", "_convolution",
+}  # fmt: skip
 _NUMBERS_AT_ONCE = 1 << 20
 
 
@@ -36,25 +28,12 @@ class _Features:
 def penultimate(model: Model, batch: Tensor) -> Tensor:
     """(N, p), several samples to a pass wherever that gives what one to a pass would."""
     run = partial(_last_weight_input, model)
-    alone = run(batch[:1])
-    step = 1 if alone.branched else max(1, _NUMBERS_AT_ONCE // batch[0].numel())
     rows: list[Tensor] = []
-    while step > 1 and len(part := batch[len(rows) : len(rows) + step]) > 1:
-        try:
-            together = run(part)
-        except Exception:
-            break  # A fixed batch size. Any real fault shows again one by one.
-        if not (
-            grows_with_batch(together, alone, len(part))
-            if rows
-            else keeps_apart(together, alone, part, run)
-        ):
-            break
-        rows += together.output.reshape(len(part), -1)
-    rows += [
-        (run(batch[i : i + 1]) if i else alone).output.flatten()
-        for i in range(len(rows), len(batch))
-    ]
+
+    def keep(found: _Features, part: slice) -> None:
+        rows.extend(found.output.reshape(part.stop - part.start, -1))
+
+    in_passes(batch, _NUMBERS_AT_ONCE // batch[0].numel(), run(batch[:1]), run, keep)
     if len({len(row) for row in rows}) > 1:
         raise UnsupportedOperation(
             "The model's last weight layer differs from sample to sample, so their features do "

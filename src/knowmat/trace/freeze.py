@@ -74,16 +74,18 @@ def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = F
             'rule="tangent" has no such slopes.',
         )
     return Trace(
-        quiver,
-        x,
-        output,
-        max(torch.finfo(value.dtype).eps for value in (tape.input, *(v for _, v, _ in forms))),
-        None if curved is None else f"the frozen form of {curved} is not its derivative",
-        next((place for place, form, call in calls if not rules.is_relu_like(call, form)), None),
-        steepest,
-        tape.weights,
-        tape.branched,
-        tape.sizes,
+        quiver=quiver,
+        x=x,
+        output=output,
+        eps=max(torch.finfo(value.dtype).eps for value in (tape.input, *(v for _, v, _ in forms))),
+        not_germ=None if curved is None else f"the frozen form of {curved} is not its derivative",
+        not_relu_like=next(
+            (place for place, form, call in calls if not rules.is_relu_like(call, form)), None
+        ),
+        steepest=steepest,
+        weights=tape.weights,
+        branched=tape.branched,
+        sizes=tape.sizes,
     )
 
 
@@ -127,7 +129,8 @@ def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Contex
         for source, path in form.terms:
             vertex = vertices[source]
             for arrow in path[:-1]:
-                edges.append(Edge(vertex, vertex := new_vertex(arrow.target), arrow, call.place))
+                edges.append(Edge(vertex, len(shapes), arrow, call.place))
+                vertex = new_vertex(arrow.target)
             last_steps.append((vertex, path[-1] if path else Identity(source.shape, source.shape)))
         if any(arrow.target != value.shape for _, arrow in last_steps):
             raise UnsupportedOperation(

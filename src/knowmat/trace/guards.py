@@ -1,7 +1,8 @@
 """What a forward pass may not do: train, draw random numbers, or slip past the recorder."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -10,10 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
 from knowmat.core.pytorch import Op
+from knowmat.trace.memory import Memory
 from knowmat.trace.tape import Place, leaves
-
-if TYPE_CHECKING:
-    from knowmat.trace.recorder import Recorder
 
 _ESCAPES = {
     "numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__complex__",
@@ -57,10 +56,22 @@ def escape_error(name: str) -> UnsupportedOperation:
     )
 
 
+class Watched(Protocol):
+    """What the guard needs of the recorder."""
+
+    branched: bool
+    error: KnowmatError | None
+    memory: Memory
+
+    def paused(self) -> AbstractContextManager[None]: ...
+    def varies(self, tensor: Tensor) -> bool: ...
+    def depends(self, tensor: Tensor) -> bool: ...
+
+
 class Guard(TorchFunctionMode):
     """Watches the Python-level calls that never reach the dispatcher."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Watched) -> None:
         super().__init__()
         self._recorder = recorder
 

@@ -50,7 +50,7 @@ class Memory:
         self._differentiable = differentiable
         self._storages: dict[int, _Storage] = {}
         self._undo: list[tuple[Tensor, Tensor]] = []
-        self._strangers: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        self._unrecorded: list[tuple[weakref.ref[Tensor], Tensor]] = []
         self.weights: list[Tensor] = []
 
     def varies(self, tensor: Tensor) -> bool:
@@ -70,11 +70,11 @@ class Memory:
         self._storages[key] = _Storage(StorageWeakRef(tensor.untyped_storage()), not literal)
         self.weights.append(_whole(tensor))
         if not literal and tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
-            self._strangers.append((weakref.ref(tensor), tensor.detach()))
+            self._unrecorded.append((weakref.ref(tensor), tensor.detach()))
 
-    def strangers(self) -> list[Tensor]:
+    def unrecorded_tensors(self) -> list[Tensor]:
         """Tensors that no recorded operation made and that did not outlive the pass."""
-        return [tensor for original, tensor in self._strangers if original() is None]
+        return [tensor for original, tensor in self._unrecorded if original() is None]
 
     def read(self, tensor: Tensor, hold: bool) -> Value:
         """The value in `tensor`. With `hold`, and for constants, its numbers are kept."""

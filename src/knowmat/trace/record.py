@@ -13,7 +13,7 @@ from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation
 from knowmat.core.outputs import Model, logits_of
 from knowmat.trace.guards import Guard
 from knowmat.trace.recorder import Recorder
-from knowmat.trace.tape import Tape, Value
+from knowmat.trace.tape import Tape, Value, call_model
 
 
 def record(
@@ -30,13 +30,13 @@ def record(
         hold: operations whose activations are kept, whether or not their rules need them.
         differentiable: keep the autograd history of the constants.
     """
-    tape, strangers = _record(model, x, Recorder(tangent, hold, differentiable), differentiable)
-    if strangers:
+    tape, unrecorded = _record(model, x, Recorder(tangent, hold, differentiable), differentiable)
+    if unrecorded:
         # Made during the pass, but out of sight. They are harmless only if the input did not
         # shape them, which a pass on another input shows.
         moved = x.detach() * 0.75 + 0.125 * torch.arange(x.numel()).to(x).view(x.shape).cos()
         _, again = _record(model, moved, Recorder(tangent, (), False), False)
-        if len(again) != len(strangers) or not all(map(torch.equal, strangers, again)):
+        if len(again) != len(unrecorded) or not all(map(torch.equal, unrecorded, again)):
             raise UnsupportedOperation(
                 "Part of the forward pass runs where it cannot be recorded (in another thread, "
                 "through DLPack, or in a compiled extension), and its result depends on the "
@@ -68,13 +68,13 @@ def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Ta
             memory.restore()
     calls, weights = recorder.calls, memory.weights
     tape = Tape(source, result, calls, weights, recorder.branched, recorder.decisions)
-    return tape, memory.strangers()
+    return tape, memory.unrecorded_tensors()
 
 
 def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
     try:
         with _attributes_kept(model), pytorch.eager(), Guard(recorder), recorder:
-            output = model(x)
+            output = call_model(model, x)
     except Exception as error:
         if recorder.error is not None and recorder.error is not error:
             raise recorder.error from None

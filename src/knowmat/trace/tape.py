@@ -61,6 +61,11 @@ class Frozen:
     inner: tuple["Call", ...] = ()
 
 
+def call_model(model: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """`model(x)`. This frame marks where the user's code starts, for `Place.here`."""
+    return model(x)
+
+
 @dataclass(frozen=True)
 class Place:
     """Where in the user's code an operation ran."""
@@ -75,7 +80,7 @@ class Place:
         module = root = None
         line = ""
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_name != "_run_model":
+        while frame is not None and frame.f_code is not call_model.__code__:
             code = frame.f_code
             if code is nn.Module._call_impl.__code__:
                 root = frame.f_locals["self"]

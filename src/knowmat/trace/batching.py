@@ -1,0 +1,67 @@
+"""Many samples in one pass where that treats each as it would alone, and otherwise one by one."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Protocol, TypeVar
+
+from torch import Tensor
+
+
+class Pass(Protocol):
+    """What a recorded pass must offer, to show whether its samples affected one another."""
+
+    @property
+    def output(self) -> Tensor: ...
+    @property
+    def eps(self) -> float: ...
+    @property
+    def branched(self) -> bool: ...
+    @property
+    def sizes(self) -> frozenset[int]: ...
+
+
+P = TypeVar("P", bound=Pass)
+
+
+def in_passes(
+    batch: Tensor, step: int, alone: P, run: Callable[[Tensor], P], use: Callable[[P, slice], None]
+) -> None:
+    """Call `use(run(batch[part]), part)` on consecutive parts, of `step` samples or else of one.
+
+    Args:
+        alone: `run(batch[:1])`.
+    """
+    done = 0
+    # The model may need a fixed batch size. Any real fault shows again one by one.
+    with suppress(Exception):
+        while not alone.branched and len(part := batch[done : done + step]) > 1:
+            together = run(part)
+            if not _grows_with_batch(together, alone, len(part)):
+                break
+            if done == 0 and not _ends_agree(together, alone, run(part[-1:])):
+                break
+            use(together, slice(done, done + len(part)))
+            done += len(part)
+    for sample in range(done, len(batch)):
+        one = slice(sample, sample + 1)
+        use(run(batch[one]) if sample else alone, one)
+
+
+def _grows_with_batch(together: Pass, alone: Pass, samples: int) -> bool:
+    """No branch was taken for all, and nothing has the size of a statistic across samples."""
+    return (
+        not together.branched
+        and together.sizes <= {size * samples for size in alone.sizes}
+        and together.output.numel() == samples * alone.output.numel()
+    )
+
+
+def _ends_agree(together: Pass, first: Pass, last: Pass) -> bool:
+    """The first and the last sample give what they give alone, up to rounding."""
+    outputs = together.output.detach().reshape(-1, first.output.numel())
+    for output, alone in ((outputs[0], first), (outputs[-1], last)):
+        expected = alone.output.detach().flatten()
+        allowed = 64 * alone.eps * expected.abs().max()
+        if output.shape != expected.shape or not (output - expected).abs().max() <= allowed:
+            return False
+    return True
