@@ -17,9 +17,9 @@ from torch import Tensor
 import knowmat as km
 from benchmarks import models, peers
 from benchmarks.measure import Reading, measure, product_peak
-from knowmat.contract.backends import dense
-from knowmat.contract.backends.live import finish
-from knowmat.contract.backends.live.program import Program, StencilStep
+from knowmat.contract.backends.dense import Dense
+from knowmat.contract.backends.live import Live, runner
+from knowmat.contract.live_plan.steps import StencilStep
 from knowmat.core.pytorch import full_precision
 
 
@@ -28,12 +28,12 @@ def counting() -> Iterator[list[float]]:
     """Collects the multiply-adds that the back ends are asked for."""
     counts: list[float] = []
     costs = {
-        (Program, "run"): lambda program, _, out, budget: (
+        (runner, "run"): lambda program, _, out, budget: (
             out.shape[1] * sum(step.work for step in program.steps if isinstance(step, StencilStep))
         ),
-        (dense, "pull_rows"): lambda quiver, _, out, budget: out.shape[1] * quiver.cost,
-        (finish, "expand_in_place"): lambda head, out: head.numel() * out.shape[1],
-        (dense, "expand_in_place"): lambda head, out, budget: head.numel() * out.shape[1],
+        (Dense, "pull_rows"): lambda _, quiver, seeds, out: out.shape[1] * quiver.cost,
+        (Live, "expand_in_place"): lambda _, head, out: head.numel() * out.shape[1],
+        (Dense, "expand_in_place"): lambda _, head, out: head.numel() * out.shape[1],
     }
     with contextlib.ExitStack() as stack:
         for (owner, name), cost in costs.items():

@@ -7,7 +7,7 @@ from torch import nn
 
 import knowmat as km
 from knowmat.claims import subject
-from knowmat.contract.backends.live.program import Program
+from knowmat.contract.backends.live import Live
 from tests.support import randomised
 from tests.symmetry.zoo import Custom
 
@@ -122,14 +122,13 @@ def test_a_symmetry_that_changes_nothing_fails(monkeypatch):
 
 
 def test_a_fault_in_the_live_kernels_fails(monkeypatch):
-    honest = Program.run
+    honest = Live.pull_rows
 
-    def run(self, seeds, out, budget):
-        done = honest(self, seeds, out, budget)
+    def pull_rows(self, quiver, seeds, out):
+        honest(self, quiver, seeds, out)
         out.mul_(1.01)
-        return done
 
-    monkeypatch.setattr(Program, "run", run)
+    monkeypatch.setattr(Live, "pull_rows", pull_rows)
     assert with_verdict(km.audit(mlp(), torch.randn(6)), "fail") == {"as_given"}
 
 

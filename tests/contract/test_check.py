@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import knowmat as km
-from knowmat.contract.backends import dense
-from knowmat.contract.backends.live.program import Program
+from knowmat.contract.backends import BACKENDS
 from tests.contract.test_live import wide_network
 
 
@@ -30,24 +29,22 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["dense", "live"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("corrupt", [swap_columns, nudge, poison])
 def test_a_corrupted_block_is_caught(backend, use, corrupt, monkeypatch):
-    owner, name = (dense, "pull_rows") if backend == "dense" else (Program, "run")
-    real = getattr(owner, name)
+    real = BACKENDS[backend].pull_rows
 
-    def corrupted(first, seeds, out, budget):
-        result = real(first, seeds, out, budget)
+    def corrupted(self, quiver, seeds, out):
+        real(self, quiver, seeds, out)
         corrupt(out)
-        return result
 
     # With equal inputs a swap keeps every row sum, and only the probe can see it.
     x = torch.randn(1, 3, 20, 21)
     x.view(-1)[50] = x.view(-1)[3]
     M = km.matrix(wide_network(), x, backend=backend)
     USES[use](M)
-    monkeypatch.setattr(owner, name, corrupted)
+    monkeypatch.setattr(BACKENDS[backend], "pull_rows", corrupted)
     with pytest.raises(km.Inexact, match="probe" if corrupt is swap_columns else "rounding"):
         USES[use](M)
 

@@ -171,7 +171,7 @@ def test_the_tiles_of_other_processors(tmp_path, features, shape):
         "import numba.core.registry as registry\n"
         "registry.cpu_target.target_context\n"
         f"with mock.patch.object(codegen, 'get_host_cpu_features', lambda: {features!r}):\n"
-        "    from knowmat.contract.live import tile\n"
+        "    from knowmat.contract.backends.live import tile\n"
         f"assert (tile.LANES, tile.VECTORS) == {shape}\n"
         "import torch, knowmat as km\n"
         "from tests.contract.test_live import relative, wide_network\n"

@@ -1,30 +1,23 @@
-"""The slope block of a traced model: chooses the back end, and checks the rows that it gives."""
+"""The slope block of a traced model: has a back end compute its rows, and checks them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from knowmat.contract.backends import dense
-from knowmat.contract.backends.dense import Seeds
-from knowmat.contract.budget import Budget
+from knowmat.contract.backends import Backend, Chooser, Seeds
+from knowmat.contract.budget import Budget, push_rows
 from knowmat.contract.check import Check
 from knowmat.contract.fingerprint import fingerprint
 from knowmat.contract.plan import Plan
-from knowmat.core.errors import InvalidInput, TooLarge
-from knowmat.core.memory import allocate, readable
+from knowmat.core.errors import InvalidInput
+from knowmat.core.memory import allocate
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Gather, Quiver, View
 from knowmat.trace.freeze import Trace
 
-if TYPE_CHECKING:
-    from knowmat.contract.backends.live.program import Program
-
-# Below these the dense back end finishes before the kernels have loaded, or their lanes are empty.
-LIVE_WORK = 2e10
-_LIVE_ROWS = 8
 _BLOCK_BYTES = 1 << 28
 
 
@@ -45,9 +38,7 @@ class Traced:
         samples: int = 1,
         repeats: float = 1,
     ) -> None:
-        self.trace, self._backend, self._repeats = trace, backend, repeats
-        self._device = trace.x.device
-        self._program: tuple[Quiver, Program] | None = None
+        self.trace, self._device = trace, trace.x.device
         self.fingerprint = fingerprint(trace.weights)
         with exact(self._device):
             logits = trace.output.reshape(samples, -1)
@@ -59,6 +50,7 @@ class Traced:
             self.quiver = quiver
             self._budget = Budget(quiver, trace.x, max_memory)
             self._plan = Plan(quiver, trace.x)
+            self._chooser = Chooser(backend, self._plan, self._budget, repeats)
             self.check = Check(trace, quiver, logits)
 
     def __deepcopy__(self, memo: object) -> "Traced":
@@ -83,15 +75,17 @@ class Traced:
             cut, x = self._plan.cut, self.check.x
         count = self.quiver.shapes[-1][1] if cut is None else cut.width
         fitting = max(1, min(_BLOCK_BYTES, self._budget.available() // 4) // x.nbytes)
+        step = fitting // 64 * 64 if fitting >= 64 else fitting
         sums = []
-        for index in torch.arange(count, device=self._device).split(fitting // 64 * 64 or fitting):
+        for index in torch.arange(count, device=self._device).split(step):
             with self._computing():
                 block = allocate((1, len(index), x.shape[1]), x, "Set a lower max_memory.")
                 if cut is None:
                     self._fill(index, block, None)
                 else:
-                    live = self._pull(cut.body, self._basis(cut.body, index), block, count)
-                    sums.append(self._measure(block, None, live))
+                    seeds = self._basis(cut.body, index)
+                    backend = self._chooser.pull_rows(cut.body, seeds, block, count)
+                    sums.append(self._measure(block, None, backend))
                     # Before the last block leaves, since a caller need not ask for more.
                     if index[-1] == count - 1:
                         self._check_factors(cut.head, torch.cat(sums, 2))
@@ -109,13 +103,13 @@ class Traced:
         with self._computing():
             u, x = u.clone(), self.check.x
             out = allocate((1, len(u), x.shape[1]), x, "Multiply by fewer vectors at a time.")
-            live = self._pull(self.quiver, lambda first, end: u[first:end, None], out, len(u))
-            self.check.products(self._measure(out, None, live), u)
+            backend = self._chooser.pull_rows(self.quiver, lambda a, b: u[a:b, None], out, len(u))
+            self.check.products(self._measure(out, None, backend), u)
             return out[0]
 
     def push(self, v: Tensor) -> Tensor:
         with self._computing():
-            return dense.push_rows(self.quiver, v, self._budget.available())
+            return push_rows(self.quiver, v, self._budget.available())
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -129,60 +123,19 @@ class Traced:
             yield
 
     def _fill(self, index: Tensor, out: Tensor, scale: Tensor | None) -> None:
-        cut = self._plan.cut_for(len(index), self._is_live(len(index)), self._budget.available())
+        rows, chooser = len(index), self._chooser
+        cut = self._plan.cut_for(rows, chooser.ranked(rows)[0].row_cost, self._budget.available())
         if cut is None:
-            live = self._pull(self.quiver, self._basis(self.quiver, index), out, len(index))
+            backend = chooser.pull_rows(self.quiver, self._basis(self.quiver, index), out, rows)
         else:
             # The right factor is built in the result's first rows, and multiplied out in place.
             seeds = self._basis(cut.body, torch.arange(cut.width, device=self._device))
-            live = self._pull(cut.body, seeds, out[:, : cut.width], len(index))
-            if live:
-                from knowmat.contract.backends.live import finish
+            backend = chooser.pull_rows(cut.body, seeds, out[:, : cut.width], rows)
+            backend.expand_in_place(cut.head[index], out[0])
+        self.check.rows(self._measure(out, scale, backend), index)
 
-                finish.expand_in_place(cut.head[index], out[0])
-            else:
-                dense.expand_in_place(cut.head[index], out[0], self._budget.available())
-        self.check.rows(self._measure(out, scale, live), index)
-
-    def _pull(self, quiver: Quiver, seeds: Seeds, out: Tensor, rows: int) -> bool:
-        """Fill `out` as part of a job of `rows` rows. Returns whether the live kernels did it."""
-        if self._is_live(rows):
-            from knowmat.contract.backends.live.planner import compile_program
-
-            budget = self._budget.available()
-            if self._program is None or self._program[0] is not quiver:
-                self._program = None
-                program = compile_program(quiver, self._plan.masks_of(quiver), budget)
-                self._program = None if program is None else (quiver, program)
-                budget = self._budget.available()
-            if self._program is not None and self._program[1].run(seeds, out, budget):
-                return True
-            self._program = None
-            if self._backend == "live":
-                raise TooLarge(
-                    f"The live back end does not fit in {readable(budget)} of working memory for "
-                    'this model. Raise max_memory, or use backend="auto".'
-                )
-        self._budget.pull_rows(quiver, seeds, out)
-        return False
-
-    def _is_live(self, rows: int) -> bool:
-        if self._backend != "auto":
-            return self._backend == "live"
-        work = rows * self.quiver.cost
-        return (
-            self._device.type == "cpu"
-            and self.trace.x.dtype == torch.float32
-            and rows >= _LIVE_ROWS
-            and work * self._repeats >= LIVE_WORK
-            and work >= self._plan.planning_cost
-        )
-
-    def _measure(self, rows: Tensor, scale: Tensor | None, live: bool) -> Tensor:
-        measure = dense.measure_and_scale
-        if live:
-            from knowmat.contract.backends.live.finish import measure_and_scale as measure
-        return measure(rows, self.check.x, self.check.probe, scale)
+    def _measure(self, rows: Tensor, scale: Tensor | None, backend: Backend) -> Tensor:
+        return backend.measure_and_scale(rows, self.check.x, self.check.probe, scale)
 
     def _check_factors(self, head: Tensor, sums: Tensor) -> None:
         factors = torch.stack([head, head.abs()] * 2)
@@ -192,9 +145,8 @@ class Traced:
         shape = quiver.shapes[-1]
 
         def seeds(first: int, end: int) -> Tensor:
-            hot = self.check.x.new_zeros(end - first, shape[-1]).scatter_(
-                1, index[first:end, None], 1
-            )
+            hot = self.check.x.new_zeros(end - first, shape[-1])
+            hot.scatter_(1, index[first:end, None], 1)
             return hot if len(shape) == 1 else hot[:, None].expand(-1, *shape)
 
         return seeds

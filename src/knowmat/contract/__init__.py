@@ -1,1 +1,1 @@
-"""From a quiver to rows of J: plan, compute on one of two back ends, and check. Internal."""
+"""From a quiver to rows of J: plan, compute on a back end, and check."""

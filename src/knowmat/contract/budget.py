@@ -1,9 +1,8 @@
-"""How much working memory a contraction may use."""
+"""How much working memory a contraction may use, and how many rows that holds at once."""
 
+import torch
 from torch import Tensor
 
-from knowmat.contract.backends import dense
-from knowmat.contract.backends.dense import Seeds, row_bytes
 from knowmat.core.errors import TooLarge
 from knowmat.core.memory import free_memory, readable, return_freed_memory
 from knowmat.quiver import Gather, Quiver, Scale
@@ -11,6 +10,8 @@ from knowmat.quiver import Gather, Quiver, Scale
 _AMPLE = 1 << 30
 # Below this a row is so small that asking the system for its free memory is the larger cost.
 _TINY_ROW = 1 << 20
+# On a CPU, larger stacks fall out of the cache and cost page faults, for no gain.
+_CPU_STACK_BYTES = 1 << 24
 
 
 class Budget:
@@ -19,42 +20,59 @@ class Budget:
     def __init__(self, quiver: Quiver, x: Tensor, max_memory: int | None) -> None:
         self._device = x.device
         self._row = row_bytes(quiver, x.element_size())
-        self._fixed = None
+        self.limit = None
         if max_memory is not None:
-            held = _held(quiver)
+            held = _frozen_bytes(quiver)
             if max_memory < held + self._row:
                 raise TooLarge(
                     f"max_memory is {max_memory:,} bytes, and one row of this model needs "
                     f"{readable(held + self._row)}. Raise it, or use a smaller input."
                 )
-            self._fixed = max_memory - held
+            self.limit = max_memory - held
 
     def available(self) -> int:
-        if self._fixed is not None:
-            self._tidy()
-            return self._fixed
+        if self.limit is not None:
+            self.trim_heap()
+            return self.limit
         if self._device.type != "cpu":
             return free_memory(self._device) // 2
         ample = max(_AMPLE, 128 * self._row)
         return ample if self._row < _TINY_ROW else min(ample, free_memory(self._device) // 2)
 
-    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
-        """The dense back end, within this budget."""
-
-        def after_tidying(first: int, end: int) -> Tensor:
-            self._tidy()
-            return seeds(first, end)
-
-        # The holes that a block leaves in the heap can be twice the size of its stacks.
-        holes = self._fixed is not None and self._device.type == "cpu"
-        dense.pull_rows(quiver, after_tidying, out, self.available() // (3 if holes else 1))
-
-    def _tidy(self) -> None:
-        if self._fixed is not None and self._row >= _TINY_ROW:
+    def trim_heap(self) -> None:
+        if self.limit is not None and self._row >= _TINY_ROW:
             return_freed_memory()
 
 
-def _held(quiver: Quiver) -> int:
+def row_bytes(quiver: Quiver, itemsize: int) -> int:
+    """Peak memory for each row of a block: the waiting sums, and one arrow's temporaries."""
+    waiting, total, peak = {quiver.output}, quiver.size(quiver.output), 0
+    for vertex in range(quiver.output, 0, -1):
+        for edge in quiver.incoming[vertex]:
+            if edge.source not in waiting:
+                waiting.add(edge.source)
+                total += quiver.size(edge.source)
+            peak = max(peak, total + quiver.size(edge.source) + quiver.size(vertex))
+        total -= quiver.size(vertex) if vertex in waiting else 0
+    return max(peak, total) * itemsize
+
+
+def block_rows(quiver: Quiver, like: Tensor, budget: int) -> int:
+    """How many rows to carry at once."""
+    rows = budget // row_bytes(quiver, like.element_size())
+    if like.device.type == "cpu":
+        widest = max(map(quiver.size, range(len(quiver.shapes)))) * like.element_size()
+        rows = min(rows, max(4, _CPU_STACK_BYTES // widest))
+    return max(1, rows)
+
+
+def push_rows(quiver: Quiver, v: Tensor, budget: int) -> Tensor:
+    """(R, d) -> (R, C), through the linear part."""
+    stacks = v.reshape(len(v), *quiver.shapes[0]).split(block_rows(quiver, v, budget))
+    return torch.cat([quiver.push(stack).flatten(1) for stack in stacks])
+
+
+def _frozen_bytes(quiver: Quiver) -> int:
     arrows = [edge.arrow for edge in quiver.edges]
     tensors = [arrow.factor for arrow in arrows if isinstance(arrow, Scale)]
     tensors += [arrow.index for arrow in arrows if isinstance(arrow, Gather)]

@@ -56,18 +56,21 @@ class Check:
         residuals = (error / self._largest).amax(1)
         seen = self.residuals
         self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
-        limit = max(_LARGE, 16 * self._trace.eps)
-        if (worst := float(residuals.max())) > limit and (seen is None or seen.max() <= limit):
-            fix = "Use float64."
-            if steepest := self._trace.steepest:
-                fix = (
-                    f"The steepest layer is {steepest[0]}, with a slope of {steepest[1]:.1e}. "
-                    'Use float64, or rule="tangent".'
-                )
-            warn(
-                f"Rows sum to the logits only to {worst:.1e} of the largest. Rounding explains "
-                f"it: large entries cancel. {fix}"
+        limit, worst = max(_LARGE, 16 * self._trace.eps), float(residuals.max())
+        if worst > limit and (seen is None or seen.max() <= limit):
+            self._warn_of_rounding(worst)
+
+    def _warn_of_rounding(self, residual: float) -> None:
+        fix = "Use float64."
+        if steepest := self._trace.steepest:
+            fix = (
+                f"The steepest layer is {steepest[0]}, with a slope of {steepest[1]:.1e}. "
+                'Use float64, or rule="tangent".'
             )
+        warn(
+            f"Rows sum to the logits only to {residual:.1e} of the largest. Rounding explains "
+            f"it: large entries cancel. {fix}"
+        )
 
     def products(self, sums: Tensor, u: Tensor) -> None:
         """Check the rows of `u @ J`."""
@@ -89,8 +92,9 @@ class Check:
         # The model may round more coarsely than the quiver, which alone takes part in the probe.
         eps = errors.new_tensor([self._trace.eps, torch.finfo(errors.dtype).eps]).view(2, 1, 1)
         allowed = _ROW_ROUNDINGS * eps * sizes + torch.finfo(errors.dtype).tiny
-        doubtful = (~(errors <= allowed)).any(0).any(0).nonzero()[:, 0].tolist()
-        units = self._units() if doubtful else {}
+        passed = (errors <= allowed).flatten(0, 1).all(0)  # NaN does not pass.
+        doubtful = (~passed).nonzero()[:, 0].tolist()
+        units = self._unit_sizes() if doubtful else {}
         for row in doubtful:
             spread = _UNIT_ROUNDINGS * eps[:, 0] * self._spread(seed(row), units)[:, None]
             failed = ~(errors[:, :, row] <= allowed[:, :, row] + spread)
@@ -108,13 +112,13 @@ class Check:
     def _stack(self, *vectors: Tensor) -> Tensor:
         return torch.stack(vectors).view(len(vectors), *self._quiver.shapes[0])
 
-    def _units(self) -> dict[int, Tensor]:
+    def _unit_sizes(self) -> dict[int, Tensor]:
         """The size of each unit in the passes behind the two sums: at x or zero, and the probe."""
         units: dict[int, Tensor] = {}
 
         def note(vertex: int, stack: Tensor) -> None:
             size = torch.stack([torch.maximum(stack[0].abs(), stack[1].abs()), stack[2]])
-            window = max((_window(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1)
+            window = max((_pool_size(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1)
             units[vertex] = (size * max(1, window / _UNIT_ROUNDINGS)).nan_to_num()
 
         self._quiver.push(self._stack(self.x, torch.zeros_like(self.x), self.probe), 2, note)
@@ -131,7 +135,30 @@ class Check:
         return total.sqrt().to(self.x)
 
 
-def _window(arrow: Arrow) -> float:
+def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:
+    """Σ J·x, Σ|J·x|, Σ J·probe and Σ|J·probe|, as (4, samples, rows); then J is scaled in place.
+
+    `rows` is (samples, rows, d), and the vectors are (samples, d).
+    """
+    sums = rows.new_empty(4, *rows.shape[:2])
+    room = (1 << 18) if rows.device.type == "cpu" else (1 << 24)
+    count = max(1, room // rows.shape[2])
+    group = max(1, count // rows.shape[1])
+    for sample in range(0, len(rows), group):
+        some = slice(sample, sample + group)
+        for first in range(0, rows.shape[1], count):
+            part = some, slice(first, first + count)
+            for slot, vector in ((0, x), (2, probe)):
+                # `sum` adds pairwise, so its error does not grow with d as a dot product's does.
+                terms = rows[part] * vector[some, None]
+                torch.sum(terms, -1, out=sums[slot][part])
+                torch.sum(terms.abs_(), -1, out=sums[slot + 1][part])
+            if scale is not None:
+                rows[part].mul_(scale[some, None])
+    return sums
+
+
+def _pool_size(arrow: Arrow) -> float:
     """How many terms a pooling arrow adds in turn. Equal terms all round the same way."""
     if isinstance(arrow, Conv) and arrow.weight.shape[1] == 1:
         return arrow.weight[0].numel()

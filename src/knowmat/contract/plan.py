@@ -1,5 +1,6 @@
 """Which units are live, what a row costs, and where the quiver is narrowest."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -7,8 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from knowmat.contract.backends import dense
-from knowmat.quiver import Adjoint, Arrow, Edge, Gather, Identity, Quiver, Scale, View
+from knowmat.contract.budget import push_rows
+from knowmat.quiver import Adjoint, Arrow, Edge, Gather, Identity, Quiver, Scale, Shape, View
 
 # One block of the live back end. For fewer rows, looking for a cut costs more than it saves.
 _FEW_ROWS = 16
@@ -64,25 +65,13 @@ def nonzero(arrow: Scale) -> Tensor | None:
     return None if arrow.factor.count_nonzero() == arrow.factor.numel() else arrow.factor != 0
 
 
-def _live_cost(quiver: Quiver, counts: list[int]) -> float:
-    """An estimate of the multiply-adds for one row, between live units only."""
-    share = [count / max(1, quiver.size(vertex)) for vertex, count in enumerate(counts)]
-    needed = [0.0] * quiver.output + [1.0]
-    cost = 0.0
-    for edge in reversed(quiver.edges):
-        arrow, need = edge.arrow, min(needed[edge.target], share[edge.target])
-        cost += arrow.cost * need * share[edge.source]
-        if isinstance(arrow, Gather | View):
-            need *= min(1, quiver.size(edge.target) / max(1, quiver.size(edge.source)))
-        elif not isinstance(arrow, Scale | Identity | Adjoint):
-            need = 1
-        needed[edge.source] = max(needed[edge.source], need)
-    return cost
-
-
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """A quiver's linear part as `tail ∘ body`, through a vertex of `width` units."""
+    """A quiver's linear part as `tail ∘ body`, through a vertex of `width` units.
+
+    The body's rows are those of single units. A triangular factor would save a little work, but it
+    mixes units, which loses exact zeros and the invariance to rescaling.
+    """
 
     body: Quiver
     tail: Quiver
@@ -93,18 +82,18 @@ class Cut:
     def head(self) -> Tensor:
         """The tail as a matrix, (C, width)."""
         identity = torch.eye(self.width, dtype=self.like.dtype, device=self.like.device)
-        return dense.push_rows(self.tail, identity, _HEAD_BUDGET).T.contiguous()
+        return push_rows(self.tail, identity, _HEAD_BUDGET).T.contiguous()
 
 
 class Plan:
-    """What is worth knowing about a quiver with output (samples, C), each found on first use."""
+    """The masks, cut and costs of a quiver with output (samples, C), each found on first use."""
 
     def __init__(self, quiver: Quiver, x: Tensor) -> None:
-        self._quiver, self._x = quiver, x
+        self.quiver, self.x = quiver, x
 
     def masks_of(self, part: Quiver) -> Masks:
-        """For the quiver or its cut's body, which differ from the vertices that gather the cut."""
-        if part is self._quiver:
+        """The masks of the quiver, or of its cut's body, whose added last vertices have none."""
+        if part is self.quiver:
             return self._masks
         shared = part.output - len(part.incoming[-1])
         return self._masks[:shared] + [None] * (len(part.shapes) - shared)
@@ -112,45 +101,91 @@ class Plan:
     @cached_property
     def cut(self) -> Cut | None:
         """The narrowest cut, if two factors through it are smaller than J."""
-        (samples, rows), columns = self._quiver.shapes[-1], self._x.numel()
+        (samples, rows), columns = self.quiver.shapes[-1], self.x.numel()
         if samples > 1:
             return None
-        below = rows * columns / (rows + columns)
-        return _narrowest_cut(self._quiver, self._masks, self._counts, below, self._x)
+        after, width = _narrowest_place(self.quiver, self._counts)
+        if not 0 < width < rows * columns / (rows + columns):
+            return None
+        return Cut(*self._split(after, width), width, self.x)
 
-    def cut_for(self, rows: int, live: bool, budget: int) -> Cut | None:
-        """The cut, if that many rows come cheaper through it."""
-        if rows <= _FEW_ROWS or (cut := self.cut) is None or cut.width >= rows:
+    def cut_for(self, rows: int, cost: Callable[[Cut | None], float], budget: int) -> Cut | None:
+        """The cut, if that many rows come cheaper through it, at a back end's `row_cost`."""
+        if rows <= _FEW_ROWS or self.cut is None or self.cut.width >= rows:
             return None
-        if 2 * cut.width * self._quiver.shapes[-1][1] * self._x.element_size() > budget:
+        cut = self.cut
+        if 2 * cut.width * self.quiver.shapes[-1][1] * self.x.element_size() > budget:
             return None
-        whole: float = self._quiver.cost
-        body = whole - cut.tail.cost
-        if live:
-            whole = body = _live_cost(self._quiver, self._counts)
-        through = cut.width * (body + cut.tail.cost + rows * self._x.numel())
-        return cut if through < rows * whole else None
+        through = cut.width * (cost(cut) + cut.tail.cost + rows * self.x.numel())
+        return cut if through < rows * cost(None) else None
+
+    @cached_property
+    def live_cost(self) -> float:
+        """An estimate of the multiply-adds for one row, between live units only."""
+        quiver = self.quiver
+        share = [count / max(1, quiver.size(vertex)) for vertex, count in enumerate(self._counts)]
+        needed = [0.0] * quiver.output + [1.0]
+        cost = 0.0
+        for edge in reversed(quiver.edges):
+            arrow, need = edge.arrow, min(needed[edge.target], share[edge.target])
+            cost += arrow.cost * need * share[edge.source]
+            if isinstance(arrow, Gather | View):
+                need *= min(1, quiver.size(edge.target) / max(1, quiver.size(edge.source)))
+            elif not isinstance(arrow, Scale | Identity | Adjoint):
+                need = 1
+            needed[edge.source] = max(needed[edge.source], need)
+        return cost
 
     @cached_property
     def planning_cost(self) -> int:
         """What listing the live units takes, in multiply-adds of the dense back end."""
-        size = self._quiver.size
-        return 100 * sum(max(size(edge.source), size(edge.target)) for edge in self._quiver.edges)
+        size = self.quiver.size
+        return 100 * sum(max(size(edge.source), size(edge.target)) for edge in self.quiver.edges)
 
     @cached_property
     def _masks(self) -> Masks:
-        return reached(self._quiver, self._x.device)
+        return reached(self.quiver, self.x.device)
 
     @cached_property
     def _counts(self) -> list[int]:
-        size = self._quiver.size
+        size = self.quiver.size
         return [size(v) if m is None else int(m.count_nonzero()) for v, m in enumerate(self._masks)]
 
+    def _split(self, after: int, width: int) -> tuple[Quiver, Quiver]:
+        """A body that ends by gathering the live units that cross the cut, and the tail."""
+        quiver = self.quiver
+        early = [edge for edge in quiver.edges if edge.target <= after]
+        late = quiver.edges[len(early) :]
+        body_shapes, body_edges = list(quiver.shapes[: after + 1]), early
+        tail_shapes: list[Shape] = [(width,)]
+        tail_edges, joins, in_tail, offset = [], [], {}, 0
+        for vertex in sorted({edge.source for edge in late if edge.source <= after}):
+            mask, count = self._masks[vertex], self._counts[vertex]
+            if mask is None:
+                index = torch.arange(count, device=self.x.device)
+            else:
+                index = mask.flatten().nonzero()[:, 0]
+            pick = Gather(quiver.shapes[vertex], (count,), index)
+            part = View((width,), (count,), order=(0,), strides=(1,), offset=offset)
+            offset += count
+            body_edges.append(Edge(vertex, len(body_shapes), pick))
+            joins.append((len(body_shapes), Adjoint.of(part)))
+            body_shapes.append(pick.target)
+            new = len(tail_shapes)
+            tail_edges += [Edge(0, new, part), Edge(new, new + 1, Adjoint.of(pick))]
+            tail_shapes += [part.target, pick.source]
+            in_tail[vertex] = new + 1
+        body_edges += [Edge(vertex, len(body_shapes), arrow) for vertex, arrow in joins]
+        for vertex in range(after + 1, len(quiver.shapes)):
+            in_tail[vertex] = len(tail_shapes)
+            tail_shapes.append(quiver.shapes[vertex])
+        tail_edges += [replace(e, source=in_tail[e.source], target=in_tail[e.target]) for e in late]
+        body = Quiver((*body_shapes, (width,)), tuple(body_edges))
+        return body, Quiver(tuple(tail_shapes), tuple(tail_edges))
 
-def _narrowest_cut(
-    quiver: Quiver, masks: Masks, counts: list[int], below: float, like: Tensor
-) -> Cut | None:
-    """Split where the fewest live units cross, skips included, if they are fewer than `below`."""
+
+def _narrowest_place(quiver: Quiver, counts: list[int]) -> tuple[int, int]:
+    """The vertex after which the fewest live units cross, skips included, and their number."""
     last_use = {edge.source: edge.target for edge in quiver.edges}
     change = [0] * len(counts)
     for vertex, last in last_use.items():
@@ -158,42 +193,5 @@ def _narrowest_cut(
         change[last] -= counts[vertex]
     widths = list(accumulate(change))[:-1]
     # Of equally narrow cuts the last has the cheapest tail.
-    at = min(reversed(range(len(widths))), key=widths.__getitem__)
-    if not 0 < widths[at] < below:
-        return None
-
-    shape: tuple[int, ...] = (widths[at],)
-    body_shapes, body_edges = (
-        [*quiver.shapes[: at + 1]],
-        [e for e in quiver.edges if e.target <= at],
-    )
-    tail_shapes, tail_edges = [shape], []
-    joins, renumbered, first = [], {}, 0
-    for vertex in sorted(v for v, last in last_use.items() if v <= at < last):
-        mask, count = masks[vertex], counts[vertex]
-        index = (
-            torch.arange(count, device=like.device)
-            if mask is None
-            else mask.flatten().nonzero()[:, 0]
-        )
-        pick = Gather(quiver.shapes[vertex], (count,), index)
-        part = View(shape, (count,), (0,), (1,), first)
-        first += count
-        body_edges.append(Edge(vertex, len(body_shapes), pick))
-        joins.append((len(body_shapes), Adjoint.of(part)))
-        body_shapes.append(pick.target)
-        new = len(tail_shapes)
-        tail_edges += [Edge(0, new, part), Edge(new, new + 1, Adjoint.of(pick))]
-        tail_shapes += [part.target, pick.source]
-        renumbered[vertex] = new + 1
-    body_edges += [Edge(vertex, len(body_shapes), arrow) for vertex, arrow in joins]
-    renumbered |= {v: v - at - 1 + len(tail_shapes) for v in range(at + 1, len(counts))}
-    tail_edges += [
-        replace(edge, source=renumbered[edge.source], target=renumbered[edge.target])
-        for edge in quiver.edges
-        if edge.target > at
-    ]
-    body = Quiver((*body_shapes, shape), tuple(body_edges))
-    return Cut(
-        body, Quiver((*tail_shapes, *quiver.shapes[at + 1 :]), tuple(tail_edges)), shape[0], like
-    )
+    after = min(reversed(range(len(widths))), key=widths.__getitem__)
+    return after, widths[after]

@@ -72,7 +72,7 @@ class Quiver:
         sums = _Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex, edges in enumerate(self.incoming):
             for edge in edges:
-                sums.carry(edge.source, vertex, edge.arrow, False, uses[edge.source] == 1)
+                sums.carry(edge, pull=False, only_use=uses[edge.source] == 1)
                 if last_use[edge.source] is edge:
                     del sums.stacks[edge.source]
             if vertex not in sums.stacks:
@@ -97,7 +97,7 @@ class Quiver:
             if vertex == 0:
                 return sums.stacks[0]
             for edge in self.incoming[vertex]:
-                sums.carry(vertex, edge.source, edge.arrow, True, len(self.incoming[vertex]) == 1)
+                sums.carry(edge, pull=True, only_use=len(self.incoming[vertex]) == 1)
             del sums.stacks[vertex]
         return g.new_zeros(len(g), *self.shapes[0])
 
@@ -120,20 +120,22 @@ class _Sums:
             self._put(vertex, self.stacks[vertex].clone())
         return self.stacks[vertex]
 
-    def carry(self, start: int, end: int, arrow: Arrow, pull: bool, only_use: bool) -> None:
-        """Add the stack at `start`, pushed or pulled through the arrow, to the sum at `end`."""
+    def carry(self, edge: Edge, pull: bool, only_use: bool) -> None:
+        """Push or pull the stack at one end of the edge, and add it to the sum at the other."""
+        start, end = (edge.target, edge.source) if pull else (edge.source, edge.target)
+        arrow = edge.arrow
         if isinstance(arrow, Adjoint):
             arrow, pull = arrow.arrow, not pull
-        stack, spent = self.stacks[start], only_use and start in self.owned
+        stack, reusable = self.stacks[start], only_use and start in self.owned
         if pull and isinstance(arrow, View) and arrow.partial and end in self.stacks:
             self.stacks[end] = arrow.pull_onto(self.own(end), stack)
             return
-        if spent and isinstance(arrow, Scale):
+        if reusable and isinstance(arrow, Scale):
             term = stack.mul_(arrow.factor)
         else:
             term = arrow.pull(stack) if pull else arrow.push(stack)
         shared = term.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
-        fresh = self.in_place and (spent or not shared) and is_packed(term)
+        fresh = self.in_place and (reusable or not shared) and is_packed(term)
         if end not in self.stacks:
             self.stacks[end] = term
             if fresh:

@@ -64,20 +64,20 @@ class View(Arrow):
     def overlaps(self) -> bool:
         """Whether windows may share source numbers, broadcasting apart."""
         extent = 1
-        for size, stride in sorted(zip(self._core, self.strides, strict=True), key=lambda s: s[1]):
+        for stride, size in sorted(zip(self.strides, self._unrepeated, strict=True)):
             if size > 1 and stride < extent:
                 return True
             extent += (size - 1) * stride
         return False
 
     @cached_property
-    def _core(self) -> Shape:
+    def _unrepeated(self) -> Shape:
         return tuple(1 if a in self.repeated else n for a, n in enumerate(self.target))
 
     @cached_property
     def _axes(self) -> Shape | None:
         """The target's memory order, if the view takes each source number once."""
-        whole = math.prod(self._core) == math.prod(self.source) and not self.overlaps
+        whole = math.prod(self._unrepeated) == math.prod(self.source) and not self.overlaps
         return memory_order(self.strides) if whole else None
 
     def push(self, v: Tensor) -> Tensor:
@@ -85,23 +85,23 @@ class View(Arrow):
         if self._axes is None:
             return self._window(laid.contiguous(), self.target)
         # `reshape` copies only where it must, so a channels-last stack stays as it lies.
-        laid = laid.reshape(len(v), *(self._core[axis] for axis in self._axes))
+        laid = laid.reshape(len(v), *(self._unrepeated[axis] for axis in self._axes))
         return laid.permute(_stacked(_inverse(self._axes))).expand(len(v), *self.target)
 
     def pull(self, g: Tensor) -> Tensor:
         if self._axes is None:
-            return self.pull_onto(self.blank(g), g)
-        laid = self._summed(g).permute(_stacked(self._axes)).reshape(self._laid(g))
+            return self.pull_onto(self._zeros(g), g)
+        laid = self._summed(g).permute(_stacked(self._axes)).reshape(self._memory_shape(g))
         return laid.permute(_stacked(_inverse(self.order)))
 
     @property
     def partial(self) -> bool:
-        """Whether `pull` has to fill a blank, so that `pull_onto` saves a pass."""
+        """Whether `pull` has to start from zeros, so that `pull_onto` saves a pass."""
         return self._axes is None
 
-    def blank(self, g: Tensor) -> Tensor:
+    def _zeros(self, g: Tensor) -> Tensor:
         """Zeros of shape (R, *source), in the source's memory order."""
-        return g.new_zeros(self._laid(g)).permute(_stacked(_inverse(self.order)))
+        return g.new_zeros(self._memory_shape(g)).permute(_stacked(_inverse(self.order)))
 
     def pull_onto(self, total: Tensor, g: Tensor) -> Tensor:
         """`total + pull(g)`, overwriting `total` where its layout allows."""
@@ -111,10 +111,10 @@ class View(Arrow):
             index = positions.as_strided(self.target, self.strides, self.offset).flatten()
             laid.view(len(g), -1).index_add_(1, index, g.reshape(len(g), -1))
         else:
-            self._window(laid, self._core).add_(self._summed(g))
+            self._window(laid, self._unrepeated).add_(self._summed(g))
         return laid.permute(_stacked(_inverse(self.order)))
 
-    def _laid(self, g: Tensor) -> Shape:
+    def _memory_shape(self, g: Tensor) -> Shape:
         return (len(g), *(self.source[axis] for axis in self.order))
 
     def _summed(self, g: Tensor) -> Tensor:

@@ -68,8 +68,8 @@ class Conv(Arrow):
 
     @property
     def _geometry(self) -> tuple[Shape, Shape, Shape, bool, Shape, int]:
-        s = self
-        return s.stride, s.padding, s.dilation, s.transposed, s.output_padding, s.groups
+        spacing = self.stride, self.padding, self.dilation
+        return *spacing, self.transposed, self.output_padding, self.groups
 
     @property
     def cost(self) -> int:

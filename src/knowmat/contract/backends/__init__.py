@@ -1,1 +1,53 @@
-"""The ways to pull rows through a quiver."""
+"""The table of back ends, and the choice between them."""
+
+from contextlib import suppress
+
+from torch import Tensor
+
+from knowmat.contract.backends.dense import Dense
+from knowmat.contract.backends.interface import Backend, Seeds
+from knowmat.contract.backends.live import Live
+from knowmat.contract.budget import Budget
+from knowmat.contract.plan import Plan
+from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.quiver import Quiver
+
+# "auto" takes the last that can serve a job, pays off and fits in memory. The first always does.
+BACKENDS: dict[str, type[Backend]] = {"dense": Dense, "live": Live}
+
+
+def check_backend(name: str, x: Tensor) -> None:
+    """Refuse a back end that does not exist, or that cannot serve this input."""
+    names = ["auto", *BACKENDS]
+    if name not in names:
+        others = ", ".join(map(repr, names[:-1]))
+        raise InvalidInput(f"There is no backend {name!r}. Use {others} or {names[-1]!r}.")
+    if name != "auto" and (reason := BACKENDS[name].refusal(x)):
+        raise InvalidInput(f"backend={name!r} {reason}. Use backend='auto'.")
+
+
+def wants_samples_apart(x: Tensor, work: float) -> bool:
+    return any(kind.wants_samples_apart(x, work) for kind in BACKENDS.values())
+
+
+class Chooser:
+    """Gives each job on one quiver to the back end that was named, or that "auto" picks."""
+
+    def __init__(self, name: str, plan: Plan, budget: Budget, repeats: float) -> None:
+        self._auto, self._repeats = name == "auto", repeats
+        kinds = [BACKENDS[name]] if name != "auto" else reversed(BACKENDS.values())
+        self._backends = [k(plan, budget) for k in kinds if not (self._auto and k.refusal(plan.x))]
+
+    def ranked(self, rows: int) -> list[Backend]:
+        """The back ends for a job of `rows` rows, best first."""
+        return [b for b in self._backends if not self._auto or b.pays_off(rows, self._repeats)]
+
+    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor, rows: int) -> Backend:
+        """Fill `out` as part of a job of `rows` rows. Returns the back end that did it."""
+        *preferred, last = self.ranked(rows)
+        for backend in preferred:
+            with suppress(TooLarge):
+                backend.pull_rows(quiver, seeds, out)
+                return backend
+        last.pull_rows(quiver, seeds, out)
+        return last

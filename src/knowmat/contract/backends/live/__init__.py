@@ -1,12 +1,67 @@
-"""The live back end: Numba kernels over the units that are on. CPU and float32 only.
+"""The live back end: Numba kernels that run a `live_plan` on the CPU, in float32.
 
-All rows of a matrix share one activation pattern. Each live unit gets one *line* of an arena, which
-holds that unit's value in every row of the current block, so the vector lanes run across rows and
-the sparsity costs nothing but index lookups.
-
-    planner  walks the quiver backwards once, and lists the steps and their units
-    stencil  sees a convolution or a matrix product as cells, taps and weights
-    program  runs the steps for each block of rows
-    finish   multiplies factors out, and takes the sums for the self-check
-    kernels, lists, tile, threads  the compiled loops, and what they stand on
+The modules beside this one load Numba, so they are imported only when rows are computed.
 """
+
+import torch
+from torch import Tensor
+
+from knowmat.contract.backends.interface import Backend, Seeds
+from knowmat.contract.live_plan.planner import plan_program
+from knowmat.contract.live_plan.steps import Program
+from knowmat.contract.plan import Cut
+from knowmat.core.errors import TooLarge
+from knowmat.core.memory import readable
+from knowmat.quiver import Quiver
+
+# Below these the dense back end finishes before the kernels have loaded, or their lanes are empty.
+_LEAST_WORK = 2e10
+_LEAST_ROWS = 8
+
+
+class Live(Backend):
+    _program: Program | None = None
+
+    @staticmethod
+    def refusal(x: Tensor) -> str | None:
+        if x.device.type == "cpu" and x.dtype != torch.float64:
+            return None
+        return f"runs in float32 on the CPU, and the input is {x.dtype} on {x.device}"
+
+    @staticmethod
+    def wants_samples_apart(x: Tensor, work: float) -> bool:
+        return x.device.type == "cpu" and work > _LEAST_WORK
+
+    def pays_off(self, rows: int, repeats: float) -> bool:
+        work = rows * self.plan.quiver.cost
+        large = rows >= _LEAST_ROWS and work * repeats >= _LEAST_WORK
+        return large and work >= self.plan.planning_cost
+
+    def row_cost(self, cut: Cut | None) -> float:
+        return self.plan.live_cost
+
+    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
+        from knowmat.contract.backends.live import lists, runner
+
+        if self._program is None or self._program.quiver is not quiver:
+            self._program = None  # Frees the old program before the new one is made.
+            room = self.budget.available()
+            self._program = plan_program(quiver, self.plan.masks_of(quiver), room, lists)
+        room = self.budget.available()
+        if self._program is None or not runner.run(self._program, seeds, out, room):
+            self._program = None
+            raise TooLarge(
+                f"The live back end does not fit in {readable(room)} of working memory for "
+                'this model. Raise max_memory, or use backend="auto".'
+            )
+
+    def expand_in_place(self, head: Tensor, out: Tensor) -> None:
+        from knowmat.contract.backends.live import finish
+
+        finish.expand_in_place(head, out)
+
+    @staticmethod
+    def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:
+        from knowmat.contract.backends.live import finish
+
+        return finish.measure_and_scale(rows, x, probe, scale)

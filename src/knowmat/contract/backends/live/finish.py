@@ -1,4 +1,4 @@
-"""The last two passes over a result. They do what their namesakes in `dense` do, faster."""
+"""Kernels for the last two passes over a result: multiplying out a cut, and the check's sums."""
 
 import numpy as np
 import torch
@@ -6,17 +6,8 @@ import torch.nn.functional as F
 from numba import int64
 from torch import Tensor
 
-from knowmat.contract.backends.live.threads import Threads
-from knowmat.contract.backends.live.tile import (
-    STRIP,
-    UNITS,
-    VECTORS,
-    floats,
-    keep,
-    kernel,
-    take,
-    tile,
-)
+from knowmat.contract.backends.live.threads import Threads, kernel
+from knowmat.contract.backends.live.tile import STRIP, UNITS, VECTORS, floats, keep, take, tile
 
 Array = np.ndarray
 
@@ -48,10 +39,7 @@ def _expand(
     ones = np.ones(UNITS, np.float32)
     for u in range(UNITS):
         channels[u], addends[u] = u, zeros
-    while True:
-        piece = take(counter)
-        if piece >= pieces:
-            break
+    while (piece := take(counter)) < pieces:
         for strip in range(strips * piece // pieces, strips * (piece + 1) // pieces):
             corner = out + 4 * STRIP * strip
             for k in range(depth):
@@ -99,27 +87,26 @@ def _measure(
 ) -> None:
     count, size = sums.shape[2], x.shape[1]
     total = sums.shape[1] * count
-    while True:
-        piece = take(counter)
-        if piece >= pieces:
-            break
+    while (piece := take(counter)) < pieces:
         for number in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, row = number // count, number % count
-            a = b = c = d = np.float64(0)
+            dot = dot_abs = probed = probed_abs = np.float64(0)
             # Short runs are summed in float32 lanes, and the runs in float64.
             for first in range(0, size, 1024):
                 length, offset = min(1024, size - first), 4 * (sample * size + first)
                 entries = floats(rows + sample * sample_bytes + row * row_bytes + 4 * first)
                 xs = floats(int64(x.ctypes.data) + offset)
                 probes = floats(int64(probe.ctypes.data) + offset)
-                e = f = g = h = np.float32(0)
+                run = run_abs = probe_run = probe_run_abs = np.float32(0)
                 for j in range(length):
-                    term, probed = entries[j] * xs[j], entries[j] * probes[j]
-                    e, f, g, h = e + term, f + abs(term), g + probed, h + abs(probed)
-                a, b, c, d = a + e, b + f, c + g, d + h
+                    term, probe_term = entries[j] * xs[j], entries[j] * probes[j]
+                    run, probe_run = run + term, probe_run + probe_term
+                    run_abs, probe_run_abs = run_abs + abs(term), probe_run_abs + abs(probe_term)
+                dot, dot_abs = dot + run, dot_abs + run_abs
+                probed, probed_abs = probed + probe_run, probed_abs + probe_run_abs
                 if len(scale):
                     scales = floats(int64(scale.ctypes.data) + offset)
                     for j in range(length):
                         entries[j] *= scales[j]
-            sums[0, sample, row], sums[1, sample, row] = a, b
-            sums[2, sample, row], sums[3, sample, row] = c, d
+            sums[0, sample, row], sums[1, sample, row] = dot, dot_abs
+            sums[2, sample, row], sums[3, sample, row] = probed, probed_abs

@@ -2,12 +2,14 @@
 
 Each takes the address of a shared counter and a number of pieces, and works through pieces of its
 range until none is left. `arena` is the address of lines of `width` floats; line 0 is zeros.
+Vector lanes run across rows: lanes across channels gain too little on few rows for a second kernel.
 """
 
 import numpy as np
 from numba import int64, uint64
 
-from knowmat.contract.backends.live.tile import LANES, STRIPS, UNITS, floats, kernel, take, tile
+from knowmat.contract.backends.live.threads import kernel
+from knowmat.contract.backends.live.tile import LANES, STRIPS, UNITS, floats, take, tile
 
 Array = np.ndarray
 
@@ -22,10 +24,10 @@ def stencil(
     arena: int,
     width: int,
     first_line: int,
+    scales: Array,
     starts: Array,
     channels: Array,
     addends: Array,
-    scales: Array,
     source_starts: Array,
     source_channels: Array,
     source_lines: Array,
@@ -34,16 +36,13 @@ def stencil(
     batch: int,
     weights: Array,
 ) -> None:
-    """Each unit gathers from the live units in its cell's taps; see `stencil.Stencil`."""
+    """Each unit gathers from the live units in its cell's taps; see `StencilStep`."""
     positions, tap_count = taps.shape
     line_bytes, row_bytes = 4 * width, 4 * weights.shape[2]
     pairs = np.empty(2 * tap_count * weights.shape[1], np.int64)
     lines = np.empty(UNITS, np.int64)
     ones = np.ones(UNITS, np.float32)
-    while True:
-        piece = take(counter)
-        if piece >= pieces:
-            break
+    while (piece := take(counter)) < pieces:
         unit, stop = len(channels) * piece // pieces, len(channels) * (piece + 1) // pieces
         cell, above = 0, len(starts) - 1
         while above - cell > 1:
@@ -54,7 +53,7 @@ def stencil(
                 cell += 1
             count = min(starts[cell + 1], stop) - unit
             outer = cell // positions
-            depth = 0
+            depth = 0  # The next cell's sources are not prefetched: that slows small networks.
             for tap in range(tap_count):
                 position = taps[cell - outer * positions, tap]
                 if position < 0:
@@ -67,11 +66,12 @@ def stencil(
                     depth += 1
             # Tiles and passes of even size: a last, small one would waste registers.
             tiles, passes = (count + UNITS - 1) // UNITS, max(1, (depth + _DEPTH - 1) // _DEPTH)
-            few, spare, step = count // tiles, count % tiles, (depth + passes - 1) // passes
+            fewest, larger_tiles = divmod(count, tiles)
+            step = (depth + passes - 1) // passes
             for number in range(passes):
                 k, first = number * step, unit
                 for t in range(tiles):
-                    units = few + (t < spare)
+                    units = fewest + 1 if t < larger_tiles else fewest
                     target = arena + (first_line + first) * line_bytes
                     scale = int64(ones.ctypes.data)
                     if len(scales) and number == passes - 1:
@@ -107,17 +107,14 @@ def sums(
     arena: int,
     width: int,
     first_line: int,
+    scales: Array,
     starts: Array,
     lines: Array,
     factors: Array,
-    scales: Array,
 ) -> None:
     """Each unit is a weighted sum of one or more lines."""
     count = len(starts) - 1
-    while True:
-        piece = take(counter)
-        if piece >= pieces:
-            break
+    while (piece := take(counter)) < pieces:
         for unit in range(count * piece // pieces, count * (piece + 1) // pieces):
             target = floats(arena + 4 * width * (first_line + unit))
             scale = scales[unit] if len(scales) else np.float32(1)
@@ -149,10 +146,7 @@ def emit(
     blocks = (size + 63) // 64
     values = floats(arena)
     offsets = np.empty(64, np.int64)
-    while True:
-        piece = take(counter)
-        if piece >= pieces:
-            break
+    while (piece := take(counter)) < pieces:
         total = samples * blocks
         for block in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, first = block // blocks, block % blocks * 64

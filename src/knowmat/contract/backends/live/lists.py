@@ -1,9 +1,9 @@
-"""The compiled loops that list live units while a program is planned."""
+"""The compiled loops that list live units while a program is planned: its `Lister`."""
 
 import numpy as np
 from numba import uint64
 
-from knowmat.contract.backends.live.tile import kernel
+from knowmat.contract.backends.live.threads import kernel
 
 Array = np.ndarray
 
@@ -29,10 +29,10 @@ def targets(
     taps: Array,
     source_starts: Array,
     source_positions: int,
+    numbers: Array,
     starts: Array,
     channels: Array,
     packed: Array,
-    numbers: Array,
 ) -> int:
     """List the units in `mask`, (cells, channels), that a tap or an addend feeds.
 

@@ -1,15 +1,26 @@
-"""Runs one kernel on as many threads as PyTorch is set to use."""
+"""Compiles a kernel, and runs it on as many threads as PyTorch is set to use."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numba import njit
 
 _PIECES_A_THREAD = 24
 # Waking a thread takes as long as this many multiply-adds.
 _WORTH_SHARING = 3e6
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, without the interpreter lock, and cache on disk where possible."""
+    jit: Any = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:
+        return jit()(function)
 
 
 class Threads:
@@ -30,10 +41,10 @@ class Threads:
         count = max(1, min(self._count, int(work / _WORTH_SHARING)))
         counter = np.zeros(1, np.int64)
         args = (counter.ctypes.data, 1 if count == 1 else count * _PIECES_A_THREAD, *args)
-        helpers = [self._pool.submit(kernel, *args) for _ in range(count - 1)]
+        others = [self._pool.submit(kernel, *args) for _ in range(count - 1)]
         try:
             kernel(*args)
         finally:
-            wait(helpers)
-        for helper in helpers:
-            helper.result()
+            wait(others)
+        for other in others:
+            other.result()

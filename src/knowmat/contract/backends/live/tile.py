@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from llvmlite import ir
-from numba import config, extending, njit, types
+from numba import config, extending, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 
@@ -13,7 +13,7 @@ from numba.core.codegen import get_host_cpu_features
 intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
-def _shape() -> tuple[int, int]:
+def _register_shape() -> tuple[int, int]:
     """Floats in a vector, and vectors across the tile: as many as the register file holds."""
     features = vars(config)["CPU_FEATURES"]
     features = (get_host_cpu_features() if features is None else features).split(",")
@@ -24,7 +24,7 @@ def _shape() -> tuple[int, int]:
     return (4, 2) if "+sse2" in features else (4, 4)  # The latter is NEON, with 32 registers.
 
 
-LANES, VECTORS = _shape()
+LANES, VECTORS = _register_shape()
 UNITS = 6
 STRIP = LANES * VECTORS
 # A block's rows come in multiples of a cache line. More than the widest gains no speed.
@@ -35,19 +35,6 @@ STRIPS = tuple(min(WIDEST, STRIP * factor) for factor in (1, 4, 2, 2, 1, 1, 1))
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _VECTOR = ir.VectorType(_F32, LANES)
-
-
-def kernel(function: Callable[..., Any]) -> Any:
-    """Compile on first use, without the interpreter lock, and cache on disk if anywhere can."""
-    options: dict[str, Any] = {
-        "nogil": True,
-        "error_model": "numpy",
-        "fastmath": {"reassoc", "contract"},
-    }
-    try:
-        return njit(cache=True, **options)(function)
-    except RuntimeError:
-        return njit(**options)(function)
 
 
 @intrinsic
@@ -91,7 +78,7 @@ def tile(
     target: Any,
     stride: Any,
 ) -> Any:
-    """For u < units, over `vectors` vectors of floats, with all arguments from `pairs` addresses:
+    """For u < units, over `vectors` vectors of floats, where `pairs` to `target` are addresses:
 
         target[u·stride] = scales[u] · (*addends[u] + Σₖ weights[wₖ][channels[u]] · source[sₖ])
 
@@ -157,9 +144,11 @@ def _emit_tile(b: Any, units: int, vectors: int, depth: Any, pairs: Any, *addres
         line, row = b.add(source, load(pair, 0, _I64)), load(pair, 8, _I64)
         value = cache(lambda v: load(line, v * size, _VECTOR))
         weight = cache(lambda u: splat(load(b.add(columns[u], row), 0, _F32)))
-        # The fewer operands stay in registers, and the others pass through one.
+        # The inner loop runs over the fewer operands, which then stay in registers.
         order = [(u, v) for u in range(units) for v in range(vectors)]
-        for u, v in sorted(order, key=lambda place: place[vectors > VECTORS]):
+        if vectors > VECTORS:
+            order = [(u, v) for v in range(vectors) for u in range(units)]
+        for u, v in order:
             b.store(b.call(fma, [value(v), weight(u), b.load(sums[u][v])]), sums[u][v])
         if units > 3:
             prefetch(b.add(columns[-1], row), 64)  # The next tile's weights.
@@ -168,4 +157,5 @@ def _emit_tile(b: Any, units: int, vectors: int, depth: Any, pairs: Any, *addres
         addend, scale = load(addends, 8 * u, _I64), splat(load(scales, 4 * u, _F32))
         for v, total in enumerate(unit_sums):
             result = b.fmul(b.fadd(b.load(total), load(addend, v * size, _VECTOR)), scale)
+            # A plain store: a non-temporal one is no faster.
             b.store(result, at(targets[u], v * size, _VECTOR), align=4)

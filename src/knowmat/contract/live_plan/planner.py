@@ -6,42 +6,34 @@ terms, and cost nothing when the program runs. Steps are made for weights, and t
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.contract.backends.live import lists
-from knowmat.contract.backends.live.program import (
-    NO_FLOATS,
-    NO_LINES,
-    DenseStep,
-    Program,
-    StencilStep,
-    Step,
-    SumStep,
-)
-from knowmat.contract.backends.live.stencil import Stencil
+from knowmat.contract.live_plan import steps
+from knowmat.contract.live_plan.stencil import Stencil
+from knowmat.contract.live_plan.steps import NO_FLOATS, NO_LINES, Program, Step, Units
 from knowmat.contract.plan import Masks, nonzero
-from knowmat.quiver import (
-    Adjoint,
-    Arrow,
-    Conv,
-    Edge,
-    Gather,
-    Identity,
-    MatMul,
-    Quiver,
-    Scale,
-    Shape,
-    View,
-)
+from knowmat.quiver import Adjoint, Conv, Edge, Gather, Identity, MatMul, Quiver, Scale, Shape, View
 from knowmat.quiver.moves import memory_order
 
 _MOST_LINES = 2**31 - 1
 # Each term is as large as its vertex, and a recurrent network slices one vertex at every step.
 _MOST_TERMS = 32
+
+
+class Lister(Protocol):
+    """The loops over units that a back end lends the planner; see `backends.live.lists`."""
+
+    sources: Callable[..., None]
+    targets: Callable[..., int]
+    scatter: Callable[..., bool]
+    tally: Callable[..., None]
+    deal: Callable[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,17 +57,17 @@ class _DoesNotFit(Exception):
     pass
 
 
-def compile_program(quiver: Quiver, masks: Masks, budget: int) -> Program | None:
+def plan_program(quiver: Quiver, masks: Masks, budget: int, lists: Lister) -> Program | None:
     """The program that pulls through `quiver`, or None if it alone would exceed `budget` bytes."""
     try:
-        return _Planner(quiver, masks, budget).plan()
+        return _Planner(quiver, masks, budget, lists).plan()
     except _DoesNotFit:
         return None
 
 
 class _Planner:
-    def __init__(self, quiver: Quiver, masks: Masks, budget: int) -> None:
-        self._quiver, self._masks, self._budget = quiver, masks, budget
+    def __init__(self, quiver: Quiver, masks: Masks, budget: int, lists: Lister) -> None:
+        self._quiver, self._masks, self._budget, self._lists = quiver, masks, budget, lists
         self._waiting: dict[int, list[_Term]] = {}
         self._steps: list[Step] = []
         self._lines = 1
@@ -93,9 +85,9 @@ class _Planner:
                     if waiting[vertex]:
                         self._pull(edge)
             waiting.pop(vertex, None)
-        last = self._plain(0)
+        last = self._single_term(0)
         lines = torch.zeros(quiver.shapes[0], dtype=torch.int32) if last is None else last.lines
-        return Program(seed, self._steps, _flat(lines), self._lines, self._size)
+        return Program(quiver, seed, self._steps, _flat(lines), self._lines, self._size)
 
     def _pull(self, edge: Edge) -> None:
         arrow, (term,) = edge.arrow, self._waiting[edge.target]
@@ -109,10 +101,11 @@ class _Planner:
         elif isinstance(arrow, Scale):
             pulled = _scaled(term, arrow, masked)
         elif isinstance(arrow, View) and not arrow.repeated and not arrow.overlaps:
-            pulled = _moved(term, arrow, True)
+            pulled = _moved(term, arrow, distinct=True)
         elif isinstance(arrow, View | Gather):
             pulled = self._collect(term, arrow, self._masks[edge.source])
-        elif isinstance(arrow, Adjoint) and isinstance(inner := arrow.arrow, View | Gather):
+        elif isinstance(arrow, Adjoint) and isinstance(arrow.arrow, View | Gather):
+            inner = arrow.arrow
             distinct = isinstance(inner, View) and not inner.repeated and not inner.overlaps
             pulled = _moved(term, arrow, distinct)
         else:
@@ -128,69 +121,70 @@ class _Planner:
         term: _Term | None = self._waiting[edge.target][0]
         gain = None if term is None or term.factor is None else stencil.gain(term.factor)
         if gain is None:
-            term = self._plain(edge.target)
+            term = self._single_term(edge.target)
         if term is None:
             return
         # What is already waiting at the source, such as a skip connection, is added on the way.
-        addend = self._plain(edge.source)
+        addend = self._single_term(edge.source)
 
         lines = stencil.cells(term.lines).numpy()
-        room = int(np.count_nonzero(lines)) + 1
-        sources = _ints(len(lines) + 1), _ints(room), _ints(room)
-        lists.sources(lines, *sources)
+        sources = _room_for(lines)
+        self._lists.sources(lines, *sources)
 
         mask = self._masks[edge.source]
         whole = torch.ones((), dtype=torch.bool).expand(edge.arrow.source)
         cells = stencil.cells(whole if mask is None else mask).numpy()
-        room = int(np.count_nonzero(cells)) + 1
-        starts, channels, numbers = (
-            _ints(len(cells) + 1),
-            _ints(room),
-            np.empty_like(cells, np.int32),
-        )
+        targets, numbers = _room_for(cells, addend is not None), np.empty_like(cells, np.int32)
         addends = NO_LINES[:, None] if addend is None else stencil.cells(addend.lines).numpy()
-        packed = NO_LINES if addend is None else _ints(room)
         taps = stencil.taps.contiguous().numpy()
         positions = len(lines) // (stencil.groups * stencil.batch)
-        work = lists.targets(
-            cells, addends, taps, sources[0], positions, starts, channels, packed, numbers
+        work = self._lists.targets(
+            cells, addends, taps, sources.starts, positions, numbers, *targets
         )
-        if not (count := int(starts[-1])):
+        count = int(targets.starts[-1])
+        if not count:
             return
         weights, size = stencil.packed(gain)
-        step = StencilStep(
+        step = steps.StencilStep(
             *self._reserve(count),
-            (starts, channels[:count], packed[:count]),
-            (*sources, taps, positions, stencil.batch, weights.numpy()),
-            work,
+            targets=Units(targets.starts, targets.channels[:count], targets.lines[:count]),
+            sources=sources,
+            taps=taps,
+            source_positions=positions,
+            batch=stencil.batch,
+            weights=weights.numpy(),
+            work=work,
         )
-        arrays = starts, channels, packed, taps, *sources
-        self._append(step, [term, addend], size + sum(array.nbytes for array in arrays))
+        self._append(step, [term, addend], size + sum(a.nbytes for a in (*targets, *sources, taps)))
         filled = stencil.uncells(_shifted(torch.from_numpy(numbers), step.first))
         self._waiting[edge.source] = [_Term(step, filled, masked=True)]
 
     def _through_pytorch(self, edge: Edge) -> _Term | None:
-        if (term := self._plain(edge.target)) is None:
+        term = self._single_term(edge.target)
+        if term is None:
             return None
         count = math.prod(edge.arrow.source)
-        step = DenseStep(*self._reserve(count), edge.arrow, _flat(term.lines))
+        step = steps.DenseStep(*self._reserve(count), edge.arrow, _flat(term.lines))
         self._append(step, [term], step.lines.nbytes)
         return _Term(step, _numbered(edge.arrow.source) + step.first)
 
-    def _plain(self, vertex: int) -> _Term | None:
+    def _single_term(self, vertex: int) -> _Term | None:
         """Bring what waits at `vertex` to one term with no factor. None if it is all zero."""
         terms = self._waiting.get(vertex, [])
-        if len(terms) == 1 and (term := terms[0]).factor is not None and self._is_sole_reader(term):
-            step = term.step
-            scales = torch.ones(step.count + 1, dtype=torch.float32)
-            slots = (term.lines - (step.first - 1)).clamp_(min=0)
-            scales[slots] = term.factor.expand(slots.shape)
-            step.scales = scales[1:].numpy() * (step.scales if len(step.scales) else 1)
-            self._size += step.scales.nbytes
-            terms[0] = replace(term, factor=None)
+        if len(terms) == 1 and terms[0].factor is not None and self._is_sole_reader(terms[0]):
+            terms[0] = self._fold_factor(terms[0], terms[0].factor)
         elif len(terms) > 1 or (terms and terms[0].factor is not None):
             self._add_up(vertex)
         return next(iter(self._waiting.get(vertex, [])), None)
+
+    def _fold_factor(self, term: _Term, factor: Tensor) -> _Term:
+        step = term.step
+        scales = torch.ones(step.count + 1, dtype=torch.float32)
+        slots = (term.lines - (step.first - 1)).clamp_(min=0)
+        scales[slots] = factor.expand(slots.shape)
+        step.scales = scales[1:].numpy() * (step.scales if len(step.scales) else 1)
+        self._size += step.scales.nbytes
+        return replace(term, factor=None)
 
     def _is_sole_reader(self, term: _Term) -> bool:
         """Whether the factor can be folded into the step that fills the term's lines."""
@@ -209,7 +203,7 @@ class _Planner:
             # Pooling windows that do not overlap: a short cut past the sorting in `_sum`.
             batch, channels, *space = arrow.source
             out = np.zeros((batch, math.prod(space), channels), np.int32)
-            if lists.scatter(_flat(arrow.index), _flat(term.lines), out):
+            if self._lists.scatter(_flat(arrow.index), _flat(term.lines), out):
                 return replace(term, lines=torch.from_numpy(out).mT.unflatten(2, space))
         alike = len(arrow.source) == len(arrow.target)
         units = _numbered(arrow.source, memory_order(term.lines.stride()) if alike else None)
@@ -224,22 +218,22 @@ class _Planner:
         flat_lines = [_flat(term.lines.permute(order)) for term in terms]
         counts = np.zeros(units.numel(), np.int32)
         for lines in flat_lines:
-            lists.tally(flat_keys, lines, counts)
+            self._lists.tally(flat_keys, lines, counts)
         if mask is not None:
             counts *= _flat(mask.permute(unit_order))
         live = counts != 0
         ends = np.cumsum(counts, dtype=np.int64)
         if not ends[-1]:
             return None
-        slots, dealt = np.where(live, ends - counts, -1), _ints(ends[-1])
+        slots, dealt = np.where(live, ends - counts, -1), np.empty(ends[-1], np.int32)
         weighted = any(term.factor is not None for term in terms)
         factors = np.empty(len(dealt), np.float32) if weighted else NO_FLOATS
         for term, lines in zip(terms, flat_lines, strict=True):
             own = term.factor
             flat = NO_FLOATS if own is None else _flat(own.expand(keys.shape).permute(order))
-            lists.deal(flat_keys, lines, flat, slots, dealt, factors)
+            self._lists.deal(flat_keys, lines, flat, slots, dealt, factors)
 
-        def laid(values: np.ndarray) -> Tensor:
+        def as_units(values: np.ndarray) -> Tensor:
             return torch.from_numpy(values).as_strided(units.shape, units.stride())
 
         count = int(np.count_nonzero(live))
@@ -247,15 +241,15 @@ class _Planner:
             term, slots = terms[0], ends - 1
             factor = term.factor
             if factor is not None and factor.numel() > 1:
-                factor = laid(factors[slots])
+                factor = as_units(factors[slots])
             elif factor is not None:
                 factor = factor.reshape(())
-            return _Term(term.step, laid(dealt[slots] * live), factor, term.distinct)
+            return _Term(term.step, as_units(dealt[slots] * live), factor, term.distinct)
         starts = np.concatenate([np.zeros(1, np.int64), ends[live]])
-        step = SumStep(*self._reserve(count), starts, dealt, factors)
+        step = steps.SumStep(*self._reserve(count), starts, dealt, factors)
         self._append(step, terms, starts.nbytes + dealt.nbytes + factors.nbytes)
         numbers = (np.cumsum(live, dtype=np.int32) + np.int32(step.first - 1)) * live
-        return _Term(step, laid(numbers), masked=True)
+        return _Term(step, as_units(numbers), masked=True)
 
     def _reserve(self, count: int) -> tuple[int, int]:
         """The first gap of `count` lines that no waiting term reads."""
@@ -289,7 +283,7 @@ def _scaled(term: _Term, arrow: Scale, masked: bool) -> _Term:
     return replace(term, lines=lines, factor=factor)
 
 
-def _moved(term: _Term, arrow: Arrow, distinct: bool) -> _Term:
+def _moved(term: _Term, arrow: View | Adjoint, distinct: bool) -> _Term:
     """Pull through an arrow whose transpose only copies numbers."""
     factor = term.factor
     if factor is not None and factor.numel() > 1:
@@ -315,5 +309,8 @@ def _flat(tensor: Tensor) -> np.ndarray:
     return tensor.contiguous().view(-1).numpy()
 
 
-def _ints(count: int) -> np.ndarray:
-    return np.empty(count, np.int32)
+def _room_for(cells: np.ndarray, with_lines: bool = True) -> Units:
+    """Empty lists for the non-zero entries of `cells`, with one slot to spare."""
+    channels = np.empty(np.count_nonzero(cells) + 1, np.int32)
+    lines = np.empty_like(channels) if with_lines else NO_LINES
+    return Units(np.empty(len(cells) + 1, np.int32), channels, lines)

@@ -1,4 +1,4 @@
-"""Convolutions and matrix products in the one form that the stencil kernel takes."""
+"""Convolutions and matrix products in the one form that a stencil step takes."""
 
 import math
 from dataclasses import dataclass
@@ -71,7 +71,8 @@ class Stencil:
             return weights.flatten(0, 1), 0
         # Rows a power of two apart would all compete for the same few cache sets.
         width = weights.shape[-1]
-        out = torch.empty(*weights.shape[:-1], width + 16 * (width % 128 == 0), dtype=torch.float32)
+        padded = width + 16 if width % 128 == 0 else width
+        out = torch.empty(*weights.shape[:-1], padded, dtype=torch.float32)
         out[..., :width] = weights
         if gain is not None:
             out[..., :width] *= gain
@@ -88,9 +89,9 @@ def _taps(conv: Conv) -> Tensor:
         offsets = torch.arange(conv.weight.shape[2 + axis], dtype=torch.int32)
         shift = offsets * conv.dilation[axis] - conv.padding[axis]
         along = here * stride + shift if conv.transposed else (here - shift) // stride
-        meets = (
-            (along >= 0) & (along < count) & (conv.transposed | (along * stride + shift == here))
-        )
+        meets = (along >= 0) & (along < count)
+        if not conv.transposed:
+            meets &= along * stride + shift == here
         shape = [1] * (2 * axes)
         shape[axis], shape[axes + axis] = along.shape
         position, inside = position * count + along.view(shape), inside & meets.view(shape)
