@@ -18,7 +18,7 @@ def check_ends(model: object, x: Tensor, y: Tensor, single: bool = True) -> None
     """Refuse two inputs that are not alike: single samples, or else batches."""
     for end in (x, y):
         check_input(end, single=single, batched=not single)
-    check_options(model, x, None, "chord", "auto", None)
+    check_options(model, None, "chord", None)
     if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
         first, second = (f"{tuple(t.shape)}, {t.dtype} on {t.device}" for t in (x, y))
         raise InvalidInput(

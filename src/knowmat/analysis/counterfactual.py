@@ -75,7 +75,7 @@ def counterfactual(
         margin: the lead of the target's logit over the source's that the search aims for.
     """
     check_input(x, single=True)
-    check_options(model, x, None, "tangent", "auto", None)
+    check_options(model, None, "tangent", None)
     if regions not in ("one", "many"):
         raise InvalidInput(f"regions is 'one' or 'many', not {regions!r}.")
     if not isinstance(margin, numbers.Real) or not 0 < margin < math.inf:

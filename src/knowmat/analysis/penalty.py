@@ -7,7 +7,7 @@ from torch import Tensor
 
 from knowmat.analysis.arguments import check_ends, check_seed
 from knowmat.api.traced import Traced
-from knowmat.contract.backends.dense import measure_and_scale
+from knowmat.contract.check import measure_and_scale
 from knowmat.core.arguments import check_options, whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import free_memory, readable
@@ -38,7 +38,7 @@ def penalty(
         seed: of the choice of rows. By default each call chooses afresh.
     """
     check_ends(model, batch, batch if other is None else other, single=False)
-    check_options(model, batch, None, rule, "dense", None)
+    check_options(model, None, rule, None)
     rows = None if rows is None else whole(rows, "rows", 1)
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else check_seed(seed))

@@ -6,8 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.api.traced import LIVE_WORK, Traced
-from knowmat.contract.backends import dense
+from knowmat.api.traced import Traced
+from knowmat.contract.backends import check_backend, wants_samples_apart
+from knowmat.contract.budget import row_bytes
 from knowmat.core.arguments import check_input, check_options
 from knowmat.core.classes import Classes, choose
 from knowmat.core.errors import InvalidInput
@@ -44,7 +45,8 @@ def fill_batch(
 ) -> Batch:
     """M for each sample if `scaled`, and otherwise [J | c]."""
     check_input(batch, single=False, batched=True)
-    max_memory = check_options(model, batch, classes, rule, backend, max_memory)
+    max_memory = check_options(model, classes, rule, max_memory)
+    check_backend(backend, batch)
     alone = trace(model, batch[:1], rule)
     chosen = choose(classes, alone.output.numel())
     count, like = len(batch), alone.x
@@ -78,12 +80,12 @@ def fill_batch(
 def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None) -> int:
     quiver, like = alone.quiver, alone.x
     on_cpu = like.device.type == "cpu"
-    if on_cpu and rows * quiver.cost > LIVE_WORK:
+    if wants_samples_apart(like, rows * quiver.cost):
         return 1
     units = sum(map(quiver.size, range(len(quiver.shapes))))
     most = (_CPU_UNITS if on_cpu else _GPU_UNITS) // units
     if max_memory is not None:
         itemsize = like.element_size()
-        most = min(most, max_memory // (units * itemsize + 16 * dense.row_bytes(quiver, itemsize)))
+        most = min(most, max_memory // (units * itemsize + 16 * row_bytes(quiver, itemsize)))
     passes = -(-count // max(1, most))
     return -(-count // passes)

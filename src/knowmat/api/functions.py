@@ -8,6 +8,7 @@ from knowmat.api.batch import fill_batch
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.slope import Held
 from knowmat.api.traced import Traced
+from knowmat.contract.backends import check_backend
 from knowmat.core.arguments import check_input, check_options
 from knowmat.core.classes import Classes, choose
 from knowmat.core.outputs import Model
@@ -35,7 +36,8 @@ def matrix(
         max_memory: a bound on working memory, in bytes, beside the model and the result.
     """
     check_input(x, single=True)
-    max_memory = check_options(model, x, classes, rule, backend, max_memory)
+    max_memory = check_options(model, classes, rule, max_memory)
+    check_backend(backend, x)
     frozen = trace(model, x, rule)
     chosen = choose(classes, frozen.output.numel(), frozen.output.flatten())
     slope = Traced(frozen, chosen, backend, max_memory)

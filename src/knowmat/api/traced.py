@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from knowmat.contract.backends import Backend, Chooser, Seeds
+from knowmat.contract.backends import Chooser, Seeds
 from knowmat.contract.budget import Budget, push_rows
 from knowmat.contract.check import Check
 from knowmat.contract.fingerprint import fingerprint
@@ -85,7 +85,7 @@ class Traced:
                 else:
                     seeds = self._basis(cut.body, index)
                     backend = self._chooser.pull_rows(cut.body, seeds, block, count)
-                    sums.append(self._measure(block, None, backend))
+                    sums.append(backend.measure_and_scale(block, x, self.check.probe, None))
                     # Before the last block leaves, since a caller need not ask for more.
                     if index[-1] == count - 1:
                         self._check_factors(cut.head, torch.cat(sums, 2))
@@ -104,7 +104,7 @@ class Traced:
             u, x = u.clone(), self.check.x
             out = allocate((1, len(u), x.shape[1]), x, "Multiply by fewer vectors at a time.")
             backend = self._chooser.pull_rows(self.quiver, lambda a, b: u[a:b, None], out, len(u))
-            self.check.products(self._measure(out, None, backend), u)
+            self.check.products(backend.measure_and_scale(out, x, self.check.probe, None), u)
             return out[0]
 
     def push(self, v: Tensor) -> Tensor:
@@ -132,10 +132,9 @@ class Traced:
             seeds = self._basis(cut.body, torch.arange(cut.width, device=self._device))
             backend = chooser.pull_rows(cut.body, seeds, out[:, : cut.width], rows)
             backend.expand_in_place(cut.head[index], out[0])
-        self.check.rows(self._measure(out, scale, backend), index)
-
-    def _measure(self, rows: Tensor, scale: Tensor | None, backend: Backend) -> Tensor:
-        return backend.measure_and_scale(rows, self.check.x, self.check.probe, scale)
+        self.check.rows(
+            backend.measure_and_scale(out, self.check.x, self.check.probe, scale), index
+        )
 
     def _check_factors(self, head: Tensor, sums: Tensor) -> None:
         factors = torch.stack([head, head.abs()] * 2)

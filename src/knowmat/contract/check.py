@@ -118,7 +118,9 @@ class Check:
 
         def note(vertex: int, stack: Tensor) -> None:
             size = torch.stack([torch.maximum(stack[0].abs(), stack[1].abs()), stack[2]])
-            window = max((_pool_size(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1)
+            window = max(
+                (_pool_size(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1
+            )
             units[vertex] = (size * max(1, window / _UNIT_ROUNDINGS)).nan_to_num()
 
         self._quiver.push(self._stack(self.x, torch.zeros_like(self.x), self.probe), 2, note)

@@ -14,6 +14,7 @@ from knowmat.quiver import Adjoint, Arrow, Edge, Gather, Identity, Quiver, Scale
 # One block of the live back end. For fewer rows, looking for a cut costs more than it saves.
 _FEW_ROWS = 16
 _HEAD_BUDGET = 1 << 26
+_MASKING = Scale, Adjoint  # The arrows that can turn units off.
 
 Masks = list[Tensor | None]
 """For each vertex, the units that can depend on the input. None means all of them."""
@@ -26,7 +27,7 @@ def reached(quiver: Quiver, device: torch.device) -> Masks:
         if not edges:
             total = torch.zeros(shape, dtype=torch.bool, device=device)
         # A sum is whole if one summand is, and finding that out first saves the others' masks.
-        elif not any(masks[e.source] is None and _keeps_whole(e.arrow) for e in edges):
+        elif all(masks[e.source] is not None or isinstance(e.arrow, _MASKING) for e in edges):
             for edge in edges:
                 part = _reach(edge.arrow, masks[edge.source], device)
                 if part is None:
@@ -35,10 +36,6 @@ def reached(quiver: Quiver, device: torch.device) -> Masks:
                 total = part if total is None else total | part
         masks.append(total)
     return masks
-
-
-def _keeps_whole(arrow: Arrow) -> bool:
-    return not isinstance(arrow, Scale | Adjoint)
 
 
 def _reach(arrow: Arrow, mask: Tensor | None, device: torch.device) -> Tensor | None:
@@ -154,9 +151,9 @@ class Plan:
     def _split(self, after: int, width: int) -> tuple[Quiver, Quiver]:
         """A body that ends by gathering the live units that cross the cut, and the tail."""
         quiver = self.quiver
-        early = [edge for edge in quiver.edges if edge.target <= after]
-        late = quiver.edges[len(early) :]
-        body_shapes, body_edges = list(quiver.shapes[: after + 1]), early
+        body_shapes = list(quiver.shapes[: after + 1])
+        body_edges = [edge for edge in quiver.edges if edge.target <= after]
+        late = quiver.edges[len(body_edges) :]
         tail_shapes: list[Shape] = [(width,)]
         tail_edges, joins, in_tail, offset = [], [], {}, 0
         for vertex in sorted({edge.source for edge in late if edge.source <= after}):

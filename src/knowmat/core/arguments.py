@@ -44,12 +44,7 @@ def check_input(x: Tensor, single: bool, batched: bool = False) -> None:
 
 
 def check_options(
-    model: object,
-    x: Tensor,
-    classes: Classes | str | None,
-    rule: str,
-    backend: str,
-    max_memory: float | None,
+    model: object, classes: Classes | str | None, rule: str, max_memory: float | None
 ) -> int | None:
     """Refuse a bad option. Returns `max_memory` as an integer."""
     if not callable(model):
@@ -61,13 +56,6 @@ def check_options(
         output_indices(classes)
     if rule not in ("chord", "tangent"):
         raise InvalidInput(f"There is no rule {rule!r}. Use 'chord' or 'tangent'.")
-    if backend not in ("auto", "dense", "live"):
-        raise InvalidInput(f"There is no backend {backend!r}. Use 'auto', 'dense' or 'live'.")
-    if backend == "live" and (x.device.type != "cpu" or x.dtype == torch.float64):
-        raise InvalidInput(
-            f"backend='live' runs in float32 on the CPU, and the input is {x.dtype} on "
-            f"{x.device}. Use backend='auto'."
-        )
     if max_memory is None:
         return None
     if not isinstance(max_memory, numbers.Real) or not 0 < max_memory < math.inf:

@@ -90,7 +90,8 @@ class View(Arrow):
 
     def pull(self, g: Tensor) -> Tensor:
         if self._axes is None:
-            return self.pull_onto(self._zeros(g), g)
+            zeros = g.new_zeros(self._memory_shape(g))
+            return self.pull_onto(zeros.permute(_stacked(_inverse(self.order))), g)
         laid = self._summed(g).permute(_stacked(self._axes)).reshape(self._memory_shape(g))
         return laid.permute(_stacked(_inverse(self.order)))
 
@@ -98,10 +99,6 @@ class View(Arrow):
     def partial(self) -> bool:
         """Whether `pull` has to start from zeros, so that `pull_onto` saves a pass."""
         return self._axes is None
-
-    def _zeros(self, g: Tensor) -> Tensor:
-        """Zeros of shape (R, *source), in the source's memory order."""
-        return g.new_zeros(self._memory_shape(g)).permute(_stacked(_inverse(self.order)))
 
     def pull_onto(self, total: Tensor, g: Tensor) -> Tensor:
         """`total + pull(g)`, overwriting `total` where its layout allows."""
@@ -137,13 +134,10 @@ class Gather(Arrow):
     windows: Callable[[], Tensor] | None = None
 
     def push(self, v: Tensor) -> Tensor:
-        flat = v.reshape(len(v), -1)
-        return flat.gather(1, self._index(len(v))).reshape(len(v), *self.target)
+        index = self.index.flatten().expand(len(v), -1)
+        return v.reshape(len(v), -1).gather(1, index).reshape(len(v), *self.target)
 
     def pull(self, g: Tensor) -> Tensor:
         flat = g.new_zeros(len(g), math.prod(self.source))
-        flat.scatter_add_(1, self._index(len(g)), g.reshape(len(g), -1))
+        flat.scatter_add_(1, self.index.flatten().expand(len(g), -1), g.reshape(len(g), -1))
         return flat.view(len(g), *self.source)
-
-    def _index(self, rows: int) -> Tensor:
-        return self.index.flatten().expand(rows, -1)

@@ -5,16 +5,10 @@ from torch import Tensor
 from knowmat.contract.backends.interface import Backend, Seeds
 from knowmat.contract.budget import block_rows
 from knowmat.contract.plan import Cut
-from knowmat.core.pytorch import matmul
 from knowmat.quiver import Quiver
-
-_TILE_BYTES = 1 << 24
 
 
 class Dense(Backend):
-    def pays_off(self, rows: int, repeats: float) -> bool:
-        return True
-
     def row_cost(self, cut: Cut | None) -> float:
         return self.plan.quiver.cost - (0 if cut is None else cut.tail.cost)
 
@@ -29,9 +23,3 @@ class Dense(Backend):
             self.budget.trim_heap()
             pulled = quiver.pull(seeds(first, end))
             out[:, first:end] = pulled.reshape(end - first, samples, width).transpose(0, 1)
-
-    def expand_in_place(self, head: Tensor, out: Tensor) -> None:
-        rows, width = head.shape
-        room = min(_TILE_BYTES, self.budget.available() // 2)
-        for tile in out.split(max(1, room // (rows * out.element_size())), 1):
-            tile.copy_(matmul(head, tile[:width].contiguous()))

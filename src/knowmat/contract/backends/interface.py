@@ -8,8 +8,10 @@ from torch import Tensor
 from knowmat.contract import check
 from knowmat.contract.budget import Budget
 from knowmat.contract.plan import Cut, Plan
+from knowmat.core.pytorch import matmul
 from knowmat.quiver import Quiver
 
+_TILE_BYTES = 1 << 24
 Seeds = Callable[[int, int], Tensor]
 """(first, end) -> the rows' values at the output, (end - first, *output shape)."""
 
@@ -32,9 +34,9 @@ class Backend(ABC):
         """Whether samples of `work` multiply-adds each are better not traced together."""
         return False
 
-    @abstractmethod
     def pays_off(self, rows: int, repeats: float) -> bool:
         """Whether "auto" should take it for `repeats` jobs of `rows` rows each."""
+        return True
 
     @abstractmethod
     def row_cost(self, cut: Cut | None) -> float:
@@ -44,6 +46,9 @@ class Backend(ABC):
     def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
         """Fill `out`, (samples, rows, d), through the quiver or its cut's body; or `TooLarge`."""
 
-    @abstractmethod
     def expand_in_place(self, head: Tensor, out: Tensor) -> None:
         """Multiply out a cut: out = head @ out[:k], for a head of shape (rows, k)."""
+        rows, width = head.shape
+        room = min(_TILE_BYTES, self.budget.available() // 2)
+        for tile in out.split(max(1, room // (rows * out.element_size())), 1):
+            tile.copy_(matmul(head, tile[:width].contiguous()))

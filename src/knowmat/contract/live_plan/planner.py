@@ -53,25 +53,18 @@ class _Term:
     masked: bool = False
 
 
-class _DoesNotFit(Exception):
-    pass
+class DoesNotFit(Exception):
+    """A program, or one block of its rows, would take more memory than there is."""
 
 
-def plan_program(quiver: Quiver, masks: Masks, budget: int, lists: Lister) -> Program | None:
-    """The program that pulls through `quiver`, or None if it alone would exceed `budget` bytes."""
-    try:
-        return _Planner(quiver, masks, budget, lists).plan()
-    except _DoesNotFit:
-        return None
+class Planner:
+    """Makes the program that pulls through `quiver`, if it fits in `budget` bytes."""
 
-
-class _Planner:
     def __init__(self, quiver: Quiver, masks: Masks, budget: int, lists: Lister) -> None:
         self._quiver, self._masks, self._budget, self._lists = quiver, masks, budget, lists
         self._waiting: dict[int, list[_Term]] = {}
         self._steps: list[Step] = []
-        self._lines = 1
-        self._size = 0
+        self._lines, self._size = 1, 0
 
     def plan(self) -> Program:
         quiver, waiting = self._quiver, self._waiting
@@ -138,9 +131,7 @@ class _Planner:
         addends = NO_LINES[:, None] if addend is None else stencil.cells(addend.lines).numpy()
         taps = stencil.taps.contiguous().numpy()
         positions = len(lines) // (stencil.groups * stencil.batch)
-        work = self._lists.targets(
-            cells, addends, taps, sources.starts, positions, numbers, *targets
-        )
+        work = self._lists.targets(cells, addends, taps, sources, positions, numbers, targets)
         count = int(targets.starts[-1])
         if not count:
             return
@@ -156,8 +147,9 @@ class _Planner:
             work=work,
         )
         self._append(step, [term, addend], size + sum(a.nbytes for a in (*targets, *sources, taps)))
-        filled = stencil.uncells(_shifted(torch.from_numpy(numbers), step.first))
-        self._waiting[edge.source] = [_Term(step, filled, masked=True)]
+        filled = torch.from_numpy(numbers)
+        filled.add_(filled.sign(), alpha=step.first - 1)  # Places from 1 become lines; 0 stays.
+        self._waiting[edge.source] = [_Term(step, stencil.uncells(filled), masked=True)]
 
     def _through_pytorch(self, edge: Edge) -> _Term | None:
         term = self._single_term(edge.target)
@@ -261,7 +253,7 @@ class _Planner:
             first = step.first + step.count
         self._lines = max(self._lines, first + count)
         if self._lines > _MOST_LINES:
-            raise _DoesNotFit
+            raise DoesNotFit
         return first, count
 
     def _append(self, step: Step, reads: list[_Term] | list[_Term | None], size: int) -> None:
@@ -271,7 +263,7 @@ class _Planner:
         self._steps.append(step)
         self._size += size
         if self._size > self._budget:
-            raise _DoesNotFit
+            raise DoesNotFit
 
 
 def _scaled(term: _Term, arrow: Scale, masked: bool) -> _Term:
@@ -298,11 +290,6 @@ def _numbered(shape: Shape, order: Shape | None = None) -> Tensor:
     order = tuple(range(len(shape))) if order is None else order
     laid = torch.arange(math.prod(shape), dtype=torch.int32).view([shape[a] for a in order])
     return laid.permute(sorted(range(len(order)), key=order.__getitem__))
-
-
-def _shifted(numbers: Tensor, first: int) -> Tensor:
-    """Places from 1 as lines from `first`, with 0 kept."""
-    return numbers.add_(numbers.sign(), alpha=first - 1)
 
 
 def _flat(tensor: Tensor) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 
 from knowmat.quiver import Arrow, Quiver
 
+Array = np.ndarray
 NO_FLOATS = np.empty(0, np.float32)
 NO_LINES = np.empty(0, np.int32)
 
@@ -14,9 +15,9 @@ NO_LINES = np.empty(0, np.int32)
 class Units(NamedTuple):
     """Live units, cell by cell: those of cell c are at starts[c] : starts[c + 1]."""
 
-    starts: np.ndarray
-    channels: np.ndarray
-    lines: np.ndarray
+    starts: Array
+    channels: Array
+    lines: Array
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class Step:
 
     first: int
     count: int
-    scales: np.ndarray = field(default_factory=lambda: NO_FLOATS, init=False)
+    scales: Array = field(default_factory=lambda: NO_FLOATS, init=False)
     read: bool = field(default=False, init=False)
 
 
@@ -40,10 +41,10 @@ class StencilStep(Step):
 
     targets: Units
     sources: Units
-    taps: np.ndarray
+    taps: Array
     source_positions: int
     batch: int
-    weights: np.ndarray
+    weights: Array
     work: int
 
 
@@ -51,9 +52,9 @@ class StencilStep(Step):
 class SumStep(Step):
     """Unit u adds up lines[starts[u] : starts[u + 1]], times their factors if there are any."""
 
-    starts: np.ndarray
-    lines: np.ndarray
-    factors: np.ndarray
+    starts: Array
+    lines: Array
+    factors: Array
 
 
 @dataclass(eq=False)
@@ -61,7 +62,7 @@ class DenseStep(Step):
     """An arrow with no kernel runs in PyTorch, and the rest of the network stays live."""
 
     arrow: Arrow
-    lines: np.ndarray
+    lines: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +78,6 @@ class Program:
     quiver: Quiver
     seed: Step
     steps: list[Step]
-    result: np.ndarray
+    result: Array
     lines: int
     size: int

@@ -1,13 +1,10 @@
-"""The live back end: Numba kernels that run a `live_plan` on the CPU, in float32.
-
-The modules beside this one load Numba, so they are imported only when rows are computed.
-"""
+"""The live back end: runs a `live_plan` on the CPU. Numba loads only when rows are computed."""
 
 import torch
 from torch import Tensor
 
 from knowmat.contract.backends.interface import Backend, Seeds
-from knowmat.contract.live_plan.planner import plan_program
+from knowmat.contract.live_plan.planner import DoesNotFit, Planner
 from knowmat.contract.live_plan.steps import Program
 from knowmat.contract.plan import Cut
 from knowmat.core.errors import TooLarge
@@ -15,6 +12,7 @@ from knowmat.core.memory import readable
 from knowmat.quiver import Quiver
 
 # Below these the dense back end finishes before the kernels have loaded, or their lanes are empty.
+# Small MLPs gain nothing from the kernels even once they are loaded.
 _LEAST_WORK = 2e10
 _LEAST_ROWS = 8
 
@@ -43,17 +41,19 @@ class Live(Backend):
     def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
         from knowmat.contract.backends.live import lists, runner
 
-        if self._program is None or self._program.quiver is not quiver:
-            self._program = None  # Frees the old program before the new one is made.
-            room = self.budget.available()
-            self._program = plan_program(quiver, self.plan.masks_of(quiver), room, lists)
         room = self.budget.available()
-        if self._program is None or not runner.run(self._program, seeds, out, room):
+        try:
+            if self._program is None or self._program.quiver is not quiver:
+                self._program = None  # Frees the old program before the new one is made.
+                self._program = Planner(quiver, self.plan.masks_of(quiver), room, lists).plan()
+                room = self.budget.available()
+            runner.run(self._program, seeds, out, room)
+        except DoesNotFit:
             self._program = None
             raise TooLarge(
                 f"The live back end does not fit in {readable(room)} of working memory for "
                 'this model. Raise max_memory, or use backend="auto".'
-            )
+            ) from None
 
     def expand_in_place(self, head: Tensor, out: Tensor) -> None:
         from knowmat.contract.backends.live import finish

@@ -6,10 +6,9 @@ import torch.nn.functional as F
 from numba import int64
 from torch import Tensor
 
+from knowmat.contract.backends.live.kernels import Array, Place
 from knowmat.contract.backends.live.threads import Threads, kernel
 from knowmat.contract.backends.live.tile import STRIP, UNITS, VECTORS, floats, keep, take, tile
-
-Array = np.ndarray
 
 
 def expand_in_place(head: Tensor, out: Tensor) -> None:
@@ -35,11 +34,10 @@ def _expand(
     pairs = np.empty(2 * depth, np.int64)
     for k in range(depth):
         pairs[2 * k], pairs[2 * k + 1] = 4 * STRIP * k, 4 * UNITS * k
-    channels, addends = np.empty(UNITS, np.int32), np.empty(UNITS, np.int64)
+    channels, addends = np.arange(UNITS, dtype=np.int32), np.full(UNITS, zeros, np.int64)
     ones = np.ones(UNITS, np.float32)
-    for u in range(UNITS):
-        channels[u], addends[u] = u, zeros
-    while (piece := take(counter)) < pieces:
+    piece = take(counter)
+    while piece < pieces:
         for strip in range(strips * piece // pieces, strips * (piece + 1) // pieces):
             corner = out + 4 * STRIP * strip
             for k in range(depth):
@@ -60,6 +58,7 @@ def _expand(
                     corner + UNITS * panel * row_bytes,
                     row_bytes,
                 )
+        piece = take(counter)
     keep((scratch, pairs, channels, addends, ones))
 
 
@@ -69,25 +68,19 @@ def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | No
     vectors = (v.contiguous().numpy() for v in (x, probe, x[:0] if scale is None else scale))
     with Threads() as threads:
         place = rows.data_ptr(), 4 * rows.stride(0), 4 * rows.stride(1)
-        threads.run(_measure, 20 * rows.numel(), sums.numpy(), *vectors, *place)
+        threads.run(_measure, 20 * rows.numel(), sums.numpy(), *vectors, place)
     return sums
 
 
 @kernel
 def _measure(
-    counter: int,
-    pieces: int,
-    sums: Array,
-    x: Array,
-    probe: Array,
-    scale: Array,
-    rows: int,
-    sample_bytes: int,
-    row_bytes: int,
+    counter: int, pieces: int, sums: Array, x: Array, probe: Array, scale: Array, place: Place
 ) -> None:
+    rows, sample_bytes, row_bytes = place
     count, size = sums.shape[2], x.shape[1]
     total = sums.shape[1] * count
-    while (piece := take(counter)) < pieces:
+    piece = take(counter)
+    while piece < pieces:
         for number in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, row = number // count, number % count
             dot = dot_abs = probed = probed_abs = np.float64(0)
@@ -110,3 +103,4 @@ def _measure(
                         entries[j] *= scales[j]
             sums[0, sample, row], sums[1, sample, row] = dot, dot_abs
             sums[2, sample, row], sums[3, sample, row] = probed, probed_abs
+        piece = take(counter)

@@ -10,8 +10,10 @@ from numba import int64, uint64
 
 from knowmat.contract.backends.live.threads import kernel
 from knowmat.contract.backends.live.tile import LANES, STRIPS, UNITS, floats, take, tile
+from knowmat.contract.live_plan.steps import Array, Units
 
-Array = np.ndarray
+Destination = tuple[int, int, int, Array]  # The arena, its width, a step's first line and scales.
+Place = tuple[int, int, int]  # A result's address, and the bytes between its samples and its rows.
 
 # Sources for one pass of the tile. Narrow tiles sweep them often, so they must fit the first cache.
 _DEPTH = 128 if LANES == 16 else 64
@@ -21,28 +23,25 @@ _DEPTH = 128 if LANES == 16 else 64
 def stencil(
     counter: int,
     pieces: int,
-    arena: int,
-    width: int,
-    first_line: int,
-    scales: Array,
-    starts: Array,
-    channels: Array,
-    addends: Array,
-    source_starts: Array,
-    source_channels: Array,
-    source_lines: Array,
+    where: Destination,
+    targets: Units,
+    sources: Units,
     taps: Array,
     source_positions: int,
     batch: int,
     weights: Array,
 ) -> None:
     """Each unit gathers from the live units in its cell's taps; see `StencilStep`."""
+    arena, width, first_line, scales = where
+    starts, channels, addends = targets
+    source_starts, source_channels, source_lines = sources
     positions, tap_count = taps.shape
     line_bytes, row_bytes = 4 * width, 4 * weights.shape[2]
     pairs = np.empty(2 * tap_count * weights.shape[1], np.int64)
     lines = np.empty(UNITS, np.int64)
     ones = np.ones(UNITS, np.float32)
-    while (piece := take(counter)) < pieces:
+    piece = take(counter)
+    while piece < pieces:
         unit, stop = len(channels) * piece // pieces, len(channels) * (piece + 1) // pieces
         cell, above = 0, len(starts) - 1
         while above - cell > 1:
@@ -66,7 +65,7 @@ def stencil(
                     depth += 1
             # Tiles and passes of even size: a last, small one would waste registers.
             tiles, passes = (count + UNITS - 1) // UNITS, max(1, (depth + _DEPTH - 1) // _DEPTH)
-            fewest, larger_tiles = divmod(count, tiles)
+            fewest, larger_tiles = count // tiles, count % tiles
             step = (depth + passes - 1) // passes
             for number in range(passes):
                 k, first = number * step, unit
@@ -98,23 +97,18 @@ def stencil(
                         )
                     first += units
             unit += count
+        piece = take(counter)
 
 
 @kernel
 def sums(
-    counter: int,
-    pieces: int,
-    arena: int,
-    width: int,
-    first_line: int,
-    scales: Array,
-    starts: Array,
-    lines: Array,
-    factors: Array,
+    counter: int, pieces: int, where: Destination, starts: Array, lines: Array, factors: Array
 ) -> None:
     """Each unit is a weighted sum of one or more lines."""
+    arena, width, first_line, scales = where
     count = len(starts) - 1
-    while (piece := take(counter)) < pieces:
+    piece = take(counter)
+    while piece < pieces:
         for unit in range(count * piece // pieces, count * (piece + 1) // pieces):
             target = floats(arena + 4 * width * (first_line + unit))
             scale = scales[unit] if len(scales) else np.float32(1)
@@ -127,26 +121,21 @@ def sums(
                 else:
                     for r in range(width):
                         target[r] += factor * source[r]
+        piece = take(counter)
 
 
 @kernel
 def emit(
-    counter: int,
-    pieces: int,
-    arena: int,
-    width: int,
-    lines: Array,
-    rows: int,
-    out: int,
-    sample_bytes: int,
-    row_bytes: int,
+    counter: int, pieces: int, arena: int, width: int, lines: Array, rows: int, place: Place
 ) -> None:
     """out[sample, row, j] = arena[lines[sample, j], row]: a transposition, block by block."""
+    out, sample_bytes, row_bytes = place
     samples, size = lines.shape
     blocks = (size + 63) // 64
     values = floats(arena)
     offsets = np.empty(64, np.int64)
-    while (piece := take(counter)) < pieces:
+    piece = take(counter)
+    while piece < pieces:
         total = samples * blocks
         for block in range(total * piece // pieces, total * (piece + 1) // pieces):
             sample, first = block // blocks, block % blocks * 64
@@ -157,3 +146,4 @@ def emit(
                 target = floats(out + sample * sample_bytes + row * row_bytes + 4 * first)
                 for j in range(count):
                     target[j] = values[offsets[uint64(j)] + row]
+        piece = take(counter)

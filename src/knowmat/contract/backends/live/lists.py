@@ -4,8 +4,7 @@ import numpy as np
 from numba import uint64
 
 from knowmat.contract.backends.live.threads import kernel
-
-Array = np.ndarray
+from knowmat.contract.live_plan.steps import Array, Units
 
 
 @kernel
@@ -24,28 +23,22 @@ def sources(lines: Array, starts: Array, channels: Array, packed: Array) -> None
 
 @kernel
 def targets(
-    mask: Array,
-    addends: Array,
-    taps: Array,
-    source_starts: Array,
-    source_positions: int,
-    numbers: Array,
-    starts: Array,
-    channels: Array,
-    packed: Array,
+    mask: Array, addends: Array, taps: Array, fed_by: Units, span: int, numbers: Array, out: Units
 ) -> int:
     """List the units in `mask`, (cells, channels), that a tap or an addend feeds.
 
-    `numbers` gets each unit's place in the lists, from 1, or 0. Returns the multiply-adds of a row.
+    `fed_by` has `span` positions in each image. `numbers` gets each unit's place in `out`, from 1,
+    or 0. Returns the multiply-adds of a row.
     """
-    positions = len(taps)
+    starts, channels, packed = out
+    positions, source_starts = len(taps), fed_by.starts
     count = work = 0
     for cell in range(mask.shape[0]):
         starts[cell] = count
         outer, depth = cell // positions, 0
         for position in taps[cell - outer * positions]:
             if position >= 0:
-                source = outer * source_positions + position
+                source = outer * span + position
                 depth += source_starts[source + 1] - source_starts[source]
         for channel in range(mask.shape[1]):
             addend = addends[cell, channel] if len(addends) else 0

@@ -11,16 +11,17 @@ from knowmat.contract.backends.interface import Seeds
 from knowmat.contract.backends.live import kernels
 from knowmat.contract.backends.live.threads import Threads
 from knowmat.contract.backends.live.tile import GRAIN, WIDEST
+from knowmat.contract.live_plan.planner import DoesNotFit
 from knowmat.contract.live_plan.steps import DenseStep, Program, StencilStep, Step, SumStep
 
 
-def run(program: Program, seeds: Seeds, out: Tensor, budget: int) -> bool:
-    """Fill `out`, (samples, rows, d). Returns False if no block fits in `budget` bytes."""
+def run(program: Program, seeds: Seeds, out: Tensor, budget: int) -> None:
+    """Fill `out`, (samples, rows, d). Raises `DoesNotFit` if no block fits in `budget` bytes."""
     dense = [step.count + step.lines.size for step in program.steps if isinstance(step, DenseStep)]
     row_bytes = 4 * (program.lines + 2 * max([program.seed.count, *dense]))
     most_grains = min(WIDEST, (budget - program.size) // row_bytes) // GRAIN
     if most_grains < 1:
-        return False
+        raise DoesNotFit
     grains = math.ceil(out.shape[1] / GRAIN)
     blocks = math.ceil(grains / most_grains)
     memory = _aligned(program.lines * GRAIN * math.ceil(grains / blocks))
@@ -32,18 +33,17 @@ def run(program: Program, seeds: Seeds, out: Tensor, budget: int) -> bool:
             for step in program.steps:
                 _run_step(step, arena, threads)
             _emit(arena, program.result, out[:, first:end], threads)
-    return True
 
 
 def _run_step(step: Step, arena: Tensor, threads: Threads) -> None:
     width = arena.shape[1]
     where = arena.data_ptr(), width, step.first, step.scales
     if isinstance(step, StencilStep):
-        lists = *step.targets, *step.sources, step.taps, step.source_positions, step.batch
-        threads.run(kernels.stencil, step.work * width, *where, *lists, step.weights)
+        lists = step.targets, step.sources, step.taps, step.source_positions, step.batch
+        threads.run(kernels.stencil, step.work * width, where, *lists, step.weights)
     elif isinstance(step, SumStep):
         work = 20 * len(step.lines) * width
-        threads.run(kernels.sums, work, *where, step.starts, step.lines, step.factors)
+        threads.run(kernels.sums, work, where, step.starts, step.lines, step.factors)
     else:
         assert isinstance(step, DenseStep)
         stack = arena.new_empty(1, width, step.lines.size)
@@ -64,7 +64,7 @@ def _emit(arena: Tensor, lines: np.ndarray, out: Tensor, threads: Threads) -> No
     assert out.dtype == torch.float32 and (out.stride(2) == 1 or out.shape[2] == 1)
     args = arena.data_ptr(), arena.shape[1], lines.reshape(out.shape[0], out.shape[2]), out.shape[1]
     place = out.data_ptr(), 4 * out.stride(0), 4 * out.stride(1)
-    threads.run(kernels.emit, 40 * out.numel(), *args, *place)
+    threads.run(kernels.emit, 40 * out.numel(), *args, place)
 
 
 def _aligned(count: int) -> Tensor:

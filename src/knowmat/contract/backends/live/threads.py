@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,25 +23,19 @@ def kernel(function: Callable[..., Any]) -> Any:
         return jit()(function)
 
 
-class Threads:
+class Threads(ThreadPoolExecutor):
     """A pool for one contraction, so that no thread outlives a call or meets a fork."""
 
     def __init__(self) -> None:
         self._count = torch.get_num_threads()
-        self._pool = ThreadPoolExecutor(max(1, self._count - 1), "knowmat")
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._pool.shutdown()
+        super().__init__(max(1, self._count - 1), "knowmat")
 
     def run(self, kernel: Callable[..., None], work: float, *args: Any) -> None:
         """Call `kernel(counter, pieces, *args)`, which takes pieces until none is left."""
         count = max(1, min(self._count, int(work / _WORTH_SHARING)))
         counter = np.zeros(1, np.int64)
         args = (counter.ctypes.data, 1 if count == 1 else count * _PIECES_A_THREAD, *args)
-        others = [self._pool.submit(kernel, *args) for _ in range(count - 1)]
+        others = [self.submit(kernel, *args) for _ in range(count - 1)]
         try:
             kernel(*args)
         finally:

@@ -105,14 +105,10 @@ def tile(
 
 def _emit_tile(b: Any, units: int, vectors: int, depth: Any, pairs: Any, *addresses: Any) -> None:
     source, weights, channels, addends, scales, target, stride = addresses
-    fma = cgutils.get_or_insert_function(
-        b.module, ir.FunctionType(_VECTOR, [_VECTOR] * 3), f"llvm.fmuladd.v{LANES}f32"
-    )
-    hint = cgutils.get_or_insert_function(
-        b.module,
-        ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), *[_I32] * 3]),
-        "llvm.prefetch.p0",
-    )
+    fma_type = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
+    fma = cgutils.get_or_insert_function(b.module, fma_type, f"llvm.fmuladd.v{LANES}f32")
+    hint_type = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    hint = cgutils.get_or_insert_function(b.module, hint_type, "llvm.prefetch.p0")
 
     def at(address: Any, offset: int, kind: Any) -> Any:
         return b.inttoptr(b.add(address, _I64(offset)), kind.as_pointer())
