@@ -1,6 +1,7 @@
 import os
 import pickle
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from PIL import Image
 from torch.utils.data import DataLoader, TensorDataset
 
 import knowmat as km
+from knowmat.core.sample import Content, Sample
 from knowmat.inputs import open_inputs
+from knowmat.inputs.sources import KINDS
 
 
 def picture(path, shade=0, format="png"):
@@ -137,3 +140,22 @@ def test_what_is_not_an_input_is_refused_with_the_fix(tmp_path):
     ]:
         with pytest.raises(km.InvalidInput, match=message):
             open_inputs(sources)
+
+
+def test_a_new_kind_needs_only_its_entry_in_the_table(tmp_path, monkeypatch):
+    sounds = SimpleNamespace(
+        DESCRIPTION="sounds (.wav)",
+        SUFFIXES={".wav"},
+        ITEM_TYPES=(bytearray,),
+        from_file=lambda path, name, layout: [Sample(name, lambda: Content(torch.ones(4)))],
+        from_item=lambda item, layout, place: Content(torch.tensor(list(item))),
+    )
+    monkeypatch.setattr("knowmat.inputs.sources.KINDS", (*KINDS, sounds))
+    (tmp_path / "3").mkdir()
+    with pytest.raises(km.InvalidInput, match=r"texts \(\.txt\) or sounds \(\.wav\)"):
+        open_inputs(tmp_path)
+    (tmp_path / "3" / "a.WAV").touch()
+    (sample,) = open_inputs(tmp_path)
+    assert (sample.name, sample.label, len(sample.read().data)) == ("3/a.WAV", 3, 4)
+    content = open_inputs([(bytearray([1, 2]), 7)])[0].read()
+    assert (content.data.tolist(), content.label) == ([1, 2], 7)

@@ -10,7 +10,8 @@ import torch
 
 import knowmat as km
 from knowmat.cli import main
-from knowmat.models import LoadedModel, hub_models
+from knowmat.models import LoadedModel
+from knowmat.models.spec import SOURCES
 from knowmat.runs.runner import Unfinished
 from knowmat.studies._distances import Ruler
 from tests.browser import browser, page  # noqa: F401
@@ -117,7 +118,7 @@ def test_the_paper_preset_brings_its_networks_crop_and_budgets(monkeypatch):
             spec.name, torch.nn.Sequential(torch.nn.AvgPool2d(28), network().float())
         )
 
-    monkeypatch.setattr(hub_models, "load", stand_in)
+    monkeypatch.setitem(SOURCES, "torchvision:NAME", ("^torchvision:", stand_in))
     settings = study(inputs=images(1), preset="paper").settings
     assert list(settings["models"]) == [
         f"torchvision:{name}" for name in ("resnet152", "densenet121", "googlenet")

@@ -16,8 +16,11 @@ from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.sample import Content, Sample, unreadable
 
+DESCRIPTION = "arrays (.npy, .npz, .safetensors)"
+ITEM_TYPES = (Tensor, np.ndarray)
 SUFFIXES = frozenset({".npy", ".npz", ".safetensors"})
 LAYOUTS = ("NCHW", "NHWC", "NHW", "CHW", "HWC", "HW", "raw")
+_ONE_IMAGE = ("CHW", "HWC", "HW")  # The layouts with no axis of samples.
 _DATA_KEYS = ("images", "inputs", "x", "data", "features", "pixel_values")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
 _CHANNELS = (1, 3, 4)
@@ -27,12 +30,10 @@ Shape = tuple[int, ...]
 
 
 def checked_layout(layout: str | None) -> str | None:
-    if layout is None:
-        return None
-    for known in LAYOUTS:
-        if str(layout).lower() == known.lower():
-            return known
-    raise InvalidInput(f"--layout is one of {', '.join(LAYOUTS)}, not {layout!r}.")
+    known = {name.lower(): name for name in LAYOUTS}.get(str(layout).lower())
+    if layout is not None and known is None:
+        raise InvalidInput(f"--layout is one of {', '.join(LAYOUTS)}, not {layout!r}.")
+    return known
 
 
 def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
@@ -44,8 +45,8 @@ def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
         if not shape or 0 in shape:
             raise InvalidInput(f"{path} holds an array of shape {shape}, with no samples in it.")
         first = _tensor(_array(path, key)[:1], str(path))
-        layout = _layout(shape, first.dtype == torch.uint8, layout, str(path))
-        if len(shape) == 1 or layout in ("CHW", "HWC", "HW"):
+        layout = _layout(shape, layout, str(path), uint8=first.dtype == torch.uint8)
+        if len(shape) == 1 or layout in _ONE_IMAGE:
             return [Sample(name, partial(_read, path, key, slice(None), layout))]
         labels = _labels(path, shapes, key)
     except KnowmatError:
@@ -61,7 +62,7 @@ def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
 def from_memory(array: Tensor | np.ndarray, layout: str | None) -> list[Sample]:
     """A sample for each entry along the first axis."""
     tensor = _tensor(array, "The input array")
-    if tensor.ndim < 2 or layout in ("CHW", "HWC", "HW"):
+    if tensor.ndim < 2 or layout in _ONE_IMAGE:
         tensor = tensor[None]
     # A view of a tensor is pickled with the whole storage, and a view of an array is not.
     rows = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
@@ -80,12 +81,12 @@ def from_item(item: Tensor | np.ndarray, layout: str | None, place: str) -> Cont
         layout = "NCHW"
     elif layout is None and tensor.ndim == 2:
         layout = "NHW"
-    elif layout in ("CHW", "HWC", "HW"):
+    elif layout in _ONE_IMAGE:
         layout = f"N{layout}"
-    return _content(tensor, _layout((1, *tensor.shape), True, layout, place), place)
+    return _content(tensor, _layout((1, *tensor.shape), layout, place, uint8=True), place)
 
 
-def _layout(shape: Shape, uint8: bool, given: str | None, place: str) -> str:
+def _layout(shape: Shape, given: str | None, place: str, *, uint8: bool) -> str:
     """The layout of a whole array: the one given, or the only one that is plausible."""
     if given is not None:
         if given != "raw" and len(given) != len(shape):
@@ -95,13 +96,12 @@ def _layout(shape: Shape, uint8: bool, given: str | None, place: str) -> str:
             )
         return given
     if len(shape) == 4:
-        first, last = shape[1] in _CHANNELS, shape[3] in _CHANNELS
-        options = ["NCHW"] * first + ["NHWC"] * last or ["NCHW", "NHWC", "raw"]
+        fits = {"NCHW": shape[1] in _CHANNELS, "NHWC": shape[3] in _CHANNELS}
+        options = [name for name in fits if fits[name]] or ["NCHW", "NHWC", "raw"]
     elif len(shape) == 3:
-        first, last = shape[0] == 3, shape[2] == 3 and (uint8 or shape[0] == 3)
-        options = ["CHW"] * first + ["HWC"] * last
-        if not options:
-            options = ["NHW"] if uint8 and shape[2] > 4 else ["NHW", "HWC", "raw"]
+        fits = {"CHW": shape[0] == 3, "HWC": shape[2] == 3 and (uint8 or shape[0] == 3)}
+        otherwise = ["NHW"] if uint8 and shape[2] > 4 else ["NHW", "HWC", "raw"]
+        options = [name for name in fits if fits[name]] or otherwise
     else:
         options = ["HW", "raw"] if len(shape) == 2 and uint8 else ["raw"]
     if len(options) > 1:
@@ -142,8 +142,6 @@ def _read(path: Path, key: str, index: int | slice, layout: str) -> Content:
     place = f"{path}[{index}]" if isinstance(index, int) else str(path)
     try:
         entry = _array(path, key)[index]
-    except KnowmatError:
-        raise
     except (*_DAMAGE, IndexError, KeyError) as error:
         raise unreadable(path, error) from None
     return _content(_tensor(entry, place), layout, place)
@@ -174,25 +172,22 @@ def _labels(path: Path, shapes: dict[str, Shape], data: str) -> list[int | None]
 
 
 def _shapes(path: Path) -> dict[str, Shape]:
+    """The shape of each array in the file, from the headers alone."""
     if path.suffix.lower() == ".safetensors":
         with safe_open(path, "pt") as file:
             return {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
     if path.suffix.lower() == ".npy":
-        with path.open("rb") as stream:
-            return {"": _header(stream)[0]}
-    shapes = {}
+        return {"": _npy_shape(path.open("rb"))}
     with zipfile.ZipFile(path) as archive:
-        for member in archive.namelist():
-            if member.endswith(".npy"):
-                with archive.open(member) as stream:
-                    shapes[member.removesuffix(".npy")] = _header(stream)[0]
-    return shapes
+        members = [member for member in archive.namelist() if member.endswith(".npy")]
+        return {member.removesuffix(".npy"): _npy_shape(archive.open(member)) for member in members}
 
 
-def _header(stream: Any) -> tuple[Shape, bool, np.dtype]:
-    if np.lib.format.read_magic(stream) == (1, 0):
-        return np.lib.format.read_array_header_1_0(stream)
-    return np.lib.format.read_array_header_2_0(stream)
+def _npy_shape(stream: Any) -> Shape:
+    with stream:
+        if np.lib.format.read_magic(stream) == (1, 0):
+            return np.lib.format.read_array_header_1_0(stream)[0]
+        return np.lib.format.read_array_header_2_0(stream)[0]
 
 
 def _array(path: Path, key: str) -> Any:

@@ -2,31 +2,51 @@
 
 import io
 import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
-from knowmat.core.sample import Content, unreadable
+from knowmat.core.sample import Content, Sample, unreadable
 
 MAX_PIXELS = 150_000_000
+DESCRIPTION = "images"
+ITEM_TYPES = (Image.Image,)
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".avif", ".bmp", ".gif", ".tif"}
     | {".tiff", ".mpo", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".tga", ".heic", ".heif"}
 )
 
 
+def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
+    _refuse_raw(layout, str(path))
+    return [Sample(name, partial(read_image, path), file=path)]
+
+
+def from_item(image: Image.Image, layout: str | None, place: str) -> Content:
+    _refuse_raw(layout, place)
+    return Content(as_viewed(image))
+
+
+def _refuse_raw(layout: str | None, place: str) -> None:
+    if layout == "raw":
+        raise InvalidInput(
+            f"--layout raw is for arrays, and {place} is a picture, which is always preprocessed. "
+            "Drop the layout; --mean 0 --std 1 leaves pixels in [0, 1]."
+        )
+
+
 def read_image(path: Path) -> Content:
     """The first frame: upright, in RGB, with anything transparent laid over white."""
     try:
-        with warnings.catch_warnings():
-            # Pillow warns of odd metadata, and of sizes that are within our own limit.
-            warnings.simplefilter("ignore")
-            with Image.open(path) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise Image.DecompressionBombError
-                return Content(as_viewed(image))
+        # Pillow warns of odd metadata, and of sizes that are within our own limit.
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return Content(as_viewed(image))
     except Image.DecompressionBombError:
         raise TooLarge(
             f"{path} has more than {MAX_PIXELS:,} pixels, the limit for one image. Scale it down."
@@ -65,7 +85,8 @@ def _scale_colour_key(image: Image.Image) -> None:
     if key is None or image.format != "PNG" or not tiles:
         return
     depth = tiles[0][3]
-    if depth in ("L;2", "L;4") and key <= (top := 2 ** int(depth[2]) - 1):
+    top = {"L;2": 3, "L;4": 15}.get(depth)
+    if top and key <= top:
         image.info["transparency"] = key * 255 // top
     elif depth == "RGB;16B" and max(key) > 255:
         image.info["transparency"] = tuple(value >> 8 for value in key)
@@ -89,12 +110,9 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _rgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """RGB values stay as they are, as in the pipelines that models are trained with."""
     if image.mode == "CMYK" and profile:
-        try:
-            source, srgb = (
-                ImageCms.ImageCmsProfile(io.BytesIO(profile)),
-                ImageCms.createProfile("sRGB"),
-            )
+        # Viewers, too, ignore a profile that is damaged or for another colour space.
+        with suppress(ImageCms.PyCMSError, OSError):
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            srgb = ImageCms.createProfile("sRGB")
             image = ImageCms.profileToProfile(image, source, srgb, outputMode="RGB") or image
-        except (ImageCms.PyCMSError, OSError):
-            pass  # Viewers, too, ignore a profile that is damaged or for another colour space.
     return image.convert("RGB")

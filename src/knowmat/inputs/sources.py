@@ -3,14 +3,14 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 from torch import Tensor
 
 from knowmat.core.about import MANIFEST_NAME
@@ -18,15 +18,20 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample, unreadable
 from knowmat.inputs import arrays, images, tables, texts
 
-# Within a folder, the first of these kinds that is present is the data. The rest is taken for
-# what lies around data: notes, label lists, cached statistics.
-_KINDS = (images.SUFFIXES, arrays.SUFFIXES, tables.SUFFIXES, texts.SUFFIXES)
+# One module for each kind of input, which holds:
+#   DESCRIPTION, as messages name it; SUFFIXES; from_file(path, name, layout) -> samples;
+#   ITEM_TYPES, which a data set's items may have, and if any, from_item(item, layout, place).
+# Within a folder, the first kind that is present is the data. The rest is taken for what lies
+# around data: notes, label lists, cached statistics.
+KINDS = (images, arrays, tables, texts)
+_PATH = (str, os.PathLike)
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)\b", re.IGNORECASE)
+_WNID = re.compile(r"n\d{8}")  # How ImageNet names the folder of a class.
 _RESULT_FOLDERS = ("matrices", "index", "tasks")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Inputs(Sequence[Sample]):
     """Samples in a fixed order. Index it, slice it or iterate over it.
 
     Attributes:
@@ -38,9 +43,6 @@ class Inputs:
 
     def __len__(self) -> int:
         return len(self.samples)
-
-    def __iter__(self) -> Iterator[Sample]:
-        return iter(self.samples)
 
     def __getitem__(self, index: Any) -> Any:
         return self.samples[index]
@@ -60,15 +62,12 @@ def open_inputs(
     if isinstance(sources, Inputs):
         return sources
     layout = arrays.checked_layout(layout)
-    if isinstance(sources, str | os.PathLike):
+    if isinstance(sources, _PATH):
         sources = [sources]
-    samples: list[Sample]
     skipped: list[Path] = []
     if isinstance(sources, Tensor | np.ndarray):
         samples = arrays.from_memory(sources, layout)
-    elif isinstance(sources, list | tuple) and all(
-        isinstance(source, str | os.PathLike) for source in sources
-    ):
+    elif isinstance(sources, list | tuple) and all(isinstance(s, _PATH) for s in sources):
         samples, skipped = _from_paths([Path(source).expanduser() for source in sources], layout)
     else:
         samples = _from_dataset(sources, layout)
@@ -84,7 +83,7 @@ def open_inputs(
 
 def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], list[Path]]:
     roots = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
-    # What a shell makes of classes/*.
+    # A shell expands classes/* to classes/0, classes/1 and so on.
     are_classes = len(roots) > 1 and all(root.name.isdecimal() for root in roots)
     # Each file, with the number of trailing path components that make its name.
     depths: dict[Path, int] = {}
@@ -95,7 +94,8 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
             files, others = _walk(root)
             skipped += others
             labels |= _folder_labels(root, files)
-            labels |= _folder_labels(root.parent, files) if are_classes else {}
+            if are_classes:
+                labels |= _folder_labels(root.parent, files)
             for file in files:
                 depths.setdefault(file, len(file.parts) - len(root.parts))
         elif root.is_file():
@@ -104,14 +104,12 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
             raise InvalidInput(f"There is no file or folder {root}. {_advice(root.name)}")
     samples = []
     for file, name in _unique_names(depths).items():
-        wnid = _imagenet_index(file.parent.name)
-        label = labels.get(file) if wnid is None else wnid
-        samples += [
-            replace(sample, label=label, wnid=wnid is not None)
-            if sample.label is None and label is not None
-            else sample
-            for sample in _from_file(file, name, layout)
-        ]
+        imagenet = _wnids().get(file.parent.name) if _WNID.fullmatch(file.parent.name) else None
+        label = labels.get(file) if imagenet is None else imagenet
+        for sample in _from_file(file, name, layout):
+            if sample.label is None and label is not None:
+                sample = replace(sample, label=label, wnid=imagenet is not None)
+            samples.append(sample)
     return samples, [file for file in dict.fromkeys(skipped) if file not in depths]
 
 
@@ -133,7 +131,6 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
         raise unreadable(Path(error.filename), error)
 
     found: list[Path] = []
-    others: list[Path] = []
     for folder, folders, names in os.walk(root, onerror=fail, followlinks=True):
         here = Path(folder)
         above = {path.resolve() for path in (here, *here.parents)}
@@ -147,16 +144,16 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
             for name in folders
             if not name.startswith((".", "__MACOSX")) and (here / name).resolve() not in above
         ]
-        for name in names:
-            note = _NOTES.match(name) and Path(name).suffix.lower() in texts.SUFFIXES
-            (others if name.startswith(".") or note else found).append(here / name)
-    found.sort()
-    for suffixes in _KINDS:
-        if files := [file for file in found if file.suffix.lower() in suffixes]:
-            return files, sorted(others + [f for f in found if f.suffix.lower() not in suffixes])
+        found += [here / name for name in names]
+    notes = {f for f in found if _NOTES.match(f.name) and f.suffix.lower() in texts.SUFFIXES}
+    candidates = sorted(f for f in found if f not in notes and not f.name.startswith("."))
+    for kind in KINDS:
+        if files := [file for file in candidates if file.suffix.lower() in kind.SUFFIXES]:
+            return files, sorted(set(found) - set(files))
+    *kinds, last = (kind.DESCRIPTION for kind in KINDS)
     raise InvalidInput(
-        f"{root} holds no images, arrays (.npy, .npz, .safetensors), tables (.csv, .tsv) or "
-        "texts (.txt). Check the path, or name the files themselves."
+        f"{root} holds no {', '.join(kinds)} or {last}. Check the path, or name the files "
+        "themselves."
     )
 
 
@@ -182,10 +179,6 @@ def _folder_labels(root: Path, files: list[Path]) -> dict[Path, int]:
     return {}
 
 
-def _imagenet_index(folder: str) -> int | None:
-    return _wnids().get(folder) if re.fullmatch(r"n\d{8}", folder) else None
-
-
 @cache
 def _wnids() -> dict[str, int]:
     from timm.data import ImageNetInfo
@@ -195,42 +188,26 @@ def _wnids() -> dict[str, int]:
 
 def _from_file(file: Path, name: str, layout: str | None) -> list[Sample]:
     suffix = file.suffix.lower()
-    if suffix in arrays.SUFFIXES:
-        samples = arrays.from_file(file, name, layout)
-    elif suffix in tables.SUFFIXES:
-        samples = tables.from_file(file, name)
-    elif suffix in texts.SUFFIXES:
-        samples = texts.from_file(file, name)
-    elif suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
+    for kind in KINDS:
+        if suffix in kind.SUFFIXES:
+            return kind.from_file(file, name, layout)
+    if suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
         raise InvalidInput(
             f"Cannot read {file}: {suffix} files are not inputs. Save tensors as .safetensors or "
             ".npy, tables as .csv and texts as .txt."
         )
-    elif layout == "raw":
-        raise _not_raw(str(file))
-    else:
-        samples = [Sample(name, partial(images.read_image, file), file=file)]
-    return samples
-
-
-def _not_raw(picture: str) -> InvalidInput:
-    return InvalidInput(
-        f"--layout raw is for arrays, and {picture} is a picture, which is always preprocessed. "
-        "Drop the layout; --mean 0 --std 1 leaves pixels in [0, 1]."
-    )
+    return images.from_file(file, name, layout)  # Pillow knows a picture by its content.
 
 
 def _from_dataset(dataset: Any, layout: str | None) -> list[Sample]:
-    try:
-        count = len(dataset) if hasattr(dataset, "__getitem__") else None
-    except TypeError:
-        count = None
-    if count is None or isinstance(dataset, dict | bytes):
-        raise InvalidInput(
-            f"Cannot take inputs from a {type(dataset).__name__}. Pass paths, a tensor, or a "
-            "Dataset with a length and an index (for a DataLoader, its .dataset)."
-        )
-    return [Sample(str(i), partial(_read_item, dataset, i, layout)) for i in range(count)]
+    if hasattr(dataset, "__getitem__") and not isinstance(dataset, dict | bytes):
+        with suppress(TypeError):  # It has no length.
+            count = len(dataset)
+            return [Sample(str(i), partial(_read_item, dataset, i, layout)) for i in range(count)]
+    raise InvalidInput(
+        f"Cannot take inputs from a {type(dataset).__name__}. Pass paths, a tensor, or a "
+        "Dataset with a length and an index (for a DataLoader, its .dataset)."
+    )
 
 
 def _read_item(dataset: Any, index: int, layout: str | None) -> Content:
@@ -248,14 +225,9 @@ def _read_item(dataset: Any, index: int, layout: str | None) -> Content:
     if isinstance(label, Tensor | np.ndarray | np.generic) and np.prod(label.shape) == 1:
         label = label.item()
     label = label if isinstance(label, int) else None
-    if isinstance(data, str):
-        return Content(data, label=label)
-    if isinstance(data, Image):
-        if layout == "raw":
-            raise _not_raw(place)
-        return Content(images.as_viewed(data), label=label)
-    if isinstance(data, Tensor | np.ndarray):
-        return replace(arrays.from_item(data, layout, place), label=label)
+    for kind in KINDS:
+        if isinstance(data, kind.ITEM_TYPES):
+            return replace(kind.from_item(data, layout, place), label=label)
     raise InvalidInput(
         f"{place} is a {type(data).__name__}. Return a tensor, an array, a Pillow image or a "
         "text, alone or as (input, label)."

@@ -18,6 +18,8 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample
 from knowmat.inputs.texts import decoded
 
+DESCRIPTION = "tables (.csv, .tsv)"
+ITEM_TYPES = ()
 SUFFIXES = frozenset({".csv", ".tsv"})
 _LABELS = ("label", "labels", "target", "class", "y")
 _IDS = ("id", "index", "name", "unnamed: 0")
@@ -29,7 +31,7 @@ _NUMBER = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|{_GROUPED.format(other)})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
     )
-    for mark, other in (".,", ",.")
+    for mark, other in ((".", ","), (",", "."))
 }
 
 
@@ -52,10 +54,10 @@ class _Table:
     columns: tuple[str, ...] | None
 
 
-def from_file(path: Path, name: str) -> list[Sample]:
+def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
     """A sample for each row of numbers. A bad row fails alone, when it is read."""
     lines = io.StringIO(decoded(path, fallback="cp1252")).readlines()
-    delimiter = max(",;\t|", key=partial(_fit, lines))
+    delimiter = max(",;\t|", key=partial(_delimiter_score, lines))
     head = _head(lines, delimiter)
     header, first, width = _find_header(head)
     rows = [cells for line, cells in head if line >= first]
@@ -63,14 +65,16 @@ def from_file(path: Path, name: str) -> list[Sample]:
         raise InvalidInput(
             f"{path} has no rows of numbers. Give one sample a row, under an optional header."
         )
-    features, label = _roles(path, header, rows, width)
-    decimal = _decimal([row[i] for row in rows for i in features if i < len(row)], delimiter)
+    features, label = _features_and_label(path, header, rows, width)
+    decimal = _decimal_mark([row[i] for row in rows for i in features if i < len(row)], delimiter)
     columns = tuple(header[i] or f"column {i + 1}" for i in features) if header else None
-    table = _Table(path, delimiter, decimal, width, features, columns)
+    table = _Table(path, delimiter, decimal, width=width, features=features, columns=columns)
     samples: list[Sample] = []
     try:
         for line, text, cells in _records(lines, delimiter):
-            if line < first or (header and _repeats(header, cells, f"Line {line} of {path}")):
+            if line < first or (
+                header and _repeats_header(header, cells, f"Line {line} of {path}")
+            ):
                 continue
             known = _label(cells[label]) if label is not None and label < len(cells) else None
             read = partial(_read, table, line, text)
@@ -82,7 +86,8 @@ def from_file(path: Path, name: str) -> list[Sample]:
 
 def check_columns(rows: Sequence[Sample], name: str, columns: Sequence[str]) -> None:
     """Refuse a table whose header differs from that of the row `name`: a model goes by position."""
-    for row in {id(row.columns): row for row in reversed(rows)}.values():
+    first_of_each_table = {id(row.columns): row for row in reversed(rows)}
+    for row in first_of_each_table.values():
         pairs = zip_longest(row.columns or columns, columns, fillvalue="")
         for number, pair in enumerate(pairs, 1):
             if pair[0].casefold() != pair[1].casefold():
@@ -93,7 +98,7 @@ def check_columns(rows: Sequence[Sample], name: str, columns: Sequence[str]) -> 
                 )
 
 
-def _repeats(header: list[str], cells: list[str], place: str) -> bool:
+def _repeats_header(header: list[str], cells: list[str], place: str) -> bool:
     """Whether a row is the header again, as where files were joined end to end."""
     cells = _trimmed(cells)
     if cells != header and sorted(cells) == sorted(header) and not all(map(_readings, cells)):
@@ -125,7 +130,7 @@ def _head(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
         return []
 
 
-def _fit(lines: list[str], delimiter: str) -> float:
+def _delimiter_score(lines: list[str], delimiter: str) -> float:
     """How many characters of the first rows this delimiter makes into numbers.
 
     A comma can split "1,5;2,5" too, but then leaves "5;2".
@@ -179,12 +184,12 @@ def _counts_columns(cells: list[str], below: list[list[str]]) -> bool:
     return len(cells) > 8 or all(re.search("[.,]", "".join(row)) for row in below)
 
 
-def _roles(
+def _features_and_label(
     path: Path, header: list[str] | None, rows: list[list[str]], width: int
 ) -> tuple[tuple[int, ...], int | None]:
     """The positions of the features, and of the label."""
     names = [name.lower() for name in header or ()] + [""] * width
-    filled = [i for i in range(width) if names[i] or any(row[i : i + 1] > [""] for row in rows)]
+    filled = [i for i in range(width) if names[i] or any(i < len(row) and row[i] for row in rows)]
     labels = [i for i in filled if names[i] in _LABELS and (names[i] != "y" or "x" not in names)]
     ids = [i for i in filled if names[i] in _IDS or (header and i == 0 and not names[i])]
     features = tuple(i for i in filled if i not in labels + ids)
@@ -216,7 +221,7 @@ def _readings(cell: str) -> dict[str, float]:
     }
 
 
-def _decimal(cells: list[str], delimiter: str) -> str:
+def _decimal_mark(cells: list[str], delimiter: str) -> str:
     """The mark that settles "1,234" and "1.234": the one that the other cells use."""
     marks = {mark for found in map(_readings, cells) if len(found) == 1 for mark in found}
     if not marks and delimiter != ";" and not any("," in cell for cell in cells):
@@ -245,12 +250,12 @@ def _read(table: _Table, line: int, text: str) -> Content:
         options = {found[table.decimal]} if table.decimal in found else set(found.values())
         if len(options) != 1 or not math.isfinite(min(options)):
             column = repr(table.columns[n]) if table.columns else position + 1
-            problem = (
-                f"could be {min(options):g} or {max(options):g}. Save the table with commas "
-                "between cells, decimal points and no thousands separators"
-                if len(options) > 1
-                else "is not a finite number. Fill it in"
-            )
+            problem = "is not a finite number. Fill it in"
+            if len(options) > 1:
+                problem = (
+                    f"could be {min(options):g} or {max(options):g}. Save the table with commas "
+                    "between cells, decimal points and no thousands separators"
+                )
             raise InvalidInput(f"{place}, column {column}: {cell[:40]!r} {problem}.")
         values.append(options.pop())
     return Content(torch.tensor(values, dtype=torch.float64), columns=table.columns)

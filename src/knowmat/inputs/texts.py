@@ -11,18 +11,24 @@ from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import readable
 from knowmat.core.sample import Content, Sample, unreadable
 
+DESCRIPTION = "texts (.txt)"
+ITEM_TYPES = (str,)
 SUFFIXES = frozenset({".txt", ".text"})
 MAX_FILE_BYTES = 1_000_000_000
 _NAME_LENGTH = 60
 
 
-def from_file(path: Path, name: str) -> list[Sample]:
+def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
     """A sample for each line that is not blank, named by its line number."""
     lines = enumerate(decoded(path).split("\n"), 1)
     samples = [Sample(f"{name}:{n}", partial(Content, line)) for n, line in lines if line.strip()]
     if not samples:
         raise InvalidInput(f"{path} is empty. Write one text on each line.")
     return samples
+
+
+def from_item(text: str, layout: str | None, place: str) -> Content:
+    return Content(text)
 
 
 def from_strings(texts: Sequence[str]) -> list[Sample]:
@@ -50,15 +56,14 @@ def decoded(path: Path, fallback: str | None = None) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        if wide or fallback is None:
+        if utf16 or fallback is None:
             line = data.count(b"\n", 0, error.start) + 1
-            raise InvalidInput(
-                f"Line {line} of {path} is not UTF-8. Save the file as UTF-8."
-            ) from None
+            message = f"Line {line} of {path} is not UTF-8. Save the file as UTF-8."
+            raise InvalidInput(message) from None
         text = data.decode(fallback, errors="replace")
     if "\0" in text:
         raise InvalidInput(f"{path} is not a text file in UTF-8. Save it as one.")

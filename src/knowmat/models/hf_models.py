@@ -1,4 +1,4 @@
-"""Hugging Face image classifiers, causal language models and sequence classifiers."""
+"""hf:NAME: Hugging Face image classifiers, causal language models and sequence classifiers."""
 
 import inspect
 import os
@@ -11,8 +11,9 @@ from PIL import Image
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.models.model import LoadedModel, ModelSpec
-from knowmat.models.preprocessing import Preprocessing
+from knowmat.core.sample import Content
+from knowmat.models.model import LoadedModel, Request
+from knowmat.models.preprocessing import Fit, Preprocessing
 
 _TASKS = {
     "ForImageClassification": "AutoModelForImageClassification",
@@ -22,35 +23,38 @@ _TASKS = {
 }
 
 
-def load_hf(spec: ModelSpec, name: str, pretrained: bool) -> LoadedModel:
+def load(request: Request) -> LoadedModel:
     """A model from the hub or a local folder, in float32. Code that comes with it is never run."""
     try:
         import transformers
     except ImportError:
         raise KnowmatError(
-            f'{spec.name} needs transformers. In a clone of knowmat, run: pip install ".[hf]"'
+            f'{request.name} needs transformers. In a clone of knowmat, run: pip install ".[hf]"'
         ) from None
-    source = spec.path(name) if name and os.path.isdir(spec.path(name)) else name
+    name = request.name.removeprefix("hf:")
+    source = request.path(name) if name and os.path.isdir(request.path(name)) else name
     config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     architecture = (config.architectures or ["model with no stated architecture"])[0]
     task = next((task for ending, task in _TASKS.items() if ending in architecture), None)
     if task is None:
         raise InvalidInput(
-            f"{spec.name} is a {architecture}; hf: takes image classifiers, causal language models "
+            f"hf:{name} is a {architecture}; hf: takes image classifiers, causal language models "
             "and sequence classifiers. Wrap any other in a file.py:factory, or use knowmat.matrix."
         )
-    network = _network(getattr(transformers, task), source, config, pretrained)
+    network = _network(getattr(transformers, task), source, config, request.pretrained)
     labels = tuple(str(label) for _, label in sorted(config.id2label.items()))
     if "Image" in task:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         if len(labels) >= 1000:  # ImageNet's labels list synonyms: "tabby, tabby cat".
             labels = tuple(label.partition(",")[0] for label in labels)
-        return LoadedModel(spec.name, _ImageClassifier(network), _preprocessing(processor), labels)
+        preprocessing = _preprocessing(processor)
+        _check_processor(processor, preprocessing)
+        return LoadedModel(request.name, _ImageClassifier(network), preprocessing, labels)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    module = _TextModel(network, "Causal" in task, tokenizer.model_max_length)
-    _check_embeddings(spec.name, module, tokenizer("A short test.")["input_ids"])
+    module = _TextModel(network, causal="Causal" in task, max_tokens=tokenizer.model_max_length)
+    _check_embeddings(request.name, module, tokenizer("A short test.")["input_ids"])
     names = _Vocabulary(tokenizer) if module.causal else labels
-    return LoadedModel(spec.name, module, class_names=names, tokenizer=tokenizer)
+    return LoadedModel(request.name, module, class_names=names, tokenizer=tokenizer)
 
 
 def _network(auto: Any, source: str, config: Any, pretrained: bool) -> nn.Module:
@@ -130,8 +134,6 @@ class _Vocabulary(Sequence[str]):
         return self._length
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[i] for i in range(self._length)[index]]
         return self._tokenizer.decode([range(self._length)[index]])
 
 
@@ -148,13 +150,13 @@ def _check_embeddings(name: str, module: _TextModel, ids: list[int]) -> None:
 
 
 def _preprocessing(processor: Any) -> Preprocessing:
-    def entries(size: Any) -> dict[str, int]:
-        return {key: value for key, value in dict(size or {}).items() if value}
-
-    size, crop = entries(processor.size), entries(getattr(processor, "crop_size", None))
+    size, crop = (
+        {key: side for key, side in dict(sides or {}).items() if side}
+        for sides in (processor.size, getattr(processor, "crop_size", None))
+    )
     cropped = getattr(processor, "do_center_crop", False) and "height" in crop
     final = (crop["height"], crop["width"]) if cropped else None
-    fit: Any = "cover"
+    fit: Fit = "cover"
     if "height" in size:
         fit, resize = "squash", (size["height"], size["width"])
     else:
@@ -166,18 +168,16 @@ def _preprocessing(processor: Any) -> Preprocessing:
             else:
                 fit = "squash"
     normalises = getattr(processor, "do_normalize", False)
-    preprocessing = Preprocessing(
-        final or resize,
-        resize,
-        fit,
-        Image.Resampling(int(processor.resample)).name.lower(),
-        "down",
-        3,
-        _floats(processor.image_mean) if normalises else (0.0,),
-        _floats(processor.image_std) if normalises else (1.0,),
+    return Preprocessing(
+        size=final or resize,
+        resize=resize,
+        fit=fit,
+        interpolation=Image.Resampling(int(processor.resample)).name.lower(),
+        crop_rounding="down",
+        channels=3,
+        mean=_floats(processor.image_mean if normalises else 0),
+        std=_floats(processor.image_std if normalises else 1),
     )
-    _check_processor(processor, preprocessing)
-    return preprocessing
 
 
 def _floats(values: Any) -> tuple[float, ...]:
@@ -186,8 +186,6 @@ def _floats(values: Any) -> tuple[float, ...]:
 
 def _check_processor(processor: Any, preprocessing: Preprocessing) -> None:
     """Processors are code, and some do more than their settings say."""
-    from knowmat.core.sample import Content
-
     ramp = Image.linear_gradient("L")
     bands = [ramp, ramp.rotate(90), Image.radial_gradient("L")]
     picture = Image.merge("RGB", bands).resize((480, 320))

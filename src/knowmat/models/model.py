@@ -1,23 +1,41 @@
-"""MODEL on the command line: a picklable spec, and the loaded model with its preprocessing."""
+"""What a model source is asked for, and the loaded model that it gives back."""
 
-import math
-import os
-import re
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+import difflib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.sample import Content, Sample
 from knowmat.models.preprocessing import Preprocessing
-from knowmat.models.weights import fingerprint, load_weights, redraw
 
 MAX_TOKENS = 8192
-HUBS = ("timm:", "torchvision:", "hf:")
+_LONGEST_TOKEN = 256  # In characters, so an enormous text is refused without being tokenised.
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the `load` function of each model source is given."""
+
+    name: str  # As the user wrote it, such as "timm:resnet18".
+    weights: str | None  # The checkpoint that will be loaded into the result.
+    pretrained: bool  # False where the published weights would only be replaced.
+    path: Callable[[str], str]  # Where a path that the user gave leads.
+
+    def existing_file(self, name: str) -> Path:
+        path = Path(self.path(name))
+        if not path.is_file():
+            raise InvalidInput(f"There is no model file {path}. Check the path.")
+        return path
+
+
+def unknown_name(hub: str, name: str, known: Iterable[str]) -> InvalidInput:
+    close = difflib.get_close_matches(name.partition(".")[0], list(known))
+    advice = f"Did you mean {' or '.join(close)}?" if close else f"See {hub}'s list_models()."
+    return InvalidInput(f"{hub} has no image classifier named {name!r}. {advice}")
 
 
 @dataclass(frozen=True)
@@ -55,11 +73,13 @@ class LoadedModel:
         """Read and preprocess one sample. A bad one raises a `KnowmatError` that names it."""
         content = sample.read()
         label = content.label if sample.label is None else sample.label
-        about: dict[str, Any] = {"name": sample.name} | ({} if label is None else {"label": label})
+        about: dict[str, Any] = {"name": sample.name}
+        if label is not None:
+            about["label"] = label
         if isinstance(content.data, str):
             x, about["tokens"] = self.embed(content.data, sample.name)
         elif isinstance(content.data, Tensor) and not content.pixels and self.tokenizer is None:
-            x = self.preprocessing.untouched(content.data, sample.name, content.raw)
+            x = self.preprocessing.without_preprocessing(content.data, sample.name, content.raw)
             if content.columns:
                 about["columns"] = list(content.columns)
         else:
@@ -83,9 +103,8 @@ class LoadedModel:
             )
         module: Any = self.module
         limit = min(MAX_TOKENS, module.max_tokens or MAX_TOKENS)
-        # No token is longer than this, so an enormous text is refused without being tokenised.
-        ids = self.tokenizer(text[: 256 * limit], verbose=False)["input_ids"]
-        if len(ids) > limit or len(text) > 256 * limit:
+        ids = self.tokenizer(text[: _LONGEST_TOKEN * limit], verbose=False)["input_ids"]
+        if len(ids) > limit or len(text) > _LONGEST_TOKEN * limit:
             raise TooLarge(
                 f"{name} has more than {limit:,} tokens, the limit for {self.name}. Shorten it."
             )
@@ -110,6 +129,7 @@ class LoadedModel:
         return self.preprocessing.pixels(content, name)
 
     def to_device(self, x: Tensor) -> Tensor:
+        """`x` on the device and in the dtype of the model's weights."""
         if isinstance(self.module, nn.Module):
             for parameter in self.module.parameters():
                 if parameter.is_floating_point():
@@ -117,108 +137,16 @@ class LoadedModel:
         return x if x.is_floating_point() else x.float()
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    """How to load a model, small enough to send to every worker.
-
-    Attributes:
-        name: timm:NAME, torchvision:NAME, hf:NAME, file.py:factory or file.pt2.
-        weights: a checkpoint to load in place of the model's own weights.
-        size: (side,), (height, width) or (channels, height, width) of the input.
-        mean, std: the normalisation of pixels in [0, 1]: one value, or one for each channel.
-        untrained: a seed. The weights are then drawn at random, as a control.
-    """
-
-    name: str
-    weights: str | None = None
-    size: tuple[int, ...] | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-    untrained: int | None = None
-    # Workers may start in another folder, where relative paths would mean something else.
-    folder: str = field(default_factory=os.getcwd, repr=False)
-
-    @classmethod
-    def parse(
-        cls,
-        name: str | os.PathLike[str],
-        *,
-        weights: str | os.PathLike[str] | None = None,
-        size: str | int | Sequence[int] | None = None,
-        mean: str | float | Sequence[float] | None = None,
-        std: str | float | Sequence[float] | None = None,
-    ) -> "ModelSpec":
-        """From values or from the text of flags: size "3x32x32", mean "0.49,0.48,0.45"."""
-        spec = cls(
-            os.fspath(name),
-            None if weights is None else os.fspath(weights),
-            _numbers(size, int, 0, 3, "--size is a side, HxW or CxHxW, such as 224 or 1x28x28"),
-            _numbers(mean, float, -math.inf, None, "--mean is a number, or one for each channel"),
-            _numbers(std, float, 0, None, "--std is a positive number, or one for each channel"),
-        )
-        if min(spec.mean or [0]) > 1:
-            warnings.warn(
-                "--mean and --std apply to pixels in [0, 1], and this mean is above 1. If it is "
-                "for pixels from 0 to 255, divide both by 255.",
-                stacklevel=2,
-            )
-        return spec
-
-    def path(self, path: str) -> str:
-        """Where a path that the user gave leads."""
-        return os.path.join(self.folder, os.path.expanduser(path))
-
-    def load(self, device: str | torch.device = "cpu") -> LoadedModel:
-        """Build the model. Every process that loads one spec gets the same weights."""
-        from knowmat.models import hub_models, user_models
-
-        loader = hub_models.load if self.name.startswith(HUBS) else user_models.load
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(self.untrained or 0)
-            model = loader(self)
-            module = model.module
-            assert isinstance(module, nn.Module)
-            preprocessing = self.overridden(model.preprocessing)
-            if self.weights is not None:
-                load_weights(getattr(module, "wrapped", module), self.path(self.weights))
-            module.eval().requires_grad_(False)
-            if self.untrained is not None:
-                redraw(module, preprocessing)
-        return replace(
-            model,
-            name=self.name if self.untrained is None else f"{self.name} (untrained)",
-            preprocessing=preprocessing,
-            fingerprint=fingerprint(module, model.fingerprint),
-            module=module.to(device),
-        )
-
-    def overridden(self, own: Preprocessing) -> Preprocessing:
-        own = replace(own, mean=self.mean or own.mean, std=self.std or own.std)
-        if self.size is None:
-            return own
-        height, width = (self.size * 2)[-2:]
-        channels = self.size[0] if len(self.size) == 3 else own.channels
-        return replace(own, size=(height, width), resize=(height, width), channels=channels)
-
-
-def as_model(model: Any, device: str | torch.device = "cpu") -> LoadedModel:
-    """The model that a name or a spec stands for, or the caller's own, left as it is."""
-    if isinstance(model, str | os.PathLike):
-        model = ModelSpec.parse(model)
-    if isinstance(model, ModelSpec):
-        return model.load(device)
-    if isinstance(model, LoadedModel):
-        return model
-    if not callable(model):
-        raise InvalidInput(
-            f"A model is a callable or a name such as 'timm:resnet18.a1_in1k', not a "
-            f"{type(model).__name__}."
-        )
-    if not isinstance(model, nn.Module):
-        return LoadedModel(getattr(model, "__qualname__", type(model).__name__), model)
-    from knowmat.models.user_models import described
-
-    return described(type(model).__name__, model, fingerprint(model))
+def from_module(name: str, module: nn.Module, fingerprint: str) -> LoadedModel:
+    """A user's module, with its `class_names`. It takes grey pixels if its first layer does."""
+    names = getattr(module, "class_names", ())
+    if isinstance(names, Mapping):
+        names = [names.get(i, names.get(str(i), f"class {i}")) for i in range(len(names))]
+    names = tuple(map(str, names)) if isinstance(names, Iterable) else ()
+    first = next((m for m in module.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
+    grey = isinstance(first, nn.Conv2d) and first.in_channels == 1
+    preprocessing = Preprocessing(channels=1 if grey else None)
+    return LoadedModel(name, module, preprocessing, class_names=names, fingerprint=fingerprint)
 
 
 class _OnPixels(nn.Module):
@@ -229,16 +157,3 @@ class _OnPixels(nn.Module):
 
     def forward(self, pixels: Tensor) -> Any:
         return self.model(self.preprocessing.normalise(pixels))
-
-
-def _numbers(value: Any, kind: type, above: float, most: int | None, usage: str) -> Any:
-    if value is None:
-        return None
-    parts = re.split(r"[\s,x×]+", value.strip(" ()[]").lower()) if isinstance(value, str) else value
-    try:
-        numbers = tuple(kind(part) for part in (parts if isinstance(parts, Iterable) else [parts]))
-    except (TypeError, ValueError, OverflowError):
-        numbers = ()
-    if not numbers or numbers[:most] != numbers or not all(above < n < math.inf for n in numbers):
-        raise InvalidInput(f"{usage}; not {value!r}.")
-    return numbers

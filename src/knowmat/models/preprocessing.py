@@ -12,6 +12,7 @@ from knowmat.core.errors import InvalidInput, TooLarge, warn
 from knowmat.core.sample import Content
 
 MAX_INPUT_PIXELS = 4096 * 4096
+Fit = Literal["cover", "contain", "squash"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Preprocessing:
 
     size: tuple[int, int] | None = None
     resize: tuple[int, int] | None = None
-    fit: Literal["cover", "contain", "squash"] = "cover"
+    fit: Fit = "cover"
     interpolation: str = "bilinear"
     crop_rounding: Literal["even", "down"] = "even"
     channels: int | None = None
@@ -61,15 +62,13 @@ class Preprocessing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """(pixels − mean) / std, for (N, C, H, W)."""
-        mean, std = self._statistics(pixels)
-        return (pixels - mean) / std
+        return (pixels - _per_channel(self.mean, pixels)) / _per_channel(self.std, pixels)
 
     def denormalise(self, x: Tensor) -> Tensor:
         """The inverse of `normalise`."""
-        mean, std = self._statistics(x)
-        return x * std + mean
+        return x * _per_channel(self.std, x) + _per_channel(self.mean, x)
 
-    def untouched(self, data: Tensor, name: str, raw: bool) -> Tensor:
+    def without_preprocessing(self, data: Tensor, name: str, raw: bool) -> Tensor:
         """`data` as a batch of one, unless that would pass over steps that were asked for."""
         image = raw and data.ndim == 3 and self.channels in (None, len(data))
         if not image and (self.size or self._normalises):
@@ -84,54 +83,38 @@ class Preprocessing:
     def _normalises(self) -> bool:
         return set(self.mean) != {0.0} or set(self.std) != {1.0}
 
-    def _statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
-        for values in (self.mean, self.std):
-            if len(values) not in (1, like.shape[-3]):
-                raise InvalidInput(
-                    f"The image has {like.shape[-3]} channels, but the mean and std are for "
-                    f"{len(values)}. Give --mean and --std one value, or one for each channel."
-                )
-        mean, std = (
-            torch.tensor(values, dtype=like.dtype, device=like.device).view(-1, 1, 1)
-            for values in (self.mean, self.std)
-        )
-        return mean, std
-
     def _from_array(self, data: Tensor, name: str) -> Tensor:
-        if (
-            data.is_floating_point()
-            and self._normalises
-            and (data.min() < -1e-3 or data.max() > 1.001)
-        ):
+        floats = data.is_floating_point()
+        if floats and self._normalises and (data.min() < -1e-3 or data.max() > 1.001):
             raise InvalidInput(
                 f"{name} has values from {float(data.min()):.3g} to {float(data.max()):.3g}, but "
                 "float images are pixels in [0, 1]. Rescale it, or, if it is already normalised, "
                 "pass --layout raw (layout='raw' in Python)."
             )
-        if data.is_floating_point() and data.min() >= 0 and 100 < data.max() <= 255:
+        if floats and data.min() >= 0 and 100 < data.max() <= 255:
             warn(
                 "A float image seems to run from 0 to 255, and reaches the model that way. If the "
                 "model takes pixels in [0, 1], save uint8; if not, pass --layout raw."
             )
-        size = self._target(data.shape[1], data.shape[2], name)
+        size = self._scaled_size(data.shape[1], data.shape[2], name)
         if size == data.shape[1:]:
-            return data if data.is_floating_point() else data / 255
-        data = data.float() if data.is_floating_point() else data
+            return data if floats else data / 255
+        data = data.float() if floats else data
         planes = torch.cat([self._scaled(Image.fromarray(plane.numpy()), name) for plane in data])
         # Bicubic filters overshoot, and only 8-bit pictures are clipped by Pillow.
         return planes.clamp(min(0, float(data.min())), max(1, float(data.max())))
 
     def _scaled(self, image: Image.Image, name: str) -> Tensor:
-        height, width = self._target(image.height, image.width, name)
+        height, width = self._scaled_size(image.height, image.width, name)
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         planes = torch.from_numpy(np.array(image)).view(height, width, -1).permute(2, 0, 1)
         return planes if planes.is_floating_point() else planes / 255
 
-    def _target(self, height: int, width: int, name: str) -> tuple[int, int]:
+    def _scaled_size(self, height: int, width: int, name: str) -> tuple[int, int]:
         size = height, width
         if self.resize is not None:
             down, across = size = self.resize
-            if self.fit != "squash" and (self.fit, down) == ("cover", across):
+            if self.fit == "cover" and down == across:
                 short = min(height, width)
                 size = down * height // short, down * width // short
             elif self.fit != "squash":
@@ -153,7 +136,16 @@ class Preprocessing:
                 continue
             shape = list(planes.shape)
             shape[axis] = side
-            border = self._statistics(planes)[0].expand(shape).clone()
+            border = _per_channel(self.mean, planes).expand(shape).clone()
             border.narrow(axis, -spare // 2, planes.shape[axis]).copy_(planes)
             planes = border
         return planes
+
+
+def _per_channel(values: tuple[float, ...], image: Tensor) -> Tensor:
+    if len(values) not in (1, image.shape[-3]):
+        raise InvalidInput(
+            f"The image has {image.shape[-3]} channels, but the mean and std are for "
+            f"{len(values)}. Give --mean and --std one value, or one for each channel."
+        )
+    return torch.tensor(values, dtype=image.dtype, device=image.device).view(-1, 1, 1)

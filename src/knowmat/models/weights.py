@@ -13,23 +13,24 @@ import torch
 import xxhash
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.serialization import safe_globals
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.hashing import hash_tensor
 from knowmat.models.preprocessing import Preprocessing
 
 _HOLDERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
-_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+# DataParallel, torch.compile and Lightning each put a prefix on the keys.
+_PREFIXES = re.compile(r"^((module|_orig_mod|model|net)\.)+")
 
 
 def load_weights(module: nn.Module, path: str) -> None:
     """Load a checkpoint that covers the whole module, or raise `InvalidInput`."""
     state = read_state(path)
     own = module.state_dict(keep_vars=True)
-    # DataParallel, torch.compile and Lightning each put a prefix on the keys.
-    by_bare_name = {_bare(key): key for key in own}
-    if len(by_bare_name) == len(own) and not state.keys() <= own.keys():
-        state = {by_bare_name.get(_bare(key), key): value for key, value in state.items()}
+    unprefixed = {_PREFIXES.sub("", key): key for key in own}
+    if len(unprefixed) == len(own) and not state.keys() <= own.keys():
+        state = {unprefixed.get(_PREFIXES.sub("", key), key): value for key, value in state.items()}
     # A tied weight is saved under one of its names only.
     filled = {id(own[key]) for key in state if key in own}
     problems = {
@@ -51,37 +52,18 @@ def load_weights(module: nn.Module, path: str) -> None:
     module.load_state_dict(state, strict=False)
 
 
+def tuned_classes(path: str | None, head: object, usual: int) -> int | None:
+    """The number of classes in a checkpoint's layer `head`, where it is not the usual one."""
+    if path is not None and isinstance(head, str):
+        for key, value in read_state(path).items():
+            if f".{key}".endswith(f".{head}.weight") and len(value) != usual:
+                return len(value)
+    return None
+
+
 def read_state(path: str) -> dict[str, Any]:
     """The state dict in a safetensors or PyTorch file. No code in the file is ever run."""
-    if not Path(path).is_file():
-        raise InvalidInput(f"There is no weights file {path}. Check the path after --weights.")
-    try:
-        with open(path, "rb") as file:
-            safetensors = file.read(9)[8:] == b"{"
-        with warnings.catch_warnings(), torch.serialization.safe_globals(_plain_values()):
-            warnings.simplefilter("ignore")
-            state = (
-                load_file(path)
-                if safetensors
-                else torch.load(path, map_location="cpu", weights_only=True)
-            )
-    except pickle.UnpicklingError as error:
-        kind = re.search(r"GLOBAL ([\w.]+)", str(error))
-        raise InvalidInput(
-            f"{path} is not a plain state dict{f' (it holds a {kind[1]})' if kind else ''}, and "
-            "unpickling anything else can run code. Where you trust it, load it yourself and write "
-            "torch.save(model.state_dict(), path)."
-        ) from None
-    except Exception as error:
-        if "TorchScript" in str(error):
-            raise InvalidInput(
-                f"{path} is a TorchScript model, and not a checkpoint. Return torch.jit.load(path) "
-                "from a function in a file, and name that, as in net.py:build."
-            ) from None
-        raise InvalidInput(
-            f"Cannot read weights from {path}: it is damaged, or neither a PyTorch nor a "
-            "safetensors file. Save it again with torch.save(model.state_dict(), path)."
-        ) from error
+    state = _read_checkpoint(path)
     while isinstance(state, Mapping):
         holders = [key for key in _HOLDERS if isinstance(state.get(key), Mapping)]
         if not holders and _has_tensors(state):
@@ -97,6 +79,36 @@ def read_state(path: str) -> dict[str, Any]:
         f"{path} holds no state dict, at the top or under a key such as 'state_dict' or 'model'. "
         "Save one with torch.save(model.state_dict(), path)."
     )
+
+
+def _read_checkpoint(path: str) -> Any:
+    if not Path(path).is_file():
+        raise InvalidInput(f"There is no weights file {path}. Check the path after --weights.")
+    try:
+        with open(path, "rb") as file:
+            safetensors = file.read(9)[8:] == b"{"  # A JSON header, after its length.
+        if safetensors:
+            return load_file(path)
+        with warnings.catch_warnings(action="ignore"), safe_globals(_plain_values()):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        kind = re.search(r"GLOBAL ([\w.]+)", str(error))
+        holds = f" (it holds a {kind[1]})" if kind else ""
+        raise InvalidInput(
+            f"{path} is not a plain state dict{holds}, and "
+            "unpickling anything else can run code. Where you trust it, load it yourself and write "
+            "torch.save(model.state_dict(), path)."
+        ) from None
+    except Exception as error:
+        if "TorchScript" in str(error):
+            raise InvalidInput(
+                f"{path} is a TorchScript model, and not a checkpoint. Return torch.jit.load(path) "
+                "from a function in a file, and name that, as in net.py:build."
+            ) from None
+        raise InvalidInput(
+            f"Cannot read weights from {path}: it is damaged, or neither a PyTorch nor a "
+            "safetensors file. Save it again with torch.save(model.state_dict(), path)."
+        ) from error
 
 
 def fingerprint(module: nn.Module, code: str = "") -> str:
@@ -118,19 +130,21 @@ def redraw(module: nn.Module, preprocessing: Preprocessing) -> None:
     for name, parameter in module.named_parameters():
         if "bias" in name.rpartition(".")[2]:
             parameter.zero_()
-        elif sum(side > 1 for side in parameter.shape) > 1 or (
-            parameter.ndim > 1 and name.endswith("weight")
-        ):
+        elif parameter.squeeze().ndim > 1 or (parameter.ndim > 1 and name.endswith("weight")):
             parameter.normal_(0, parameter[0].numel() ** -0.5)
         else:
             parameter.fill_(1)
     for name, buffer in module.named_buffers():
         if name.endswith(("running_mean", "running_var")):
-            buffer.fill_(name.endswith("var"))
+            buffer.fill_(1 if name.endswith("var") else 0)
+    _calibrate_batch_norms(module, preprocessing)
+
+
+def _calibrate_batch_norms(module: nn.Module, preprocessing: Preprocessing) -> None:
+    """Set their statistics from noise, or a deep network's outputs would vanish or overflow."""
     norms = [m for m in module.modules() if isinstance(m, nn.BatchNorm2d)]
     if not norms or preprocessing.size is None:
         return
-    # Batch norms are calibrated on noise, or a deep network's outputs would vanish or overflow.
     # The noise has detail at every scale, as photographs do.
     shape = 4, preprocessing.channels or 3
     noise = sum(
@@ -168,12 +182,6 @@ def _plain_values() -> list[Any]:
 
 def _has_tensors(value: Any) -> bool:
     return isinstance(value, Mapping) and any(isinstance(item, Tensor) for item in value.values())
-
-
-def _bare(key: str) -> str:
-    while key.startswith(_PREFIXES):
-        key = key.partition(".")[2]
-    return key
 
 
 def _shape(value: Any) -> torch.Size | None:

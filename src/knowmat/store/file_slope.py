@@ -18,10 +18,8 @@ class FileSlope:
 
     def __init__(self, file: TensorFile, prefix: str, dtype: torch.dtype) -> None:
         self._file, self._name, self._dtype = file, f"{prefix}body", dtype
-        self._head, self._scale = (
-            file.read(prefix + name) if prefix + name in file else None
-            for name in ("head", "scale")
-        )
+        self._head = file.read(f"{prefix}head") if f"{prefix}head" in file else None
+        self._scale = file.read(f"{prefix}scale") if f"{prefix}scale" in file else None
         residual = file.read(f"{prefix}residual").item()
         self.residual = None if math.isnan(residual) else residual
         self._inner, self._width = file.shape(self._name)
@@ -33,13 +31,13 @@ class FileSlope:
         return self._head
 
     def body(self) -> Iterator[Tensor]:
-        return (block for _, block in self._blocks(0))
+        return (block for _, block in self._blocks())
 
     def rows(self, index: Tensor, out: Tensor, scale: Tensor | None = None) -> None:
         if self._head is not None:
             self._combine(self._head[index], out)
         else:
-            for first, run in _runs(index.tolist(), self._step(0)):
+            for first, run in _runs(index.tolist(), self._rows_per_block()):
                 out[first : first + len(run)] = self._read(run)
         if scale is not None:
             out.mul_(scale)
@@ -51,7 +49,7 @@ class FileSlope:
 
     def push(self, v: Tensor) -> Tensor:
         out = v.new_empty(len(v), self._inner)
-        for rows, block in self._blocks(0):
+        for rows, block in self._blocks():
             out[:, rows] = v @ block.T
         return out if self._head is None else out @ self._head.T
 
@@ -62,11 +60,11 @@ class FileSlope:
         for rows, block in self._blocks(len(out) * self._row_bytes // 4):
             out.addmm_(weights[:, rows], block)
 
-    def _step(self, allowance: int) -> int:
-        return max(1, min(max(allowance, _BLOCK_BYTES), _MAX_BLOCK_BYTES) // self._row_bytes)
+    def _rows_per_block(self, wanted_bytes: int = 0) -> int:
+        return max(1, min(max(wanted_bytes, _BLOCK_BYTES), _MAX_BLOCK_BYTES) // self._row_bytes)
 
-    def _blocks(self, allowance: int) -> Iterator[tuple[slice, Tensor]]:
-        step = self._step(allowance)
+    def _blocks(self, wanted_bytes: int = 0) -> Iterator[tuple[slice, Tensor]]:
+        step = self._rows_per_block(wanted_bytes)
         for first in range(0, self._inner, step):
             last = min(first + step, self._inner)
             yield slice(first, last), self._read(range(first, last))

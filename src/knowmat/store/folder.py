@@ -53,10 +53,11 @@ class Store(Mapping[str, KnowledgeMatrix]):
             for number, item in enumerate(index.files[file])
         }
         ranks = index.ranks()
-        self._places = dict(sorted(places.items(), key=lambda p: (ranks.get(p[0], -1), p[1])))
+        in_order = sorted(places, key=lambda name: (ranks.get(name, -1), places[name]))
+        self._places = {name: places[name] for name in in_order}
         # Runs that start together cannot see each other's inputs, nor can stores that are merged.
         digests: dict[str, str] = {}
-        self._disputed = {
+        self._ambiguous = {
             item.name
             for file in present
             for item in index.files[file]
@@ -68,7 +69,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
     def __getitem__(self, name: str) -> KnowledgeMatrix:
         if name not in self._places:
             raise _NoSuchName(self, name)
-        if name in self._disputed:
+        if name in self._ambiguous:
             raise StoreError(
                 f"{self.folder} holds several matrices named {name!r}, made from different inputs "
                 "by different runs. Compute each set of inputs into a folder of its own."
@@ -108,7 +109,7 @@ class _NoSuchName(KeyError):
         name, store = self.args[0], self._store
         if name in store.failures:
             return f"{name!r} has no matrix: {store.failures[name]}"
-        near = difflib.get_close_matches(str(name), list(store), 3, 0)
+        near = difflib.get_close_matches(str(name), list(store), n=3, cutoff=0)
         return f"{store.folder} has no matrix named {name!r}. The nearest names are {near}."
 
 

@@ -1,6 +1,6 @@
 """Which input's matrix is in which of a store's files.
 
-The files' headers are the truth. The index repeats them, so that a store opens without touching
+Each file's header lists its inputs. The index repeats that, so that a store opens without touching
 each file. Every run appends to a journal of its own, so shards need no lock.
 """
 
@@ -9,6 +9,7 @@ import os
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,7 +116,8 @@ class Index:
 
     def note_order(self, names: list[str], finished: Mapping[str, Item]) -> None:
         """Record this run's order of inputs, if the positions in the files would not give it."""
-        moved = any(names[i.position : i.position + 1] != [i.name] for i in finished.values())
+        positions = {name: position for position, name in enumerate(names)}
+        moved = any(positions.get(item.name) != item.position for item in finished.values())
         last = max(self._orders, default=0)
         if (moved or last) and self._orders.get(last) != names:
             self.note(order=names, turn=last + 1)
@@ -132,12 +134,10 @@ class Index:
         """Every sound line. A kill can cut one; what it said is then read from the file itself."""
         for path in sorted((self.folder / "index").glob("*.jsonl"), key=os.path.getmtime):
             for line in path.read_bytes().splitlines():
-                try:
+                with suppress(ValueError, KeyError, TypeError, AttributeError):
                     entry = json.loads(line)
                     if entry.pop("checksum") == digest([self.run, entry]):
                         yield entry
-                except (ValueError, KeyError, TypeError, AttributeError):
-                    continue
 
 
 def items_of(file: TensorFile) -> list[Item]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -65,12 +65,7 @@ class Manifest:
     def claim(self, folder: Path) -> None:
         """Make the folder this run's. Of runs that start together, the first wins."""
         if not (folder / MANIFEST_NAME).exists():
-            fields = {
-                "knowmat_format": VERSION,
-                "kind": self.kind,
-                "settings": self.settings,
-                "checksum": self.identity,
-            }
+            fields = {"knowmat_format": VERSION, **asdict(self), "checksum": self.identity}
             with replacing(folder / MANIFEST_NAME, keep_existing=True) as file:
                 file.write(json.dumps(fields, indent=1).encode() + b"\n")
         self.check(folder)

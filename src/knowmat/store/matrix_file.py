@@ -5,19 +5,14 @@ import math
 import os
 import shutil
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    flat_input,
-    row_blocks,
-    slope_of,
-    why_not_germ,
-)
+from knowmat.api.matrix import KnowledgeMatrix, flat_input, row_blocks, slope_of, why_not_germ
 from knowmat.core.about import MANIFEST_NAME, __version__
 from knowmat.core.atomic import remove_abandoned
 from knowmat.core.errors import InvalidInput, TooLarge
@@ -35,7 +30,8 @@ _HALF_ERROR = 1e-3  # Twice float16's rounding error, so only underflow can exce
 def save(matrix: KnowledgeMatrix, path: str | os.PathLike[str]) -> None:
     """Write one matrix to `path`, atomically, holding one block of rows in memory at a time."""
     path = Path(path).expanduser()
-    if (size := stored_size(matrix)) > (free := free_disk(path.parent)):
+    size, free = stored_size(matrix), free_disk(path.parent)
+    if size > free:
         raise TooLarge(
             f"{path} would take {readable(size)}, and {readable(free)} of disk is free. Choose "
             "rows with classes=[...] or classes='top5', or keep only M.grouped(...)."
@@ -96,28 +92,17 @@ def write_matrices(
         for key, value in provenances[0].items()
         if all(key in other and other[key] == value for other in provenances[1:])
     }
-    records = [
-        {
-            "rule": matrix.rule,
-            "not_germ": why_not_germ(matrix),
-            "provenance": {key: value for key, value in own.items() if key not in shared},
-        }
-        for matrix, own in zip(matrices, provenances, strict=True)
-    ]
+    records, blocks = [], []
+    layout: dict[str, Any] = {}
+    for number, (matrix, provenance) in enumerate(zip(matrices, provenances, strict=True)):
+        own = {key: value for key, value in provenance.items() if key not in shared}
+        records.append({"rule": matrix.rule, "not_germ": why_not_germ(matrix), "provenance": own})
+        head = _useful_head(matrix)
+        layout |= {f"{number}.{name}": spec for name, spec in _layout(matrix, head, half).items()}
+        blocks.append(_blocks(matrix, head, half))
     writer = {"knowmat": __version__, "torch": str(torch.__version__)}
     content = {"writer": writer, "provenance": shared, "matrices": records, **(notes or {})}
-    heads = [_useful_head(matrix) for matrix in matrices]
-    layout = {
-        f"{number}.{name}": spec
-        for number, (matrix, head) in enumerate(zip(matrices, heads, strict=True))
-        for name, spec in _layout(matrix, head, half).items()
-    }
-    blocks = (
-        block
-        for matrix, head in zip(matrices, heads, strict=True)
-        for block in _blocks(matrix, head, half)
-    )
-    tensor_file.write(path, KIND, content, layout, blocks)
+    tensor_file.write(path, KIND, content, layout, chain.from_iterable(blocks))
 
 
 def stored_size(matrix: KnowledgeMatrix, half: bool = False, factored: bool = True) -> int:
@@ -154,25 +139,21 @@ def _layout(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Layout:
     (rows, columns), dtype = matrix.shape, matrix.bias.dtype
     inner = rows if head is None else head.shape[1]
     return {
-        **tensor_file.layout_of(_leading(matrix, head)),
+        **tensor_file.layout_of(_small_tensors(matrix, head)),
         "body": (torch.float16 if half else dtype, (inner, columns - 1)),
         **({"scale": (dtype, (inner,))} if half else {}),
         "residual": (torch.float64, ()),
     }
 
 
-def _leading(matrix: KnowledgeMatrix, head: Tensor | None) -> dict[str, Tensor]:
-    return {
-        "classes": torch.tensor(matrix.classes, dtype=torch.int64),
-        "logits": matrix.logits,
-        "bias": matrix.bias,
-        "input": matrix.input,
-        **({} if head is None else {"head": head}),
-    }
+def _small_tensors(matrix: KnowledgeMatrix, head: Tensor | None) -> dict[str, Tensor]:
+    classes = torch.tensor(matrix.classes, dtype=torch.int64)
+    own = {"classes": classes, "logits": matrix.logits, "bias": matrix.bias, "input": matrix.input}
+    return own if head is None else own | {"head": head}
 
 
 def _blocks(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Iterator[Tensor]:
-    yield from _leading(matrix, head).values()
+    yield from _small_tensors(matrix, head).values()
     body = slope_of(matrix).body()
     if head is None and slope_of(matrix).head() is not None:
         body = (block[:, :-1] for block in row_blocks(matrix, effective=True))
@@ -194,7 +175,7 @@ def _halved(
     down to 2⁻²⁸ of it keep all 11 bits.
     """
     x = flat_input(matrix).cpu().double()
-    scales, sums = [torch.empty(0, dtype=matrix.bias.dtype)], [x[:0]]
+    scales, sums = [torch.empty(0, dtype=matrix.bias.dtype)], [x.new_empty(0)]
     for part in (part.cpu() for block in body for part in block.split(16) if len(part)):
         exponent = torch.frexp(part.abs().amax(1)).exponent
         scale = torch.exp2(exponent.double() - 15).clamp_(min=torch.finfo(part.dtype).tiny)

@@ -67,14 +67,14 @@ def write(path: Path, kind: str, content: Any, layout: Layout, blocks: Iterable[
     header, size = _header(kind, content, layout)
     with replacing(path) as file:
         file.write(header)
-        sink = _Sink(file)
+        writer = _HashingWriter(file)
         for block in blocks:
-            sink.align(block.element_size())
-            sink.write(_bytes(block.detach().cpu().contiguous()))
-        sink.align(8)
-        if sink.size != size:
-            raise RuntimeError(f"{path}: {sink.size} bytes were written for a layout of {size}")
-        table = sink.checksums()
+            writer.align(block.element_size())
+            writer.write(_bytes(block.detach().cpu().contiguous()))
+        writer.align(8)
+        if writer.size != size:
+            raise RuntimeError(f"{path}: {writer.size} bytes were written for a layout of {size}")
+        table = np.array(list(writer.checksums.values()), "<u8").tobytes()
         file.write(table + xxhash.xxh3_64_intdigest(header + table).to_bytes(8, "little"))
 
 
@@ -169,32 +169,28 @@ class TensorFile:
         return Damaged(f"{self.path} is damaged: {how}. {self._remedy}")
 
 
-class _Sink:
+class _HashingWriter:
     """Writes bytes, and hashes each `_CHUNK` of them."""
 
     def __init__(self, file: BinaryIO) -> None:
         self.size = 0
         self._file = file
         self._hash = xxhash.xxh3_64()
-        self._sums: list[int] = []
+        self.checksums: dict[int, int] = {}  # By chunk. The last covers what it holds so far.
 
     def write(self, data: memoryview) -> None:
         self._file.write(data)
         while data:
-            room = _CHUNK - self.size % _CHUNK
-            part, data = data[:room], data[room:]
-            self._hash.update(part)
-            self.size += len(part)
-            if len(part) == room:
-                self._sums.append(self._hash.intdigest())
+            number, used = divmod(self.size, _CHUNK)
+            part, data = data[: _CHUNK - used], data[_CHUNK - used :]
+            if not used:
                 self._hash.reset()
+            self._hash.update(part)
+            self.checksums[number] = self._hash.intdigest()
+            self.size += len(part)
 
     def align(self, to: int) -> None:
         self.write(memoryview(bytes(-self.size % to)))
-
-    def checksums(self) -> bytes:
-        last = [self._hash.intdigest()] if self.size % _CHUNK else []
-        return np.array(self._sums + last, "<u8").tobytes()
 
 
 def _header(kind: str, content: Any, layout: Layout) -> tuple[bytes, int]:
