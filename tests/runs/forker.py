@@ -16,7 +16,7 @@ import torch
 
 import knowmat as km
 from knowmat.cli import build_app, main
-from knowmat.runs import pilot
+from knowmat.runs import cost
 
 FILES = ("atomic.py", "tensor_file.py", "matrix_file.py", "store_index.py", "manifest.py")
 
@@ -48,7 +48,7 @@ def child(job):
 
 
 def serve():
-    pilot.BUNDLE_COUNT = 4
+    cost.BUNDLE_COUNT = 4
     warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
     build_app()
     with tempfile.TemporaryDirectory() as folder:

@@ -15,9 +15,9 @@ import torch
 from torch import nn
 
 import knowmat as km
-from knowmat.runs import pilot
+from knowmat.runs import cost
+from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
-from knowmat.runs.workplace import Workplace
 from tests.stores import assert_same, model_and_images
 
 distributed = pytest.importorskip("distributed")
@@ -58,7 +58,7 @@ def cluster(tmp_path_factory):
 
 
 def test_two_workers_one_killed_midway_equal_the_local_run(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr(pilot, "BUNDLE_COUNT", 4)
+    monkeypatch.setattr(cost, "BUNDLE_COUNT", 4)
     model, images = model_and_images(tmp_path, 80)
     local = km.compute(model, images, tmp_path / "local")
     with cluster.worker(TEST_KILL_AFTER="2") as victim:
@@ -99,7 +99,7 @@ def test_a_study_runs_stages_of_closures_with_one_setup(cluster, tmp_path):
             warnings.warn("steep", stacklevel=1)
         return state["pid"], state["device"], len(state["calls"]), weight / (1 / n)
 
-    with Run(tmp_path, "test", {}, Workplace("cpu", scheduler=cluster.client)) as run:
+    with Run(tmp_path, "test", {}, RunOptions("cpu", scheduler=cluster.client)) as run:
         with pytest.warns(UserWarning, match="steep"):
             first = run.map("first", work, {"zero": 0, "one": 1}, setup)
         second = run.map("second", work, {"two": 2}, setup)
@@ -132,7 +132,7 @@ def test_workers_start_a_cluster_on_the_loopback_and_stop_it():
         worker = distributed.get_worker()
         return os.getpid(), worker.address, worker.scheduler.address
 
-    with Run(None, "test", {}, Workplace(workers=1)) as run:
+    with Run(None, "test", {}, RunOptions(workers=1)) as run:
         pid, *addresses = run.map("only", work, {"a": None})["a"]
     assert all(address.startswith("tcp://127.0.0.1:") for address in addresses)
     with pytest.raises(ProcessLookupError):

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import knowmat as km
-from knowmat.runs import compute, pilot, recipe
+from knowmat.runs import compute, cost, recipe
 from knowmat.store import tensor_file
 from tests.stores import assert_same, flip, result_files, snapshot, with_version
 from tests.support import autograd_matrix, randomised, relative
@@ -31,14 +31,14 @@ def x():
 @pytest.fixture
 def store(x, tmp_path, monkeypatch):
     """Ten matrices in three files."""
-    monkeypatch.setattr(pilot, "BUNDLE_COUNT", 4)
+    monkeypatch.setattr(cost, "BUNDLE_COUNT", 4)
     return km.compute(network(), x, tmp_path / "out")
 
 
 @pytest.mark.parametrize("classes", [None, "top3", [7, 2]])
 @pytest.mark.parametrize("bundle_bytes", [1, 1 << 24])
 def test_stored_matrices_equal_autograd(x, tmp_path, monkeypatch, classes, bundle_bytes):
-    for module in (pilot, recipe):
+    for module in (cost, recipe):
         monkeypatch.setattr(module, "BUNDLE_BYTES", bundle_bytes)
     model = network()
     store = km.compute(model, TensorDataset(x, torch.arange(10) + 5), tmp_path, classes=classes)
@@ -285,7 +285,7 @@ def test_one_bad_input_does_not_cost_its_batch_or_its_bundle(tmp_path):
 
 
 def test_no_space_left_stops_the_run_at_once(x, tmp_path, monkeypatch):
-    monkeypatch.setattr(pilot, "BUNDLE_COUNT", 2)
+    monkeypatch.setattr(cost, "BUNDLE_COUNT", 2)
     calls = []
 
     def fsync(descriptor):

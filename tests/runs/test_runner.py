@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import knowmat as km
+from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run, Unfinished
 from knowmat.runs.values import pack, unpack
-from knowmat.runs.workplace import Workplace
 from tests.stores import flip, snapshot, with_version
 
 TASKS = {f"task {n}": n for n in range(7)}
@@ -93,12 +93,12 @@ def test_a_run_with_no_result_leaves_the_folder_free(tmp_path):
 
 
 def test_the_last_shard_has_all_results_and_all_failures(tmp_path):
-    run, _, calls = squares(tmp_path, Workplace(shard="2/3"))
+    run, _, calls = squares(tmp_path, RunOptions(shard="2/3"))
     assert (calls, run.pending) == ([2, 5], 5)
     with pytest.raises(Unfinished):
         run.require_all_shards()
-    squares(tmp_path, Workplace(shard=(0, 3)), bad={3})
-    run, results, calls = squares(tmp_path, Workplace(shard="1/3"))
+    squares(tmp_path, RunOptions(shard=(0, 3)), bad={3})
+    run, results, calls = squares(tmp_path, RunOptions(shard="1/3"))
     run.require_all_shards()
     assert (calls, len(results), list(run.failures)) == ([1, 4], 6, ["first: task 3"])
 
@@ -125,9 +125,9 @@ def test_stages_share_a_setup_and_a_finished_run_needs_none(tmp_path):
         ({"device": "gpu"}, "not usable"),
     ],
 )
-def test_bad_workplaces_are_refused(tmp_path, options, message):
+def test_bad_run_options_are_refused(tmp_path, options, message):
     with pytest.raises(km.InvalidInput, match=message):
-        squares(tmp_path, Workplace(**options))
+        squares(tmp_path, RunOptions(**options))
 
 
 def test_progress_gives_the_time_left_on_stderr(capsys):
@@ -135,5 +135,5 @@ def test_progress_gives_the_time_left_on_stderr(capsys):
     out, err = capsys.readouterr()
     assert not out
     assert re.match(r"first: 1 of 7, about [\d.]+ \w+ left\n", err)
-    squares(None, Workplace(progress=False))
+    squares(None, RunOptions(progress=False))
     assert capsys.readouterr().err == ""

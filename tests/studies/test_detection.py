@@ -11,8 +11,8 @@ from torch import nn
 import knowmat as km
 from knowmat.cli import main
 from knowmat.studies import _alexnet
-from knowmat.studies._bakeoff import judge, resampled_auroc
 from knowmat.studies._detection import _DEFAULT
+from knowmat.studies._detection_results import evaluate, resampled_auroc
 from tests.support import randomised
 
 QUIET = {"progress": False, "layout": "NCHW"}
@@ -41,7 +41,7 @@ def test_the_scored_half_has_no_say_in_tuning():
     n, rng = 60, np.random.default_rng(0)
     names = [str(i) for i in range(n)]
     attacked = {"a": {"index": torch.arange(n), "linf": torch.ones(n), "l2": torch.ones(n)}}
-    rows, _ = judge(names, attacked, {"softmax": {"softmax": rng.random(2 * n)}}, 0)
+    rows, _ = evaluate(names, attacked, {"softmax": {"softmax": rng.random(2 * n)}}, 0)
     halves = [row["half"] for row in rows]
     assert halves[:n] == halves[n:] and halves.count("tune") == n
 
@@ -51,7 +51,7 @@ def test_the_scored_half_has_no_say_in_tuning():
         "activations": {"honest": -lucky, "lucky": lucky},
         "lee": {"lee": lucky[:, None] + 0.01 * rng.random((2 * n, 1))},
     }
-    means = judge(names, attacked, scores, 0)[1]["means"]
+    means = evaluate(names, attacked, scores, 0)[1]["means"]
     assert means["activations"]["auroc"].value == means["lee"]["auroc"].value == 0
     assert means["activations"]["auroc_best"] == 1
 

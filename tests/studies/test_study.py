@@ -13,7 +13,7 @@ from knowmat.cli import main
 from knowmat.models import LoadedModel
 from knowmat.models.spec import SOURCES
 from knowmat.runs.runner import Unfinished
-from knowmat.studies._distances import Ruler
+from knowmat.studies._distances import MatrixMetric
 from tests.browser import browser, page  # noqa: F401
 from tests.studies.models import files, images, network
 
@@ -30,8 +30,8 @@ def table(folder):
 @pytest.fixture
 def computed(monkeypatch):
     """One entry for each task that computes matrices."""
-    calls, distances = [], Ruler.distances
-    monkeypatch.setattr(Ruler, "distances", lambda *a: calls.append(1) or distances(*a))
+    calls, distances = [], MatrixMetric.distances
+    monkeypatch.setattr(MatrixMetric, "distances", lambda *a: calls.append(1) or distances(*a))
     return calls
 
 

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knowmat.claims import geometry as geometry
-from knowmat.claims import identities as identities
-from knowmat.claims import witnesses as witnesses
+from knowmat.claims import geometry, identities, witnesses
 from knowmat.claims.examples import examples
 from knowmat.claims.findings import Audit, Finding, Inapplicable, Measured
 from knowmat.claims.identities import invariance
@@ -124,9 +122,8 @@ def _claims(subject: Subject) -> Iterator[Claim]:
 def _check(name: str, claim: str, check: Callable[[], Measured]) -> Finding:
     try:
         measured = check()
-    except (Inapplicable, UnsupportedOperation) as error:
-        return Finding(name, claim, "not applicable", note=str(error))
-    except InvalidInput as error:  # Such as a nearby input that is outside the model's domain.
+    except (Inapplicable, UnsupportedOperation, InvalidInput) as error:
+        # A nearby input may be invalid, by lying outside the model's domain.
         return Finding(name, claim, "not applicable", note=str(error))
     except TooLarge as error:
         return Finding(name, claim, "too large", note=str(error))

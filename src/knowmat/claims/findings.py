@@ -94,4 +94,6 @@ def worst(*errors: float) -> float:
 
 
 def _number(value: float | None) -> str:
-    return "-" if value is None else "0" if value == 0 else f"{value:.1e}"
+    if value is None:
+        return "-"
+    return "0" if value == 0 else f"{value:.1e}"

@@ -82,7 +82,8 @@ def invariance(name: str, **options: Any) -> Callable[[Subject], Measured]:
         pairs = zip_longest(other.parameters(), s.model.parameters())
         moved = any(new is None or old is None or not new.equal(old) for new, old in pairs)
         note = "" if moved else "the weights did not change"
-        return Measured(worst(s.drift(other), logits), s.tolerance, note, holds=moved)
+        drift = relative(matrix(other, s.x).dense(), s.dense)
+        return Measured(worst(drift, logits), s.tolerance, note, holds=moved)
 
     return check
 

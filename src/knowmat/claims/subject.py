@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.analysis.pattern import hamming
-from knowmat.api.functions import matrix as knowledge_matrix
+from knowmat.api.functions import matrix
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.claims.findings import EXACT, Inapplicable, relative
 from knowmat.core.errors import Inexact, InvalidInput, TooLarge
@@ -19,7 +19,7 @@ from knowmat.trace.record import record
 
 ROWS = 4
 """Every claim holds row by row, so the rows of the largest outputs stand for the rest."""
-_MANY_WAY = {"amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue"}
+_SELECTIONS = {"amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue"}
 
 
 class Outputs(nn.Module):
@@ -34,7 +34,7 @@ class Outputs(nn.Module):
 
 
 class Subject:
-    """What the checks share.
+    """The model under audit, with its input, its matrix and the tolerance of the checks.
 
     Attributes:
         given, given_x: the chosen outputs of the user's own model, and the user's own input.
@@ -45,7 +45,7 @@ class Subject:
         self.seed = seed
         self.generator = torch.Generator().manual_seed(seed % 2**64)
         # Refuses a bad input, training mode and unknown operations, with their own messages.
-        whole = knowledge_matrix(model, x, classes=f"top{ROWS}", rule="tangent")
+        whole = matrix(model, x, classes=f"top{ROWS}", rule="tangent")
         self.given, self.given_x = Outputs(model, whole.classes), x.detach().clone()
         self.bytes = 8 * sum(parameter.numel() for parameter in model.parameters())
         self.reserve(1.5)
@@ -64,7 +64,7 @@ class Subject:
         eps = max((torch.finfo(value.dtype).eps for value in values), default=0.0)
         self.tolerance = EXACT if eps < EXACT else eps**0.5
         """Wider than `EXACT` where the model's own code casts to a narrower type."""
-        self.pools = any("max_pool" in call.name or call.name in _MANY_WAY for call in calls)
+        self.pools = any("max_pool" in call.name or call.name in _SELECTIONS for call in calls)
         self.is_small = sum(torch.Size(value.shape).numel() for value in values) < 1e6
         # With no matrix to audit, every claim would be "not applicable" and the audit would pass.
         try:
@@ -77,17 +77,17 @@ class Subject:
             ) from error
 
     @cached_property
-    def matrix(self) -> "KnowledgeMatrix":
-        return knowledge_matrix(self.model, self.x)
+    def matrix(self) -> KnowledgeMatrix:
+        return matrix(self.model, self.x)
 
     @cached_property
     def dense(self) -> Tensor:
         return self.matrix.dense()
 
     @cached_property
-    def far(self) -> "KnowledgeMatrix":
+    def far(self) -> KnowledgeMatrix:
         """The matrix at another input, many walls away."""
-        return knowledge_matrix(self.model, self.x + 0.1 * self.noise().abs())
+        return matrix(self.model, self.x + 0.1 * self.noise().abs())
 
     def __call__(self, x: Tensor) -> Tensor:
         with torch.no_grad():
@@ -115,11 +115,11 @@ class Subject:
             raise Inapplicable("needs a ReLU-like model")
 
     def require_autograd(self) -> None:
-        if not self._autograd_is_true:
+        if not self._autograd_is_right:
             raise Inapplicable("autograd misses part of this model, as it does after detach()")
 
     @cached_property
-    def _autograd_is_true(self) -> bool:
+    def _autograd_is_right(self) -> bool:
         """Whether autograd, the oracle of several claims, agrees with a finite difference."""
         step = (1e-7 if self.tolerance == EXACT else 1e-3) * self.noise()
         change = (self(self.x + step) - self(self.x - step)) / 2
@@ -143,10 +143,6 @@ class Subject:
         if not tolerance < 1e-2:
             raise TooLarge("its activation regions are too small to resolve in float64")
         return tolerance
-
-    def drift(self, other: Callable[[Tensor], Tensor]) -> float:
-        """How far another model's matrix at x is from this one's, relative."""
-        return relative(knowledge_matrix(other, self.x).dense(), self.dense)
 
     def reserve(self, copies: float) -> None:
         if (need := copies * self.bytes) > (free := free_memory(self.given_x.device)):

@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from knowmat.api.functions import matrices
-from knowmat.api.functions import matrix as knowledge_matrix
+from knowmat.api.functions import matrices, matrix
 from knowmat.claims.findings import VISIBLE, Measured, relative, worst
 from knowmat.claims.subject import autograd_matrix
 
@@ -18,7 +17,7 @@ def same_activations() -> Measured:
     last = [[1.0, 2.0, 3.0], [-1.0, 0.5, 1.0]]
     a, b = (_network(weight, [0.1, 0.2, 0.3], last) for weight in (first, first + blind))
     error = worst(*(relative(b[:depth](x), a[:depth](x)) for depth in (1, 2, 3)))
-    gap = relative(knowledge_matrix(b, x).dense(), knowledge_matrix(a, x).dense())
+    gap = relative(matrix(b, x).dense(), matrix(a, x).dense())
     return Measured(error, note=f"the matrices differ by {gap:.2g}, relative", holds=gap > VISIBLE)
 
 
@@ -37,11 +36,11 @@ def one_two_one() -> Measured:
 def hard_tanh() -> Measured:
     """Piecewise linear is not enough: a saturated unit has slope 0 and chord 1/z."""
     net, x = _network([[2.0]], [0.0], [[1.0]], nn.Hardtanh()), _tensor([1.0])
-    matrix = knowledge_matrix(net, x)
-    chord, germ = matrix.dense(), autograd_matrix(net, x, 1)
+    found = matrix(net, x)
+    chord, germ = found.dense(), autograd_matrix(net, x, 1)
     error = worst(relative(chord, _tensor([[1.0, 0.0]])), relative(chord.sum(1), net(x)))
     note = f"the matrix is {chord[0].tolist()}, and the germ {germ[0].tolist()}"
-    return Measured(error, note=note, holds=relative(chord, germ) > VISIBLE and not matrix.is_germ)
+    return Measured(error, note=note, holds=relative(chord, germ) > VISIBLE and not found.is_germ)
 
 
 def close_functions() -> Measured:
@@ -55,7 +54,7 @@ def close_functions() -> Measured:
         # Both are piecewise linear and level outside the ramp, so its ends give the supremum.
         ends = _tensor([[0.0], [1 - half], [1 + half], [2.0]])
         close &= bool((ramp(ends) - flat(ends)).abs().max() <= height)
-        drift = (knowledge_matrix(ramp, x).dense() - knowledge_matrix(flat, x).dense()).norm()
+        drift = (matrix(ramp, x).dense() - matrix(flat, x).dense()).norm()
         errors.append(relative(drift, slope * _tensor([1.0, half - 1]).norm()))
     note = f"functions within {height:.1g} of each other, matrices {drift:.2g} apart"
     return Measured(worst(*errors), note=note, holds=close)

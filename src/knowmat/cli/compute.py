@@ -63,11 +63,11 @@ def compute(
 
     from knowmat.inputs import open_inputs
     from knowmat.runs.compute import fill_store
+    from knowmat.runs.options import RunOptions
     from knowmat.runs.recipe import Recipe
     from knowmat.runs.source import Source
-    from knowmat.runs.workplace import Workplace
 
-    where = Workplace(device, workers, scheduler, shard)
+    where = RunOptions(device, workers, scheduler, shard)
     recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half)  # Recipe checks the name.
     samples = open_inputs(inputs or (), text=text or (), layout=layout)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)

@@ -25,10 +25,10 @@ def demo(
     """Compute and draw the matrix of a pretrained ResNet-18 at a photograph."""
     from knowmat.report.files import check_figure_path, save_figure
     from knowmat.report.terminal import matrix_record, matrix_text
-    from knowmat.runs.demo import demo_subject
+    from knowmat.runs.demo import demo_case
 
     check_figure_path(out)
-    model, sample = demo_subject(say)
+    model, sample = demo_case(say)
     prepared = model.prepare(sample)
     say("Warming up. The first run on a machine may compile kernels, once.")
     knowmat.matrix(model.module, prepared.x).dense()

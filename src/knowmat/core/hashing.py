@@ -18,3 +18,11 @@ def hash_tensor(hasher: xxhash.xxh3_64, tensor: Tensor) -> None:
     hasher.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     flat = torch.empty(tensor.numel(), dtype=tensor.dtype).copy_(tensor.detach().reshape(-1))
     hasher.update(flat.view(torch.uint8).numpy().data)
+
+
+def digest_tensors(*tensors: Tensor) -> str:
+    """A hash of the tensors' dtypes, shapes and values."""
+    hasher = xxhash.xxh3_64()
+    for tensor in tensors:
+        hash_tensor(hasher, tensor)
+    return hasher.hexdigest()

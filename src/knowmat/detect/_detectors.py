@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
 
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
 
@@ -61,8 +61,7 @@ def fit(
     detectors = [detectors] if isinstance(detectors, str) else list(detectors)
     if not detectors or not set(detectors) <= set(DETECTORS):
         raise InvalidInput(f"Choose detectors among {', '.join(DETECTORS)}, not {detectors}.")
-    if not isinstance(dimensions, Integral) or dimensions < 1:
-        raise InvalidInput(f"dimensions must be a whole number, 1 or more, not {dimensions!r}.")
+    dimensions = whole(dimensions, "dimensions", 1)
     values = array(features, "features", 2)
     seen = frozenset(digests(values))
     if len(seen) <= _NEIGHBOURS:

@@ -1,7 +1,6 @@
 """The three representations that the detectors are compared on."""
 
 from collections.abc import Callable, Iterator
-from numbers import Integral
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from knowmat.api.functions import features, matrices
 from knowmat.attacks._pixels import require_eval
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 
@@ -53,8 +53,7 @@ def batches(x: Tensor, size: int) -> Iterator[Tensor]:
     """x in batches. The first is one input, so that a result too large is refused at once."""
     if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2 or not x.numel():
         raise InvalidInput("x must be a floating-point tensor of shape (N, ...), with N ≥ 1.")
-    if not isinstance(size, Integral) or size < 1:
-        raise InvalidInput(f"batch_size must be a whole number, 1 or more, not {size!r}.")
+    size = whole(size, "batch_size", 1)
     yield x[:1]
     for first in range(1, len(x), size):
         yield x[first : first + size]
@@ -96,6 +95,6 @@ class _Recorder(TorchFunctionMode):
         if name in ("conv1d", "conv_transpose1d", "linear"):
             self._channels_first = name != "linear"
         elif name in _ACTIVATIONS:
-            turn = result.ndim == 3 and self._channels_first
-            self.outputs.append((result.mT if turn else result).clone())
+            transpose = result.ndim == 3 and self._channels_first
+            self.outputs.append((result.mT if transpose else result).clone())
         return result

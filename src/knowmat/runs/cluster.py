@@ -20,8 +20,8 @@ from filelock import FileLock
 
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.progress import say
-from knowmat.runs.pool import Failure, Setup, Work, attempt, usable_device
-from knowmat.runs.workplace import Workplace
+from knowmat.runs.options import RunOptions, usable_device
+from knowmat.runs.tasks import Failure, Setup, Work, attempt
 
 try:
     import cloudpickle
@@ -40,22 +40,22 @@ _LOST = (
 )
 
 # A worker's threads would share one model and one random generator, so they take turns.
-_TURN = threading.Lock()
+_ONE_TASK_AT_A_TIME = threading.Lock()
 _GPU_CLAIMS: dict[int, FileLock] = {}
 
 
 class Cluster:
-    """A connection to a scheduler, and the local cluster behind it if `where` asks for one."""
+    """A connection to a scheduler, and the local cluster behind it if `options` asks for one."""
 
-    def __init__(self, where: Workplace) -> None:
-        self._device, self._progress = where.device, where.progress
-        self._threads = max(1, CPU_COUNT // where.workers) if where.workers else None
+    def __init__(self, options: RunOptions) -> None:
+        self._device, self._progress = options.device, options.progress
+        self._threads = max(1, CPU_COUNT // int(options.workers)) if options.workers else None
         self._shipped: dict[str, tuple[Any, str]] = {}
         with contextlib.ExitStack() as stack:
-            target = where.scheduler
-            if where.workers:
-                target = _start(where.workers, stack)
-            if where.workers or isinstance(target, str):
+            target = options.scheduler
+            if options.workers:
+                target = _start(int(options.workers), stack)
+            if options.workers or isinstance(target, str):
                 target = stack.enter_context(_connect(target))
             self._client = target
             self._owned = stack.pop_all()
@@ -105,12 +105,12 @@ class Cluster:
                 return self._shipped[role][1]
             self._client.unregister_worker_plugin(self._shipped.pop(role)[1])
         name = f"knowmat-{role}-{uuid.uuid4().hex}"
-        self._client.register_plugin(_Shipment(_pickled(function)), name=name)
+        self._client.register_plugin(_SharedFunction(_pickled(function)), name=name)
         self._shipped[role] = function, name
         return name
 
 
-class _Shipment(distributed.WorkerPlugin):
+class _SharedFunction(distributed.WorkerPlugin):
     """A pickled function. As a plugin it also reaches workers that join or restart later."""
 
     def __init__(self, pickled: bytes) -> None:
@@ -133,7 +133,7 @@ def _run_task(
     worker = distributed.get_worker()
     setup: Any = worker.plugins[setup_name]
     work: Any = worker.plugins[work_name]
-    with _TURN, warnings.catch_warnings(record=True) as caught:
+    with _ONE_TASK_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
         before = torch.get_num_threads()
         torch.set_num_threads(threads or worker.state.nthreads)
         try:

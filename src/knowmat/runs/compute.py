@@ -17,16 +17,18 @@ from knowmat.core.classes import Classes, output_indices
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
 from knowmat.core.progress import Progress, duration, say
+from knowmat.core.sample import Sample
 from knowmat.inputs import Inputs, open_inputs
 from knowmat.models import LoadedModel
 from knowmat.runs import resume
+from knowmat.runs.cost import Cost, estimate_cost
 from knowmat.runs.labels import own_labels
 from knowmat.runs.matrix_job import MatrixJob, Written
-from knowmat.runs.pilot import Pilot, fly
-from knowmat.runs.pool import Failure, Pool, Setup, tasks_failed, usable_device
+from knowmat.runs.options import RunOptions
+from knowmat.runs.pool import Pool
 from knowmat.runs.recipe import WAYS_OUT, Recipe
 from knowmat.runs.source import Source
-from knowmat.runs.workplace import Workplace
+from knowmat.runs.tasks import Failure, Setup, tasks_failed
 from knowmat.store.folder import Store
 from knowmat.store.index import FILES, Index
 from knowmat.store.matrix_file import free_disk
@@ -79,12 +81,13 @@ def compute(
         TooLarge: the results would not fit on the disk.
         KnowmatError: some inputs failed, after all the others were stored.
     """
-    where = Workplace(None if device is None else str(device), workers, scheduler, shard, progress)
+    device = None if device is None else str(device)
+    options = RunOptions(device, workers, scheduler, shard, progress)
     samples = open_inputs(inputs, text=text, layout=layout)
     chosen = classes if classes is None or isinstance(classes, str) else output_indices(classes)
     recipe = Recipe(chosen, rule, group, patch, half, backend, max_memory)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
-    outcome = fill_store(source, samples, Path(out), recipe, where, layout)
+    outcome = fill_store(source, samples, Path(out), recipe, options, layout)
     outcome.raise_failures()
     return outcome.store
 
@@ -104,104 +107,137 @@ class Outcome:
 
 
 def fill_store(
-    source: Source, inputs: Inputs, out: Path, recipe: Recipe, where: Workplace, layout: str | None
+    source: Source,
+    inputs: Inputs,
+    out: Path,
+    recipe: Recipe,
+    options: RunOptions,
+    layout: str | None,
 ) -> Outcome:
     """Compute what the store lacks. Nothing is written until every check has passed."""
-    folder, tell = out.expanduser().absolute(), say if where.progress else lambda text: None
-    if inputs.skipped:
-        count = len(inputs.skipped)
-        some = ", ".join(path.name for path in inputs.skipped[:3]) + ", ..." * (count > 3)
-        tell(f"Passed over {_counted(count, 'file', 'files')} that cannot be input: {some}")
-    model = source.load(None if where.uses_dask else usable_device(where.device))
-    if model.tokenizer is not None and isinstance(recipe.group, str) and recipe.group == "pixel":
-        raise InvalidInput("A text has no pixels to group by. Group by 'token'.")
-    inputs = replace(inputs, samples=tuple(own_labels(model, inputs.samples)))
-    recipe = replace(recipe, classes=_classes_for(model, recipe.classes))
-    manifest = resume.manifest_of(model, recipe, layout)
-    manifest.check(folder)
-
-    index = Index(folder, manifest.identity).read()
-    finished = index.finished()
-    share = where.share(range(len(inputs)))
-    resume.check_inputs(folder, [inputs[at] for at in share], finished)
-    resume.check_columns(index, inputs.samples)
-    if finished:
-        resume.check_function(index, model, recipe, inputs.samples)
-    remove_abandoned(folder / FILES)
-    todo = {at: inputs[at] for at in share if inputs[at].name not in finished}
-    resume.warn_of_repeats(folder, inputs.samples, todo.values(), finished)
-    if len(todo) < len(share):
-        tell(f"Resuming: {len(share) - len(todo):,} of {len(share):,} inputs are already done.")
-
-    pilot = fly(model, recipe, inputs.samples) if todo else None
-    lacking = sum(sample.name not in finished for sample in inputs)
-    if pilot:
-        _estimate(pilot, folder, len(todo), lacking, where)
-    manifest.claim(folder)
-    index.note_order([sample.name for sample in inputs], finished)
-    if pilot and (defaults := source.defaults(images=pilot.sample.x.ndim == 4)):
-        tell(defaults)
+    if inputs.skipped and options.progress:
+        count, names = len(inputs.skipped), [path.name for path in inputs.skipped[:3]]
+        some = ", ".join([*names, "..."] if count > 3 else names)
+        say(f"Passed over {_counted(count, 'file', 'files')} that cannot be input: {some}")
+    writer = _StoreWriter(source, inputs, out, recipe, options, layout)
+    todo = writer.remaining()
     failures: dict[str, str] = {}
-    if pilot:
-        index.note(planned=len(finished) + lacking)
-        if recipe.group is not None:
-            resume.keep_probe(folder, pilot.matrix)
-        job = MatrixJob(folder, manifest.identity, recipe, todo, pilot.batch_shape)
-        per_task, pilot = pilot.per_task, None  # Lets go of the pilot's forward pass.
-        on_worker = partial(_on_worker, source, model.fingerprint, folder)
-        setup: Setup = on_worker if where.uses_dask else lambda device: model
-        failures = _run(job, per_task, setup, index, where)
-    names = [inputs[at].name for at in share]
-    return Outcome(Store(folder), names, len(todo) - len(failures), failures)
+    if todo:
+        failures = writer.run(writer.plan(todo))
+    else:
+        writer.claim()
+    names = [sample.name for sample in writer.share.values()]
+    return Outcome(Store(writer.folder), names, len(todo) - len(failures), failures)
 
 
-def _classes_for(model: LoadedModel, classes: list[int] | str | None) -> list[int] | str | None:
-    if classes is None and model.tokenizer is not None:
+class _StoreWriter:
+    """The steps of `fill_store`. `share` holds this shard's inputs, by position among them all."""
+
+    def __init__(
+        self,
+        source: Source,
+        inputs: Inputs,
+        out: Path,
+        recipe: Recipe,
+        options: RunOptions,
+        layout: str | None,
+    ) -> None:
+        self.source, self.options, self.folder = source, options, out.expanduser().absolute()
+        self.model = source.load(options.local_device())
+        self.recipe = _recipe_for(self.model, recipe)
+        self.samples = own_labels(self.model, inputs.samples)
+        self.share = dict(options.share(list(enumerate(self.samples))))
+        self.manifest = resume.manifest_of(self.model, self.recipe, layout)
+        self.manifest.check(self.folder)
+        self.index = Index(self.folder, self.manifest.identity).read()
+        self.finished = self.index.finished()
+
+    def remaining(self) -> dict[int, Sample]:
+        """This shard's unfinished inputs, once the finished ones are known to be of this run."""
+        resume.check_inputs(self.folder, list(self.share.values()), self.finished)
+        resume.check_columns(self.index, self.samples)
+        if self.finished:
+            resume.check_stored_model(self.index, self.model, self.recipe, self.samples)
+        remove_abandoned(self.folder / FILES)
+        todo = {at: sample for at, sample in self.share.items() if sample.name not in self.finished}
+        resume.warn_of_repeats(self.folder, self.samples, todo.values(), self.finished)
+        done = len(self.share) - len(todo)
+        if done and self.options.progress:
+            say(f"Resuming: {done:,} of {len(self.share):,} inputs are already done.")
+        return todo
+
+    def claim(self) -> None:
+        self.manifest.claim(self.folder)
+        self.index.note_order([sample.name for sample in self.samples], self.finished)
+
+    def plan(self, todo: dict[int, Sample]) -> MatrixJob:
+        """Check that the results fit, claim the folder, and size the tasks."""
+        cost = estimate_cost(self.model, self.recipe, self.samples)
+        lacking = sum(sample.name not in self.finished for sample in self.samples)
+        _check_cost(cost, self.folder, len(todo), lacking, self.options)
+        self.claim()
+        defaults = self.source.defaults(images=cost.sample.x.ndim == 4)
+        if defaults and self.options.progress:
+            say(defaults)
+        self.index.note(planned=len(self.finished) + lacking)
+        if self.recipe.group is not None:
+            resume.keep_probe(self.folder, cost.matrix)
+        run = self.manifest.identity
+        return MatrixJob(self.folder, run, self.recipe, todo, cost.batch_shape, cost.per_task)
+
+    def run(self, job: MatrixJob) -> dict[str, str]:
+        """Compute the job's matrices. Returns name -> reason for the inputs that failed."""
+        positions, step = list(job.samples), job.per_task
+        tasks = (positions[first : first + step] for first in range(0, len(positions), step))
+        on_worker = partial(_on_worker, self.source, self.model.fingerprint, self.folder)
+        setup: Setup = on_worker if self.options.uses_dask else lambda device: self.model
+        failures: dict[str, str] = {}
+        with (
+            contextlib.closing(Pool(self.options)) as pool,
+            Progress("matrices", len(positions), self.options.progress) as progress,
+        ):
+            for task, written in pool.run(job, ((task, task) for task in tasks), setup):
+                if isinstance(written, Failure):
+                    written = Written({}, {job.samples[at].name: written.reason for at in task})
+                for name, items in written.files.items():
+                    self.index.add(name, items)
+                if written.failures:
+                    self.index.note(failures=written.failures)
+                    failures |= written.failures
+                progress.advance(len(task))
+        return failures
+
+
+def _recipe_for(model: LoadedModel, recipe: Recipe) -> Recipe:
+    """The recipe with this model's default classes filled in."""
+    if model.tokenizer is not None:
+        if isinstance(recipe.group, str) and recipe.group == "pixel":
+            raise InvalidInput("A text has no pixels to group by. Group by 'token'.")
         is_classifier = 2 * len(model.class_names) < len(model.tokenizer)
-        return None if is_classifier else "top5"
-    return None if classes == "all" else classes
+        if recipe.classes is None and not is_classifier:
+            return replace(recipe, classes="top5")
+    return replace(recipe, classes=None) if recipe.classes == "all" else recipe
 
 
-def _estimate(pilot: Pilot, folder: Path, todo: int, lacking: int, where: Workplace) -> None:
+def _check_cost(cost: Cost, folder: Path, todo: int, lacking: int, options: RunOptions) -> None:
     """Refuse what cannot fit, counting every shard's results, and say what this process needs."""
-    needed, free = pilot.bytes_each * lacking, free_disk(folder)
-    shape = "{:,} × {:,}".format(*pilot.matrix.shape)
+    needed, free = cost.bytes_each * lacking, free_disk(folder)
+    shape = "{:,} × {:,}".format(*cost.matrix.shape)
     if needed > free:
         raise TooLarge(
             f"{_counted(lacking, 'matrix', 'matrices')} of {shape} would take about "
             f"{readable(needed)}, and {readable(free)} is free at {folder}. {WAYS_OUT}"
         )
-    if where.progress:
-        size = pilot.bytes_each * todo
+    if options.progress:
+        size = cost.bytes_each * todo
         line = f"{_counted(todo, 'matrix', 'matrices')} of {shape}: about {readable(size)} of disk"
         line += f" ({readable(free)} free)"
         # Timing one small matrix would take about as long as computing it.
-        if todo > 1 or pilot.matrix.shape[0] * pilot.matrix.shape[1] > 1 << 28:
-            line += f" and {duration(pilot.seconds(todo))} of computing"
-            line += " on this machine alone" * where.uses_dask
+        if todo > 1 or cost.matrix.shape[0] * cost.matrix.shape[1] > 1 << 28:
+            line += f" and {duration(cost.seconds(todo))} of computing"
+            if options.uses_dask:
+                line += " on this machine alone"
         say(f"{line}.")
-
-
-def _run(
-    job: MatrixJob, per_task: int, setup: Setup, index: Index, where: Workplace
-) -> dict[str, str]:
-    positions = list(job.samples)
-    failures: dict[str, str] = {}
-    tasks = (positions[first : first + per_task] for first in range(0, len(positions), per_task))
-    with (
-        contextlib.closing(Pool(where)) as pool,
-        Progress("matrices", len(positions), where.progress) as progress,
-    ):
-        for task, written in pool.run(job, ((task, task) for task in tasks), setup):
-            if isinstance(written, Failure):
-                written = Written({}, {job.samples[at].name: written.reason for at in task})
-            for name, items in written.files.items():
-                index.add(name, items)
-            if written.failures:
-                index.note(failures=written.failures)
-                failures |= written.failures
-            progress.advance(len(task))
-    return failures
 
 
 def _on_worker(source: Source, fingerprint: str, folder: Path, device: Any) -> LoadedModel:

@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 6
 _SHAPES = ("disc", "square", "cross", "ring")
 
 
-def demo_subject(say: Callable[[str], None]) -> tuple[LoadedModel, Sample]:
+def demo_case(say: Callable[[str], None]) -> tuple[LoadedModel, Sample]:
     """ResNet-18 and matplotlib's photograph, or else a small network trained here and a drawing."""
     if weights := _pretrained_weights(say):
         photograph = cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)
@@ -29,7 +29,8 @@ def demo_subject(say: Callable[[str], None]) -> tuple[LoadedModel, Sample]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         network = _trained_on_shapes()
-        picture = _drawn(torch.tensor([label := _SHAPES.index("cross")]))[0]
+        label = _SHAPES.index("cross")
+        picture = _drawn(torch.tensor([label]))[0]
     model = replace(as_model(network), name="a small CNN", class_names=_SHAPES)
     return model, Sample("a drawn cross", partial(Content, picture, pixels=True), label)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from knowmat.core.errors import warn
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
-from knowmat.runs.pool import Failure, attempt
+from knowmat.runs.tasks import first_success
 from knowmat.trace.record import record
 
 _IMAGENET_CLASSES = 1000
@@ -14,9 +15,8 @@ _IMAGENET_CLASSES = 1000
 
 def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample]:
     """The samples, without such labels unless the model has ImageNet's 1,000 outputs."""
-    counts = (attempt(_outputs, model, sample) for sample in samples if sample.wnid)
-    count = next((count for count in counts if not isinstance(count, Failure)), _IMAGENET_CLASSES)
-    if count == _IMAGENET_CLASSES:
+    count = first_success(partial(_outputs, model), (s for s in samples if s.wnid))
+    if count in (None, _IMAGENET_CLASSES):
         return samples
     warn(
         f"Folders named by ImageNet wnid give no labels in this run, because {model.name} has "

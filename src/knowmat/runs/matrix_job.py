@@ -6,15 +6,12 @@ from pathlib import Path
 
 import torch
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    hold_in_memory,
-)
+from knowmat.api.matrix import KnowledgeMatrix, hold_in_memory
 from knowmat.core.memory import return_freed_memory
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
-from knowmat.runs.pool import Failure, attempt
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, is_small
+from knowmat.runs.tasks import Failure, attempt
 from knowmat.store.index import FILES, Item, file_name
 from knowmat.store.matrix_file import write_matrices
 
@@ -42,6 +39,7 @@ class MatrixJob:
     recipe: Recipe
     samples: Mapping[int, Sample]
     batch_shape: torch.Size | None
+    per_task: int
 
     def __call__(self, model: LoadedModel, positions: Sequence[int]) -> Written:
         return_freed_memory()
@@ -49,11 +47,13 @@ class MatrixJob:
         for item, matrix in self._matrices(model, positions, written):
             if not is_small(matrix):
                 self._write({item: matrix}, written)
-            elif isinstance(held := attempt(_held, matrix), Failure):
-                written.failures[item.name] = held.reason
+                continue
+            outcome = attempt(hold_in_memory, matrix)  # Lets go of its forward pass.
+            if isinstance(outcome, Failure):
+                written.failures[item.name] = outcome.reason
             else:
-                bundle[item] = held
-                size += dense_size(held)
+                bundle[item] = matrix
+                size += dense_size(matrix)
             if size > 2 * BUNDLE_BYTES:  # These inputs are larger than the task was sized for.
                 self._write(bundle, written)
                 bundle, size = {}, 0
@@ -66,12 +66,15 @@ class MatrixJob:
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         batch: dict[Item, Prepared] = {}
         for position in positions:
-            if isinstance(read := attempt(self._read, model, position), Failure):
+            read = attempt(self._read, model, position)
+            if isinstance(read, Failure):
                 written.failures[self.samples[position].name] = read.reason
-            elif read[1].x.shape == self.batch_shape:
-                batch[read[0]] = read[1]
+                continue
+            item, sample = read
+            if sample.x.shape == self.batch_shape:
+                batch[item] = sample
             else:
-                yield from self._singly(model, dict([read]), written)
+                yield from self._singly(model, {item: sample}, written)
         together = attempt(self._together, model, list(batch.values())) if batch else []
         if isinstance(together, Failure):
             yield from self._singly(model, batch, written)
@@ -109,9 +112,3 @@ class MatrixJob:
         else:  # One bad matrix must not cost the others in its bundle.
             for half in (items[: len(items) // 2], items[len(items) // 2 :]):
                 self._write({item: bundle[item] for item in half}, written)
-
-
-def _held(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
-    """The matrix with its rows computed, which lets go of its forward pass."""
-    hold_in_memory(matrix)
-    return matrix

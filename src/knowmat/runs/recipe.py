@@ -8,18 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from knowmat.api import functions
 from knowmat.api.groups import Groups, group_columns
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    why_not_germ,
-)
+from knowmat.api.matrix import KnowledgeMatrix, why_not_germ
 from knowmat.api.slope import Held
 from knowmat.core.errors import InvalidInput, TooLarge
-from knowmat.core.hashing import hash_tensor
+from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import readable
 from knowmat.models import LoadedModel, Prepared
 from knowmat.store.matrix_file import stored_size
@@ -56,9 +52,7 @@ class Recipe:
         """What the stored values depend on, beyond rounding."""
         group: Any = self.group
         if group is not None and not isinstance(group, str):
-            hasher = xxhash.xxh3_64()
-            hash_tensor(hasher, torch.as_tensor(group).long())
-            group = f"labels {hasher.hexdigest()}"
+            group = f"labels {digest_tensors(torch.as_tensor(group).long())}"
         patch = {"patch": self.patch} if group == "patch" else {}
         classes = "all" if self.classes is None else self.classes
         return {"rule": self.rule, "classes": classes, "group": group, **patch, "half": self.half}
@@ -110,13 +104,13 @@ class Recipe:
             groups["labels"] = self.settings()["group"].split()[-1]
         return KnowledgeMatrix(
             Held(sums, matrix.residual),
-            sums.new_ones(self._group_shape(matrix.input)),
-            matrix.logits,
-            matrix.bias,
-            matrix.classes,
-            matrix.rule,
-            why_not_germ(matrix) or f"its columns are sums by {by}",
-            matrix.provenance | {"groups": groups},
+            input=sums.new_ones(self._group_shape(matrix.input)),
+            logits=matrix.logits,
+            bias=matrix.bias,
+            classes=matrix.classes,
+            rule=matrix.rule,
+            not_germ=why_not_germ(matrix) or f"its columns are sums by {by}",
+            provenance=matrix.provenance | {"groups": groups},
         )
 
     @property

@@ -1,8 +1,9 @@
-"""Making sure that a resumed `compute` continues the same run, and not one that looks like it."""
+"""Making sure that resumed work continues the same run, and not one that looks like it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,9 +13,9 @@ from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import StoreError, warn
 from knowmat.core.sample import Sample
 from knowmat.inputs import tables
-from knowmat.models import HUBS, LoadedModel
-from knowmat.runs.pool import Failure, attempt
+from knowmat.models import HUBS, LoadedModel, Prepared
 from knowmat.runs.recipe import Recipe
+from knowmat.runs.tasks import Failure, attempt
 from knowmat.store import tensor_file
 from knowmat.store.index import Index, Item, items_of
 from knowmat.store.manifest import Manifest
@@ -28,7 +29,8 @@ _ELSEWHERE = "Nothing was overwritten. Choose another folder"
 def manifest_of(model: LoadedModel, recipe: Recipe, layout: str | None) -> Manifest:
     # A file's folder is left out, so that a run resumes from any working directory.
     name = model.name if model.name.startswith(HUBS) else os.path.basename(model.name)
-    if name.startswith("hf:") and os.path.isdir(folder := os.path.expanduser(name[3:])):
+    folder = os.path.expanduser(name.removeprefix("hf:"))
+    if name.startswith("hf:") and os.path.isdir(folder):
         name = f"hf:{os.path.basename(os.path.abspath(folder))}"
     settings = {
         "model": name,
@@ -40,13 +42,8 @@ def manifest_of(model: LoadedModel, recipe: Recipe, layout: str | None) -> Manif
 
 def check_inputs(folder: Path, samples: Sequence[Sample], finished: Mapping[str, Item]) -> None:
     """Refuse inputs that have the name of a finished one and other content."""
-    changed = [
-        sample.name
-        for sample in samples
-        if sample.name in finished
-        and isinstance(now := attempt(sample.digest), str)
-        and now != finished[sample.name].digest
-    ]
+    now = ((s.name, attempt(s.digest)) for s in samples if s.name in finished)
+    changed = [name for name, d in now if isinstance(d, str) and d != finished[name].digest]
     if changed:
         others = f" (and so for {len(changed) - 1:,} more)" if len(changed) > 1 else ""
         raise StoreError(
@@ -95,7 +92,7 @@ def keep_probe(folder: Path, matrix: KnowledgeMatrix) -> None:
     tensor_file.write(folder / _PROBE, _PROBE_KIND, content, layout, tensors.values())
 
 
-def _kept(
+def _finished_input(
     index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
 ) -> tuple[str, Tensor, Tensor, Sequence[int]] | None:
     """One finished input: its name, itself, its logits, and their classes."""
@@ -107,35 +104,42 @@ def _kept(
     stored, name = read_matrix(file, 0), items_of(file)[0].name
     if recipe.group is None:
         return name, stored.input, stored.logits, stored.classes
-    # The probe has gone with the index.
+    # Group sums do not hold their input, and the probe file is missing: read the input again.
     sample = next((sample for sample in samples if sample.name == name), None)
-    if sample is None or isinstance(prepared := attempt(model.prepare, sample), Failure):
+    prepared = attempt(model.prepare, sample) if sample else None
+    if not isinstance(prepared, Prepared):
         return None
     return name, prepared.x, stored.logits, stored.classes
 
 
-def check_function(
+def check_stored_model(
     index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
 ) -> None:
-    """Refuse a model that gives a finished input other logits, as edited code would."""
-    if (kept := _kept(index, model, recipe, samples)) is None:
-        return
-    name, x, old, classes = kept
-    x = model.to_device(x)
-    now = attempt(recipe.logits, model, x, classes)
+    """Run `check_same_model` on one of the store's finished inputs."""
+    if finished := _finished_input(index, model, recipe, samples):
+        name, x, old, classes = finished
+        logits = partial(recipe.logits, model, classes=classes)
+        check_same_model(index.folder, model.name, repr(name), model.to_device(x), old, logits)
+
+
+def check_same_model(
+    folder: object, model: str, name: str, x: Tensor, old: Tensor, logits: Callable[..., Tensor]
+) -> None:
+    """Refuse a model whose `logits(x)` are no longer `old`, as after an edit to its code."""
+    now = attempt(logits, x)
     if isinstance(now, Failure):
         raise StoreError(
-            f"{index.folder} holds a matrix for {name!r}, but this model fails on that input: "
+            f"{folder} holds results for {name}, but this model fails on that input: "
             f"{now.reason.rstrip('.')}. {_ELSEWHERE} if the model has changed."
         )
-    if not same_outputs(old, now, x.dtype):
+    if not _same_outputs(old, now, x.dtype):
         raise StoreError(
-            f"{index.folder} holds the results of another model: it has the same weights, but "
-            f"gave {name!r} other outputs than this one does. {_ELSEWHERE}."
+            f"{folder} holds the results of another model called {model}: it has the same weights, "
+            f"but gave {name} other outputs than this one does. {_ELSEWHERE}."
         )
 
 
-def same_outputs(old: Tensor, now: Tensor, dtype: torch.dtype) -> bool:
+def _same_outputs(old: Tensor, now: Tensor, dtype: torch.dtype) -> bool:
     """Whether they differ by no more than another device's rounding in `dtype`, with TF32 off."""
     old, now = old.cpu().double(), now.cpu().double()
     # Entry by entry, so that a class masked with a huge logit does not excuse the others.

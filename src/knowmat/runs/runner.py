@@ -11,9 +11,10 @@ from knowmat.core.atomic import remove_abandoned
 from knowmat.core.errors import InvalidInput, KnowmatError, StoreError
 from knowmat.core.hashing import digest
 from knowmat.core.progress import Progress
-from knowmat.runs.pool import Failure, Pool, Setup, Work, tasks_failed
+from knowmat.runs.options import RunOptions
+from knowmat.runs.pool import Pool
+from knowmat.runs.tasks import Failure, Setup, Work, tasks_failed
 from knowmat.runs.values import Packed, pack, unpack
-from knowmat.runs.workplace import Workplace
 from knowmat.store import tensor_file
 from knowmat.store.manifest import Manifest, foreign
 from knowmat.store.tensor_file import Damaged, TensorFile
@@ -32,7 +33,7 @@ class Unfinished(KnowmatError):
 class Run:
     """One study's work, in a `with` block.
 
-        with Run(folder, "coherence", settings, where) as run:
+        with Run(folder, "coherence", settings, options) as run:
             pairs = run.map("attack", attack_one, {name: argument, ...}, setup=load_models)
             run.require_all_shards()
         ...write the report from `pairs`...
@@ -54,15 +55,15 @@ class Run:
         folder: str | os.PathLike[str] | None,
         kind: str,
         settings: Mapping[str, Any],
-        where: Workplace | None = None,
+        options: RunOptions | None = None,
     ) -> None:
         self.failures: dict[str, str] = {}
         self.pending = 0
         self._total = 0
         self._notes: dict[str, Packed] = {}
-        self._where = where or Workplace()
-        self._pool = Pool(self._where)
-        if folder is None and self._where.shard is not None:
+        self._options = options or RunOptions()
+        self._pool = Pool(self._options)
+        if folder is None and self._options.shard is not None:
             raise InvalidInput("Shards meet in a folder. Give all of them the same output folder.")
         self._kept = (
             _Memory() if folder is None else _Folder(Path(folder).expanduser(), kind, settings)
@@ -91,12 +92,12 @@ class Run:
             that failed, or that another shard has yet to do, are left out.
         """
         names = list(tasks)
-        done = {name for name in self._where.share(names) if self._finished(stage, name)}
-        todo = [name for name in self._where.share(names) if name not in done]
+        done = {name for name in self._options.share(names) if self._finished(stage, name)}
+        todo = [name for name in self._options.share(names) if name not in done]
         reasons: dict[str, str] = {}
         if todo:
             outcomes = self._pool.run(partial(_packed, work), ((n, tasks[n]) for n in todo), setup)
-            with Progress(stage, len(todo), self._where.progress) as progress:
+            with Progress(stage, len(todo), self._options.progress) as progress:
                 for name, outcome in outcomes:
                     if isinstance(outcome, Failure):
                         reasons[name] = outcome.reason
@@ -116,10 +117,10 @@ class Run:
             else:
                 self.pending += 1
         self._total += len(names)
-        return _Results([name for name in names if name in done], partial(self._kept.get, stage))
+        return LazyMapping([name for name in names if name in done], partial(self._kept.get, stage))
 
     def note(self, name: str, value: Any) -> Any:
-        """What an earlier run noted under `name`. If None, `value` is kept with the next result."""
+        """An earlier run's note `name`. If it has none, `value` is saved with the next result."""
         if self._finished(_NOTES, name):
             return self._kept.get(_NOTES, name)
         self._notes[name] = pack(value)
@@ -151,7 +152,9 @@ def _packed(work: Work, state: Any, argument: Any) -> Packed:
     return pack(work(state, argument))
 
 
-class _Results(Mapping[str, Any]):
+class LazyMapping(Mapping[str, Any]):
+    """Maps each of `names` to `read(name)`, which is called on every access."""
+
     def __init__(self, names: list[str], read: Callable[[str], Any]) -> None:
         self._names, self._read = dict.fromkeys(names), read
 
@@ -208,7 +211,7 @@ class _Folder:
             return False
         ours = file.content["run"] == self._identity
         if "failure" in file.content:
-            return ours and Failure(file.content["failure"])
+            return Failure(file.content["failure"]) if ours else False
         if not ours:
             raise foreign(file.path)
         return True

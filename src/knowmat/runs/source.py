@@ -4,46 +4,52 @@ import copy
 import functools
 import inspect
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, nn
 
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
 from knowmat.models import HUBS, LoadedModel, ModelSpec, as_model
-from knowmat.models.weights import fingerprint
+from knowmat.models.weights import fingerprint, redraw
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Source:
-    """Where each process gets the model: from a spec, or as a copy of the caller's own."""
+    """Where each process gets a model. `load` serves as the `Setup` of tasks.
 
+    Attributes:
+        given: a spec, which travels to workers in place of the weights, or the caller's model.
+        preprocessing: fields of the model's own preprocessing to replace.
+    """
+
+    name: str
     given: ModelSpec | LoadedModel
+    preprocessing: Mapping[str, Any] = field(default_factory=dict)
+    _loaded: LoadedModel | None = field(default=None, init=False, repr=False)
 
     @staticmethod
     def of(model: Any, *, weights: Any, **images: Any) -> "Source":
+        """From a name or a callable. `images` are the size, mean and std of `ModelSpec.parse`."""
         if isinstance(model, str | os.PathLike):
-            return Source(ModelSpec.parse(model, weights=weights, **images))
+            spec = ModelSpec.parse(model, weights=weights, **images)
+            return Source(spec.name, spec)
         if weights is not None:
             raise InvalidInput(
-                "weights= is for a model that is given by name. Load the weights of your own "
-                "module with load_state_dict."
+                "weights go with a model's name, such as 'net.py:build'. For a module of your own, "
+                "load each checkpoint into a copy with load_state_dict, and pass that."
             )
         own = as_model(model)
-        return Source(
-            replace(
-                own,
-                preprocessing=ModelSpec.parse(own.name, **images).overridden(own.preprocessing),
-                fingerprint=own.fingerprint or function_fingerprint(model),
-            )
-        )
+        preprocessing = ModelSpec.parse(own.name, **images).overridden(own.preprocessing)
+        hashed = own.fingerprint or _function_fingerprint(model)
+        return Source(own.name, replace(own, preprocessing=preprocessing, fingerprint=hashed))
 
     def defaults(self, images: bool) -> str:
-        """What a model file runs with for want of a flag. Forgetting one gives no error."""
+        """A note on the flags that were not given for a model file, as that raises no error."""
         spec = self.given
         if not isinstance(spec, ModelSpec) or spec.name.startswith(HUBS):
             return ""
@@ -56,24 +62,44 @@ class Source:
             notes.append("No --mean or --std: images are not normalised.")
         return " ".join(notes)
 
-    def load(self, device: torch.device | None) -> LoadedModel:
-        if isinstance(self.given, ModelSpec):
-            return self.given.load(device or "cpu")
-        module = self.given.module
+    def load(self, device: torch.device | None = None) -> LoadedModel:
+        """The model, built once in each process. It is copied if `device` is not where it is."""
+        if self._loaded is None:
+            model = as_model(self.given, device or "cpu")
+            preprocessing = replace(model.preprocessing, **self.preprocessing)
+            self._loaded = replace(model, name=self.name, preprocessing=preprocessing)
         if device is None:
-            return self.given
+            return self._loaded
+        module = self._loaded.module
         if not isinstance(module, nn.Module):
-            raise InvalidInput(
-                "device= cannot move a function's weights. Wrap the function in an nn.Module."
-            )
+            if device.type != "cpu":
+                warn("device= cannot move a function's weights. Wrap the function in an nn.Module.")
+            return self._loaded
         here = torch.empty(0, device=device).device
         tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
         if all(tensor.device == here for tensor in tensors):
-            return self.given
-        return replace(self.given, module=copy.deepcopy(module).to(device))
+            return self._loaded
+        return replace(self._loaded, module=copy.deepcopy(module).to(device))
+
+    def untrained(self, seed: int) -> "Source | None":
+        """The same architecture with weights drawn at random; None for a bare function."""
+        name = f"{self.name} (untrained)"
+        if isinstance(self.given, ModelSpec):
+            return replace(self, name=name, given=replace(self.given, untrained=seed))
+        if not isinstance(self.given.module, nn.Module):
+            return None
+        module = copy.deepcopy(self.given.module).requires_grad_(False)
+        device = next((parameter.device for parameter in module.parameters()), None)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            redraw(module.cpu(), self.load().preprocessing)
+        return replace(self, name=name, given=replace(self.given, module=module.to(device)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loaded": None}
 
 
-def function_fingerprint(function: Any) -> str:
+def _function_fingerprint(function: Any) -> str:
     """A hash of the modules and tensors that a lambda, method or partial refers to."""
     hasher = xxhash.xxh3_64()
     for value in _referred(function, 3):
@@ -88,6 +114,8 @@ def _referred(value: Any, depth: int) -> Iterator[Tensor | nn.Module]:
     if isinstance(value, Tensor | nn.Module):
         yield value
         return
+    if not depth:
+        return
     if isinstance(value, functools.partial):
         inside = [value.func, *value.args, *value.keywords.values()]
     elif inspect.ismethod(value):
@@ -100,5 +128,5 @@ def _referred(value: Any, depth: int) -> Iterator[Tensor | nn.Module]:
         inside = list(getattr(value, "__dict__", {}).values())
     else:
         return
-    for item in inside if depth else ():
+    for item in inside:
         yield from _referred(item, depth - 1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import combinations, pairwise
 from typing import Any, Unpack
 
@@ -14,13 +15,23 @@ from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.report.blocks import Block, Dots, Points, Table
+from knowmat.runs.source import Source
 from knowmat.similarity import MEASURES
 from knowmat.studies import _panels
-from knowmat.studies._distances import Row, Ruler, average, gathered, partners, readable
+from knowmat.studies._distances import (
+    MatrixMetric,
+    average,
+    collect,
+    group_rows,
+    partners,
+    read_inputs,
+)
+from knowmat.studies._models import PAPER_MODELS
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study
-from knowmat.studies._subjects import PAPER_MODELS, Subject
+from knowmat.studies._study import Options, Row, Study
 
+_DEFAULT = {"count": 32, "probes": 32}
+_PAPER = {"models": PAPER_MODELS, "count": 25_000, "probes": 0}
 _PAPER_RMS = {
     "ResNet-152 – DenseNet-121": 0.0169,
     "ResNet-152 – GoogLeNet": 0.0107,
@@ -37,7 +48,7 @@ _LEAD = (
 
 @dataclass(frozen=True)
 class _Comparison:
-    """Model `a` against model `b`, as positions in the list of subjects and untrained controls."""
+    """Model `a` against model `b`, as positions in the list of sources and untrained controls."""
 
     a: int
     b: int
@@ -69,29 +80,22 @@ def architectures(
         probes: random probes that estimate a matrix distance; 0 for exact distances.
         classes: compare only these rows.
     """
-    study = Study(
-        "architectures",
-        models,
-        inputs,
-        options,
-        default={"count": 32, "probes": 32},
-        paper={"models": PAPER_MODELS, "count": 25_000, "probes": 0},
-    )
-    if len(study.subjects) < 2:
+    study = Study("architectures", models, inputs, options, default=_DEFAULT, paper=_PAPER)
+    if len(study.sources) < 2:
         raise InvalidInput("architectures compares two or more models, or weights of one model.")
     if trajectory is None:
         several = isinstance(models, list | tuple | dict) and len(models) > 1
-        trajectory = len(study.subjects) > 2 and bool(options.get("weights")) and not several
-    ruler = Ruler.checked(rule, classes, study.choose("probes", probes))
-    with study.running(asdict(ruler) | {"trajectory": trajectory}):
+        trajectory = len(study.sources) > 2 and bool(options.get("weights")) and not several
+    metric = MatrixMetric.checked(rule, classes, study.choose("probes", probes))
+    with study.running(asdict(metric) | {"trajectory": trajectory}):
         everyone, comparisons = _plan(study, trajectory)
         tasks = {
-            name: (couple, comparisons, ruler, study.seed_for(name))
-            for name, couple in study.couples().items()
+            name: (group, comparisons, metric, study.seed_for(name))
+            for name, group in study.input_groups().items()
         }
-        found = study.map("matrices", _compare, tasks, _Lineup(everyone))
+        found = study.map("matrices", _compare, tasks, partial(_load_all, everyone))
         study.wait()
-        rows, samples, seen = gathered(study, found)
+        rows, samples, seen = collect(study, found)
         views = [_panels.stacked(views) for views in zip(*seen, strict=True)]
         jobs = {
             f"{c.pair}, {c.condition}": (views[c.a], views[c.b], c.condition, study.seed)
@@ -100,27 +104,24 @@ def architectures(
         }
         panels = study.map("panel", _panel, jobs, depends=samples)
     pairs: dict[str, Any] = {}
+    cells = group_rows(rows, "first", "second", "condition")
     for c in comparisons:
-        own = [
-            row
-            for row in rows
-            if (row["first"], row["second"], row["condition"]) == (*c.names, c.condition)
-        ]
+        own = cells.get((*c.names, c.condition), [])
         panel = panels.get(f"{c.pair}, {c.condition}")
-        pairs.setdefault(c.pair, {"first": c.names[0], "second": c.names[1]})[c.condition] = {
-            field: average(own, field, study.seed) for field in _FIELDS
-        } | {"panel": _panels.estimates(panel) if panel else {}}
+        pair = pairs.setdefault(c.pair, {"first": c.names[0], "second": c.names[1]})
+        pair[c.condition] = {field: average(own, field, study.seed) for field in _FIELDS}
+        pair[c.condition]["panel"] = _panels.estimates(panel) if panel else {}
     outputs = views[0].logits.shape[1]
     notes = _panels.notes(panels.values())
-    summary = {"pairs": list(pairs.values()), "exact": ruler.is_exact(outputs), "notes": notes}
-    blocks = _trajectory([s.name for s in study.subjects], pairs) if trajectory else []
-    blocks += _matrix_blocks(pairs, f"Means over {len(samples):,} inputs. {ruler.note(outputs)}")
+    summary = {"pairs": list(pairs.values()), "exact": metric.is_exact(outputs), "notes": notes}
+    blocks = _trajectory([s.name for s in study.sources], pairs) if trajectory else []
+    blocks += _matrix_blocks(pairs, f"Means over {len(samples):,} inputs. {metric.note(outputs)}")
     blocks += _panel_blocks(pairs, _panels.footnote(notes)) if panels else []
     return study.finish(_LEAD, rows, summary | {"paper": {"rms": _PAPER_RMS}}, blocks)
 
 
-def _plan(study: Study, trajectory: bool) -> tuple[tuple[Subject, ...], list[_Comparison]]:
-    everyone, last = list(study.subjects), len(study.subjects) - 1
+def _plan(study: Study, trajectory: bool) -> tuple[tuple[Source, ...], list[_Comparison]]:
+    everyone, last = list(study.sources), len(study.sources) - 1
     pairs = controlled = list(combinations(range(last + 1), 2))
     if trajectory:
         pairs = [(a, b) for a, b in pairs if b in (a + 1, last)]
@@ -141,19 +142,14 @@ def _plan(study: Study, trajectory: bool) -> tuple[tuple[Subject, ...], list[_Co
     return tuple(everyone), comparisons
 
 
-@dataclass(frozen=True)
-class _Lineup:
-    """Loads every model, each taking the first one's input."""
-
-    subjects: tuple[Subject, ...]
-
-    def __call__(self, device: torch.device | None) -> list[LoadedModel]:
-        models = [subject(device) for subject in self.subjects]
-        return [replace(model, module=_fed(model, models[0].preprocessing)) for model in models]
+def _load_all(sources: Sequence[Source], device: torch.device | None) -> list[LoadedModel]:
+    """Every model, each taking the first one's input."""
+    models = [source.load(device) for source in sources]
+    return [replace(model, module=_on_input_of(model, models[0].preprocessing)) for model in models]
 
 
-def _fed(model: LoadedModel, source: Preprocessing) -> Callable[[Tensor], Any]:
-    """The model as a function of an image that `source` has prepared.
+def _on_input_of(model: LoadedModel, first: Preprocessing) -> Callable[[Tensor], Any]:
+    """The model as a function of an image that `first` has prepared.
 
     Columns are J·diag(x), so they depend on where x has its zero. Making the conversion part of the
     function puts all matrices in one set of units.
@@ -162,11 +158,11 @@ def _fed(model: LoadedModel, source: Preprocessing) -> Callable[[Tensor], Any]:
     parameters = model.module.parameters() if isinstance(model.module, torch.nn.Module) else ()
     like = next(iter(parameters), None)
 
-    def fed(x: Tensor) -> Any:
+    def forward(x: Tensor) -> Any:
         if x.ndim == 4 and own.size and x.shape[2:] != own.size:
             x = torch.nn.functional.interpolate(x, own.size, mode="bilinear")
-        if x.ndim == 4 and (own.mean, own.std) != (source.mean, source.std):
-            x = own.normalise(source.denormalise(x))
+        if x.ndim == 4 and (own.mean, own.std) != (first.mean, first.std):
+            x = own.normalise(first.denormalise(x))
         try:
             return model.module(x if like is None else x.to(like))
         except RuntimeError as error:
@@ -175,36 +171,36 @@ def _fed(model: LoadedModel, source: Preprocessing) -> Callable[[Tensor], Any]:
                 "get the first one's pixels; check their channels and --size."
             ) from error
 
-    return fed
+    return forward
 
 
 def _compare(
-    models: list[LoadedModel], task: tuple[list[Sample], list[_Comparison], Ruler, int]
+    models: list[LoadedModel], task: tuple[list[Sample], list[_Comparison], MatrixMetric, int]
 ) -> Row:
-    couple, comparisons, ruler, seed = task
-    inputs, failed = readable(models[0], couple)
-    views = {name: [_panels.view(m.module, x) for m in models] for name, x in inputs.items()}
-    outputs = {
-        m.name: z.shape[1] for m, (_, z) in zip(models, next(iter(views.values())), strict=True)
-    }
+    group, comparisons, metric, seed = task
+    inputs, failed = read_inputs(models[0], group)
+    views = {name: [_panels.activations(m.module, x) for m in models] for name, x in inputs.items()}
+    first = next(iter(views.values()))
+    outputs = {m.name: logits.shape[1] for m, (_, logits) in zip(models, first, strict=True)}
     if len(set(outputs.values())) > 1:
         counts = ", ".join(f"{name} has {count}" for name, count in outputs.items())
         raise InvalidInput(f"Matrices compare models over the same outputs, but {counts}.")
     other, rows, pairs = partners(inputs), [], []
     for name in inputs:
         for c in comparisons:
-            if second := other.get(name) if c.condition == "shuffled" else name:
+            second = other.get(name) if c.condition == "shuffled" else name
+            if second:
                 pairs.append(((c.a, name), (c.b, second)))
                 rows.append(
                     {"input": name, "first": c.names[0], "second": c.names[1]}
                     | {"condition": c.condition, "second_input": second}
                 )
     cases = {(i, name): (m.module, x) for name, x in inputs.items() for i, m in enumerate(models)}
-    measured = zip(rows, ruler.distances(cases, pairs, seed), strict=True)
+    measured = zip(rows, metric.distances(cases, pairs, seed), strict=True)
     return {"rows": [row | values for row, values in measured], "views": views, "failed": failed}
 
 
-def _panel(_: None, job: tuple[_panels.View, _panels.View, str, int]) -> Row:
+def _panel(_: None, job: tuple[_panels.Activations, _panels.Activations, str, int]) -> Row:
     a, b, condition, seed = job
     return _panels.jackknife(a, _panels.shuffled(b, seed) if condition == "shuffled" else b, seed)
 
@@ -257,13 +253,13 @@ def _panel_blocks(pairs: Row, footnote: str) -> list[Block]:
 
 
 def _trajectory(names: Sequence[str], pairs: Row) -> list[Block]:
-    def course(read: Callable[[Row], Any]) -> Row:
+    def series(read: Callable[[Row], Any]) -> Row:
         last = [read(pairs[f"{name} – {names[-1]}"]["models"]) for name in names[:-1]]
         steps = [read(pairs[f"{a} – {b}"]["models"]) for a, b in pairwise(names)]
         return {"with the last": (names[:-1], last), "with the one before": (names[1:], steps)}
 
-    matrices = course(lambda found: found["relative"])
-    features = course(lambda found: found["panel"].get("cka"))
+    matrices = series(lambda found: found["relative"])
+    features = series(lambda found: found["panel"].get("cka"))
     blocks: list[Block] = [
         Points("Trajectory of the matrices", "", "relative distance", matrices, joined=True)
     ]

@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
+from knowmat import attacks
 from knowmat.attacks import TorchAttack, named
 from knowmat.attacks._base import Attack, BuiltIn
 from knowmat.attacks._names import parse
 from knowmat.core.errors import InvalidInput
-from knowmat.core.hashing import digest, hash_tensor
+from knowmat.core.hashing import digest, digest_tensors
+from knowmat.models import LoadedModel
 
 Attacks = str | Attack | Sequence[str | Attack] | Mapping[str, str | Attack]
 Budgets = Mapping[str, Mapping[str, Any]]
@@ -49,12 +50,22 @@ def choose_attacks(given: Attacks, budgets: Budgets) -> dict[str, Attack]:
     return chosen
 
 
+def attack_model(
+    attack: Attack, model: LoadedModel, x: Tensor, labels: Any = None, **options: Any
+) -> attacks.Result:
+    """`attacks.run` with the model's own normalisation."""
+    mean, std = model.preprocessing.mean, model.preprocessing.std
+    return attacks.run(attack, model.module, x, labels, mean=mean, std=std, **options)
+
+
 def describe(attack: Attack) -> str:
     """Text that changes with the attack's settings, and with the source of a user's own."""
     if isinstance(attack, BuiltIn | TorchAttack):
         return repr(attack)
     if isinstance(attack, partial):
-        return f"{describe(attack.func)} with {_steady([*attack.args, *attack.keywords.items()])}"
+        return (
+            f"{describe(attack.func)} with {_stable_json([*attack.args, *attack.keywords.items()])}"
+        )
     owner: Any = attack if inspect.isroutine(attack) else type(attack)
     source = ""
     with suppress(OSError, TypeError):
@@ -62,21 +73,18 @@ def describe(attack: Attack) -> str:
     held = [cell.cell_contents for cell in getattr(attack, "__closure__", None) or ()]
     held += [getattr(attack, name, None) for name in ("__defaults__", "__kwdefaults__")]
     held += getattr(attack, "__dict__", {}).items()
-    return f"{owner.__qualname__} {digest([source, _steady(held)])[:12]}"
+    return f"{owner.__qualname__} {digest([source, _stable_json(held)])[:12]}"
 
 
-def _steady(value: Any) -> Any:
+def _stable_json(value: Any) -> Any:
     """What a callable holds, as JSON that is the same in every process: no addresses."""
     if isinstance(value, list | tuple):
-        return [_steady(item) for item in value]
+        return [_stable_json(item) for item in value]
     if isinstance(value, dict):
-        return _steady(list(value.items()))
+        return _stable_json(list(value.items()))
     if isinstance(value, Tensor | np.ndarray):  # Their reprs leave out most of the values.
-        hasher = xxhash.xxh3_64()
-        hash_tensor(
-            hasher, torch.as_tensor(value.copy() if isinstance(value, np.ndarray) else value)
-        )
-        return hasher.hexdigest()
+        copy = value.copy() if isinstance(value, np.ndarray) else value
+        return digest_tensors(torch.as_tensor(copy))
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 

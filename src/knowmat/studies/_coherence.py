@@ -10,13 +10,13 @@ import numpy as np
 
 from knowmat import stats
 from knowmat.core.errors import InvalidInput
-from knowmat.report.blocks import Block, Cell, Dots, Points, Table, text
+from knowmat.report.blocks import Block, Cell, Dots, Table, text
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
-from knowmat.studies._pairs import FILTERS, Row
+from knowmat.studies._models import PAPER_MODELS
+from knowmat.studies._pairs import FILTERS
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study
-from knowmat.studies._subjects import PAPER_MODELS
+from knowmat.studies._study import Options, Row, Study
 
 _NETWORKS = ("ResNet-152", "DenseNet-121", "GoogLeNet", "ResNet-18", "AlexNet", "VGG")
 PUBLISHED = {
@@ -141,11 +141,11 @@ def _blocks(rows: Sequence[Row], summary: dict[str, Any]) -> list[Block]:
         found = summary[name]["medians"]
         return {model: found[model].get(attack, {}).get(key) for model in models}
 
-    def beside(attack: str) -> dict[str, Any]:
+    def with_paper(attack: str) -> dict[str, Any]:
         published = PUBLISHED.get(attack, {})
         return medians("guard", attack) | {f"paper: {n}": published.get(n) for n in networks}
 
-    def span(attack: str) -> Cell:
+    def published_range(attack: str) -> Cell:
         values = PUBLISHED.get(attack, {}).values()
         return f"{text(min(values))} to {text(max(values))}" if values else None
 
@@ -153,15 +153,15 @@ def _blocks(rows: Sequence[Row], summary: dict[str, Any]) -> list[Block]:
         Dots(
             "Median coherence",
             "median A",
-            {attack: beside(attack) for attack in attacks},
+            {attack: with_paper(attack) for attack in attacks},
             "The paper's networks have torchvision's weights, and its attacks the budgets of the "
             "preset 'paper'. This run's attacks are listed with the settings below.",
             log=True,
         ),
         Table(
             "Median A, guard filter",
-            ["attack", *beside(attacks[0]), "paper: six networks"],
-            [[attack, *beside(attack).values(), span(attack)] for attack in attacks],
+            ["attack", *with_paper(attacks[0]), "paper: six networks"],
+            [[attack, *with_paper(attack).values(), published_range(attack)] for attack in attacks],
             f"Over {FILTERS['guard']}. An attack that failed but moved the logits counts.",
         ),
     ]
@@ -189,15 +189,9 @@ def _blocks(rows: Sequence[Row], summary: dict[str, Any]) -> list[Block]:
             "Without labels, an input's class is the model's own prediction.",
         )
     )
+    guarded = [row for row in rows if row["guard"]]
     for model in models:
-        cells = _pairs.cells([row for row in rows if row["guard"] and row["model"] == model])
-        series: Any = {
-            attack: ([row["d_logits"] for row in cell], [row["d_matrix"] for row in cell])
-            for (_, attack), cell in cells.items()
-        }
-        if series:
-            title = f"Every pair of {model}"
-            blocks.append(Points(title, "d_Ψ", "d_M", series, log_x=True, log_y=True))
+        blocks += _pairs.scatter(guarded, model, "d_logits", "d_Ψ")
     return blocks
 
 
@@ -227,8 +221,8 @@ def _agreement(summary: dict[str, Any]) -> Table:
             if found.get(key):
                 sizes = len(found["models"]), len(found["attacks"])
                 published = _PUBLISHED_W if (name, key) == ("guard", "coherence") else None
-                rows.append([name, label, *sizes, found[key]["w"], found[key]["null"].p_value])
-                rows[-1].append(published)
+                w, null = found[key]["w"], found[key]["null"]
+                rows.append([name, label, *sizes, w, null.p_value, published])
     return Table(
         "Kendall's W: do the models order the attacks alike?",
         ["filter", "median of", "models", "attacks", "W", "p", "paper: six networks"],

@@ -16,14 +16,25 @@ from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block, Dots, Points, Table
 from knowmat.stats import Estimate, bootstrap
-from knowmat.studies._distances import Row
+from knowmat.studies._distances import group_rows
+from knowmat.studies._models import PAPER_MODELS, logits
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study
-from knowmat.studies._subjects import PAPER_MODELS, logits
+from knowmat.studies._study import Options, Row, Study
 
+_DEFAULT = {"count": 9}
+_PAPER = {"models": PAPER_MODELS}
 _REGIONS = ("one", "many")
 _KINDS = ("runner-up", "random")
-_PAPER = {"trials": 54, "region_ok": 0, "above_source": 0, "median_l1": 116}
+_COLUMNS = {
+    "aim": "target",
+    "regions": "regions",
+    "trials": "trials",
+    "region_ok": "stays in region",
+    "above_source": "above source",
+    "predicted": "predicted",
+    "median_l1": "median ℓ1, normalised",
+}
+_PUBLISHED = {"trials": 54, "region_ok": 0, "above_source": 0, "median_l1": 116}
 _LEAD = (
     "Inside one activation region the network is affine, so the least change in ℓ1 that lifts a "
     "target class above the predicted one solves a linear programme. The paper solves it once "
@@ -47,18 +58,11 @@ def counterfactual(
             other class). By default, one of each of the last two.
         max_change: the most that one pixel value may move, out of 1.
     """
-    study = Study(
-        "counterfactual",
-        models,
-        inputs,
-        options,
-        default={"count": 9},
-        paper={"models": PAPER_MODELS},
-    )
+    study = Study("counterfactual", models, inputs, options, default=_DEFAULT, paper=_PAPER)
     wanted = _targets(_KINDS if targets is None else targets)
-    for subject, target in product(study.subjects, wanted):
+    for source, target in product(study.sources, wanted):
         if target not in _KINDS:
-            named_class(str(target), subject().class_names)
+            named_class(str(target), source.load().class_names)
     if max_change is not None and not 0 < max_change <= 1:
         raise InvalidInput(
             f"max_change is a share of the pixel range, in (0, 1], not {max_change}."
@@ -69,21 +73,21 @@ def counterfactual(
         for target in wanted
     }
     with study.running({"max_change": max_change}):
-        found = {s.name: study.map(s.name, _trial, tasks, s) for s in study.subjects}
+        found = {s.name: study.map(s.name, _trial, tasks, s.load) for s in study.sources}
     study.settings["targets"] = wanted
     rows = [
         {"model": name} | row for name in found for pair in found[name].values() for row in pair
     ]
     if not rows:
         raise InvalidInput("Every input already has the target class. Choose another target.")
-    cells: dict[tuple[str, str, str], list[Row]] = {}
-    for row in rows:
-        cells.setdefault((row["model"], row["aim"], row["regions"]), []).append(row)
+    cells = group_rows(rows, "model", "aim", "regions")
     summary = [
         dict(zip(("model", "aim", "regions"), key, strict=True)) | _cell(own, study.seed)
         for key, own in cells.items()
     ]
-    return study.finish(_LEAD, rows, {"cells": summary, "paper": _PAPER}, _blocks(summary, rows))
+    return study.finish(
+        _LEAD, rows, {"cells": summary, "paper": _PUBLISHED}, _blocks(summary, rows)
+    )
 
 
 def _targets(given: Any) -> list[int | str]:
@@ -148,17 +152,12 @@ def _trial(model: LoadedModel, task: tuple[Sample, Any, float | None, int]) -> l
 
 
 def _cell(rows: list[Row], seed: int) -> Row:
-    return (
-        {"trials": len(rows)}
-        | {
-            key: _rate([row[key] for row in rows])
-            for key in ("region_ok", "above_source", "predicted")
-        }
-        | {
-            f"median_{key}": bootstrap(np.median, [row[key] for row in rows], seed=seed)
-            for key in ("l1", "changed")
-        }
-    )
+    cell: Row = {"trials": len(rows)}
+    for key in ("region_ok", "above_source", "predicted"):
+        cell[key] = _rate([row[key] for row in rows])
+    for key in ("l1", "changed"):
+        cell[f"median_{key}"] = bootstrap(np.median, [row[key] for row in rows], seed=seed)
+    return cell
 
 
 def _rate(outcomes: list[Any]) -> Estimate | None:
@@ -172,32 +171,21 @@ def _rate(outcomes: list[Any]) -> Estimate | None:
 
 def _blocks(cells: list[Row], rows: list[Row]) -> list[Block]:
     blocks: list[Block] = []
-    fields = ("aim", "regions", "trials", "region_ok", "above_source", "predicted", "median_l1")
-    columns = [
-        "target",
-        "regions",
-        "trials",
-        "stays in region",
-        "above source",
-        "predicted",
-        "median ℓ1, normalised",
-    ]
-    published: list[Any] = ["paper", "one", _PAPER["trials"], 0.0, 0.0, None, _PAPER["median_l1"]]
-    for name in dict.fromkeys(cell["model"] for cell in cells):
-        own = [[cell[field] for field in fields] for cell in cells if cell["model"] == name]
+    trials, l1 = _PUBLISHED["trials"], _PUBLISHED["median_l1"]
+    published: list[Any] = ["paper", "one", trials, 0.0, 0.0, None, l1]
+    for (name,), of_model in group_rows(cells, "model").items():
+        own = [[cell[field] for field in _COLUMNS] for cell in of_model]
         note = (
             "Shares of trials, with Wilson intervals. “Above source” is the paper's criterion; "
             "“predicted” means that the target beats every class. ℓ1 is in the model's input "
             "units, over all trials. The paper's row pools three networks and two targets."
         )
-        blocks.append(
-            Table(f"Outcomes: {name}", columns, [*own, published], "" if blocks else note)
-        )
+        title, columns = f"Outcomes: {name}", list(_COLUMNS.values())
+        blocks.append(Table(title, columns, [*own, published], "" if blocks else note))
     rates: Row = {}
     for cell in cells:
-        rates.setdefault(f"{cell['model']}: {cell['aim']}", {})[cell["regions"]] = cell[
-            "above_source"
-        ]
+        by_regions = rates.setdefault(f"{cell['model']}: {cell['aim']}", {})
+        by_regions[cell["regions"]] = cell["above_source"]
     sizes: Row = {}
     for one, many in zip(rows[::2], rows[1::2], strict=True):
         if many["above_source"]:

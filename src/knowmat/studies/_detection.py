@@ -1,4 +1,4 @@
-"""The detection bake-off: which representation best tells attacked images from clean ones?"""
+"""The detection study: which representation best tells attacked images from clean ones?"""
 
 import warnings
 from collections import Counter
@@ -10,29 +10,33 @@ from typing import Any, Unpack
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor, nn
 
 from knowmat import detect
-from knowmat.attacks import NAMES, run
+from knowmat.attacks import NAMES
 from knowmat.attacks._base import Attack
-from knowmat.attacks._pixels import pixel_model, require_eval
+from knowmat.attacks._pixels import require_eval
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
-from knowmat.core.hashing import hash_tensor
+from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.progress import Progress
 from knowmat.core.sample import Sample
 from knowmat.detect._data import digests, require_sklearn
+from knowmat.detect._lee import FEWEST
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.weights import fingerprint
 from knowmat.runs.labels import own_labels
-from knowmat.studies import _alexnet, _bakeoff
-from knowmat.studies._attack_list import Attacks, choose_attacks, describe
+from knowmat.runs.source import Source
+from knowmat.studies import _alexnet
+from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
+from knowmat.studies._detection_results import BASELINES, LEAD, blocks, evaluate
+from knowmat.studies._keys import data_key
+from knowmat.studies._models import logits
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study, whole
-from knowmat.studies._subjects import Subject
+from knowmat.studies._study import Options, Study
 
 # The paper runs every attack at torchattacks' defaults; these are where ours differ from them.
 _BUDGETS: dict[str, dict[str, Any]] = {
@@ -85,7 +89,7 @@ def detection(
         "detection", stand_in, everything, options, default=_DEFAULT, paper=_PAPER, trains=trains
     )
     _check(study, trains, epochs, options)
-    chosen = choose_attacks(_installed() if attacks is None else attacks, _BUDGETS)
+    chosen = choose_attacks(_installed_attacks() if attacks is None else attacks, _BUDGETS)
     kinds = _representations(representations)
     if train is None:
         used = {sample.name for sample in study.samples}
@@ -97,7 +101,7 @@ def detection(
             f"All {len(everything):,} inputs would be attacked, which leaves none to fit on. Give "
             "other images with --train, or attack fewer with --count."
         )
-    reader = LoadedModel("AlexNet", stand_in, _SMALL_IMAGES) if trains else study.subjects[0]()
+    reader = LoadedModel("AlexNet", stand_in, _SMALL_IMAGES) if trains else study.sources[0].load()
     pool = pool if trains else list(own_labels(reader, pool))
     clean, held = _read(study, reader, pool, trains), _read(study, reader, study.samples, trains)
     held, repeats = _unseen(held, clean)
@@ -106,43 +110,41 @@ def detection(
         "representations": kinds,
     }
     if trains:
-        study.subjects = []
-        recipe = {key: study.choose(key, None) for key in ("width", "hidden")}
-        settings["alexnet"] = recipe | {
-            "epochs": whole(study.choose("epochs", epochs), "epochs", 1)
-        }
+        study.sources = []
+        settings["alexnet"] = {key: study.choose(key, None) for key in ("width", "hidden")}
+        settings["alexnet"]["epochs"] = whole(study.choose("epochs", epochs), "epochs", 1)
     with study.running(settings):
-        subject = _trained(study, clean, settings["alexnet"]) if trains else study.subjects[0]
+        source = _trained(study, clean, settings["alexnet"]) if trains else study.sources[0]
         fit = _per_class(clean, study.seed)
-        _refuse_if_large(subject(), fit, kinds)
-        right = _logits(subject(), held.x).argmax(1) == held.labels
-        if right.sum() < 4 * _bakeoff.FEWEST:
+        _refuse_if_large(source.load(), fit, kinds)
+        right = _logits(source.load(), held.x).argmax(1) == held.labels
+        if right.sum() < 4 * FEWEST:
             raise InvalidInput(
                 f"The model classifies {int(right.sum())} of {len(right)} inputs correctly, and "
-                f"the study needs {4 * _bakeoff.FEWEST}. Give more inputs, and check their labels, "
+                f"the study needs {4 * FEWEST}. Give more inputs, and check their labels, "
                 "--mean and --std."
             )
         held = held.take(right.nonzero()[:, 0].tolist())
-        attacked = _attacked(study, subject, held, chosen)
-        scores = _scores(study, subject, fit, held, attacked, kinds)
+        attacked = _attacked(study, source, held, chosen)
+        scores = _scores(study, source, fit, held, attacked, kinds)
     data = {"trained_on": len(clean.x) if trains else None, "fitted_on": len(fit.x)}
     data |= {"repeats_dropped": repeats, "held_out": len(right), "correct": len(held.x)}
-    rows, summary = _bakeoff.judge(held.names, attacked, scores, study.seed)
+    rows, summary = evaluate(held.names, attacked, scores, study.seed)
     summary = {"data": data} | summary
-    return study.finish(_bakeoff.LEAD, rows, summary, _bakeoff.blocks(summary))
+    return study.finish(LEAD, rows, summary, blocks(summary))
 
 
 def _check(study: Study, trains: bool, epochs: int | None, options: Mapping[str, Any]) -> None:
-    if len(study.subjects) > 1:
+    if len(study.sources) > 1:
         raise InvalidInput("detection takes one model. Run it once for each.")
     if not trains and epochs is not None:
         raise InvalidInput("epochs is for the network that the study trains. Drop it or the model.")
-    for key in ("size", "mean", "std") if trains else ():
-        if options.get(key) is not None:
+    for key in ("size", "mean", "std"):
+        if trains and options.get(key) is not None:
             raise InvalidInput(f"{key} describes a model's input. Name the model, or drop {key}.")
 
 
-def _installed() -> Sequence[str]:
+def _installed_attacks() -> Sequence[str]:
     if find_spec("torchattacks") is not None:
         return NAMES
     warnings.warn(
@@ -183,7 +185,7 @@ def _read(
         if rows and x.shape != rows[0].shape:
             raise InvalidInput(f"{sample.name} and {names[0]} differ in shape. Pass --size.")
         if not rows:
-            _require(2 * len(samples) * x.nbytes, f"{len(samples):,} inputs", "Give fewer.")
+            _require_memory(2 * len(samples) * x.nbytes, f"{len(samples):,} inputs", "Give fewer.")
             require_eval(model.module, x)
         names.append(sample.name)
         rows.append(x.cpu())
@@ -224,43 +226,30 @@ def _refuse_if_large(model: LoadedModel, fit: _Images, kinds: Sequence[str]) -> 
     if "matrix" in kinds:
         size = 4 * len(fit.x) * _logits(model, fit.x[:1]).numel() * (fit.x[0].numel() + 1)
         way_out = "Fit on fewer images, or choose --representation penultimate."
-        _require(size, f"The matrices of {len(fit.x):,} images", way_out)
+        _require_memory(size, f"The matrices of {len(fit.x):,} images", way_out)
 
 
-def _require(size: int, what: str, way_out: str) -> None:
+def _require_memory(size: int, what: str, way_out: str) -> None:
     if size > (free := free_memory(torch.device("cpu"))):
         raise TooLarge(f"{what} need {readable(size)}, and {readable(free)} is free. {way_out}")
 
 
-def _key(*tensors: Tensor) -> str:
-    """Part of a task's name, so that a kept result is reused only for the same data."""
-    hasher = xxhash.xxh3_64()
-    for tensor in tensors:
-        hash_tensor(hasher, tensor)
-    return hasher.hexdigest()
-
-
 def _logits(model: LoadedModel, x: Tensor) -> Tensor:
-    wrapped = pixel_model(model.module, x, 0.0, 1.0)
-    return torch.cat([wrapped.logits(model.to_device(part), False).cpu() for part in x.split(64)])
+    return torch.cat([logits(model.module, model.to_device(part)).cpu() for part in x.split(64)])
 
 
-def _trained(study: Study, clean: _Images, recipe: Mapping[str, int]) -> Subject:
-    work = partial(_train, dict(recipe), study.seed, study._where.progress)
-    found = study.map("train", work, {f"AlexNet {_key(clean.x, clean.labels)}": clean}, _device)
+def _trained(study: Study, clean: _Images, recipe: Mapping[str, int]) -> Source:
+    work = partial(_train, dict(recipe), study.seed, study.run_options.progress)
+    name = f"AlexNet {digest_tensors(clean.x, clean.labels)}"
+    found = study.map("train", work, {name: clean}, lambda device: device)
     study.wait()
     with torch.device("meta"):
         network = _alexnet.alexnet(int(clean.labels.max()) + 1, recipe["width"], recipe["hidden"])
     (state,) = found.values()
     network.load_state_dict(state, assign=True)
     network.requires_grad_(False)
-    return Subject(
-        "AlexNet", LoadedModel("AlexNet", network, _SMALL_IMAGES, (), fingerprint(network))
-    )
-
-
-def _device(device: torch.device | None) -> torch.device | None:
-    return device
+    model = LoadedModel("AlexNet", network, _SMALL_IMAGES, fingerprint=fingerprint(network))
+    return Source(model.name, model)
 
 
 def _train(
@@ -273,18 +262,18 @@ def _train(
 
 
 def _attacked(
-    study: Study, subject: Subject, held: _Images, chosen: Mapping[str, Attack]
+    study: Study, source: Source, held: _Images, chosen: Mapping[str, Attack]
 ) -> dict[str, dict[str, Tensor]]:
     """For each attack, its successes: their `index` in `held`, `x`, `linf` and `l2`."""
     tasks, places = {}, {}
     for first in range(0, len(held.x), _CHUNK):
         chunk = held.take(range(first, min(first + _CHUNK, len(held.x))))
-        key = _key(chunk.x, chunk.labels) + subject().fingerprint[:8]
+        key = data_key(source.load(), chunk.x, chunk.labels)
         for name, attack in chosen.items():
             task = f"{name} from image {first} ({key})"
             tasks[task], places[task] = (attack, chunk, first, study.seed_for(first)), name
     parts: dict[str, list[dict[str, Tensor]]] = {}
-    for task, found in study.map("attack", _attack, tasks, subject).items():
+    for task, found in study.map("attack", _attack, tasks, source.load).items():
         parts.setdefault(places[task], []).append(found)
     study.wait()
     return {
@@ -296,10 +285,8 @@ def _attacked(
 
 def _attack(model: LoadedModel, task: tuple[Attack, _Images, int, int]) -> dict[str, Tensor]:
     attack, chunk, first, seed = task
-    mean, std, x = model.preprocessing.mean, model.preprocessing.std, model.to_device(chunk.x)
-    found = run(
-        attack, model.module, x, chunk.labels, mean=mean, std=std, seed=seed, batch_size=_CHUNK
-    )
+    x = model.to_device(chunk.x)
+    found = attack_model(attack, model, x, chunk.labels, seed=seed, batch_size=_CHUNK)
     index = found.success.nonzero()[:, 0]
     kept = {"x": found.adversarial, "linf": found.linf, "l2": found.l2}
     return {"index": first + index} | {key: value[index] for key, value in kept.items()}
@@ -307,7 +294,7 @@ def _attack(model: LoadedModel, task: tuple[Attack, _Images, int, int]) -> dict[
 
 def _scores(
     study: Study,
-    subject: Subject,
+    source: Source,
     fit: _Images,
     held: _Images,
     attacked: Mapping[str, Mapping[str, Tensor]],
@@ -315,20 +302,19 @@ def _scores(
 ) -> dict[str, dict[str, np.ndarray]]:
     """For each representation and baseline, its scores of the clean images, then each attack's."""
     x = torch.cat([held.x, *(found["x"] for found in attacked.values())])
-    key = _key(fit.x, fit.labels, x) + subject().fingerprint[:8]
-    names = {f"{kind} ({key})": kind for kind in (*kinds, *_bakeoff.BASELINES)}
+    key = data_key(source.load(), fit.x, fit.labels, x)
+    names = {f"{kind} ({key})": kind for kind in (*kinds, *BASELINES)}
     tasks = {name: (kind, replace(fit, names=[]), x, study.seed) for name, kind in names.items()}
-    return {
-        names[task]: found for task, found in study.map("score", _score, tasks, subject).items()
-    }
+    found = study.map("score", _score, tasks, source.load)
+    return {names[task]: scores for task, scores in found.items()}
 
 
 def _score(model: LoadedModel, task: tuple[str, _Images, Tensor, int]) -> dict[str, np.ndarray]:
     kind, fit, x, seed = task
     if kind == "softmax":
         # The odds against the top class rank inputs as its probability does, and never round to 1.
-        logits = _logits(model, x).double().sort(1).values
-        return {kind: (logits[:, :-1].logsumexp(1) - logits[:, -1]).numpy()}
+        ranked = _logits(model, x).double().sort(1).values
+        return {kind: (ranked[:, :-1].logsumexp(1) - ranked[:, -1]).numpy()}
     if kind == "lee":
         baseline = detect.lee(model.module, model.to_device(fit.x), fit.labels)
         return {kind: baseline.distances(model.to_device(x))}

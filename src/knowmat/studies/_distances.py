@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.functions import matrix as knowledge_matrix
+from knowmat.api.functions import matrix
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.arguments import whole
 from knowmat.core.classes import choose, output_indices
@@ -21,15 +21,13 @@ from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.stats import Estimate, bootstrap
-from knowmat.studies._study import Study
+from knowmat.studies._study import Row, Study
 
 _BLOCK_BYTES = 1 << 26
 
-Row = dict[str, Any]
-
 
 @dataclass(frozen=True)
-class Ruler:
+class MatrixMetric:
     """How matrices are made and compared.
 
     Attributes:
@@ -42,7 +40,7 @@ class Ruler:
     probes: int
 
     @classmethod
-    def checked(cls, rule: str, classes: Any, probes: Any) -> "Ruler":
+    def checked(cls, rule: str, classes: Any, probes: Any) -> "MatrixMetric":
         if rule not in ("chord", "tangent"):
             raise InvalidInput(f"rule is 'chord' or 'tangent', not {rule!r}.")
         everything = classes is None or (isinstance(classes, str) and classes == "all")
@@ -75,9 +73,9 @@ class Ruler:
         logits: dict[Hashable, Tensor] = {}
         streams: dict[Hashable, Iterator[Tensor]] = {}
         for key in dict.fromkeys(key for pair in pairs for key in pair):
-            matrix = knowledge_matrix(*cases[key], rule=self.rule)
-            classes = choose(self.classes, matrix.shape[0])
-            logits[key], streams[key] = matrix.logits[classes], self._rows(matrix, classes, seed)
+            found = matrix(*cases[key], rule=self.rule)
+            classes = choose(self.classes, found.shape[0])
+            logits[key], streams[key] = found.logits[classes], self._rows(found, classes, seed)
         sizes: dict[Hashable, np.ndarray] = {key: np.zeros(2) for key in streams}
         gaps = np.zeros((len(pairs), 2))
         for blocks in zip(*streams.values(), strict=True):
@@ -109,6 +107,14 @@ class Ruler:
         return iter([torch.from_numpy(weights) @ matrix])
 
 
+def group_rows(rows: Sequence[Row], *fields: str) -> dict[tuple[str, ...], list[Row]]:
+    """The rows that share each combination of values of `fields`."""
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[field] for field in fields), []).append(row)
+    return groups
+
+
 def square(tensor: Tensor) -> float:
     """The sum of squares, accumulated in float64."""
     return float(torch.linalg.vector_norm(tensor.cpu(), dtype=torch.float64)) ** 2
@@ -119,12 +125,12 @@ def _squares(rows: Tensor) -> np.ndarray:
     return np.array([square(rows[:, :-1]), square(rows[:, -1])])
 
 
-def readable(
-    model: LoadedModel, couple: Sequence[Sample]
+def read_inputs(
+    model: LoadedModel, group: Sequence[Sample]
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """name -> x for the samples that can be read, and name -> reason for the others."""
     inputs, failed = {}, {}
-    for sample in couple:
+    for sample in group:
         try:
             inputs[sample.name] = model.prepare(sample).x
         except KnowmatError as error:
@@ -135,20 +141,20 @@ def readable(
 
 
 def partners(inputs: Mapping[str, Tensor]) -> dict[str, str]:
-    """For each input of a couple, the other one, where their matrices have one shape."""
+    """For each input of a group, the next one, where their matrices have one shape."""
     names = list(inputs)
     others = zip(names, names[1:] + names[:1], strict=True)
     return {a: b for a, b in others if a != b and inputs[a].shape == inputs[b].shape}
 
 
-def gathered(study: Study, found: Mapping[str, Row]) -> tuple[list[Row], list[Sample], list[Any]]:
-    """From the couples' results: their rows, the samples that were read, and their views."""
+def collect(study: Study, found: Mapping[str, Row]) -> tuple[list[Row], list[Sample], list[Any]]:
+    """From the results of `Study.input_groups`: rows, the samples read, and their activations."""
     rows: list[Row] = []
     views: Row = {}
-    for couple, result in enumerate(found.values()):
+    for group, result in enumerate(found.values()):
         study.failed |= result["failed"]
         views |= result["views"]
-        rows += [row | {"couple": couple} for row in result["rows"]]
+        rows += [row | {"couple": group} for row in result["rows"]]
     samples = [sample for sample in study.samples if sample.name in views]
     position = {sample.name: i for i, sample in enumerate(samples)}
     rows.sort(key=lambda row: position[row["input"]])
@@ -158,14 +164,14 @@ def gathered(study: Study, found: Mapping[str, Row]) -> tuple[list[Row], list[Sa
 def average(rows: Sequence[Row], field: str, seed: int, per: str | None = None) -> Estimate | None:
     """The mean of a field, or its ratio to the mean of `per`.
 
-    The two inputs of a couple share their probes and their shuffled pair, so whole couples are
+    The inputs of a group share their probes and their shuffled pair, so whole groups are
     resampled.
     """
     if not rows:
         return None
-    couple = np.unique([row["couple"] for row in rows], return_inverse=True)[1]
-    above = np.bincount(couple, [row[field] for row in rows])
-    below = np.bincount(couple, [row[per] if per else 1 for row in rows])
+    group = np.unique([row["couple"] for row in rows], return_inverse=True)[1]
+    above = np.bincount(group, [row[field] for row in rows])
+    below = np.bincount(group, [row[per] if per else 1 for row in rows])
     if not below.any():
         return None
 

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
@@ -15,16 +16,19 @@ from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
+from knowmat.runs.source import Source
 from knowmat.similarity import MEASURES
 from knowmat.stats import bootstrap
 from knowmat.studies import _panels
-from knowmat.studies._attack_list import describe
-from knowmat.studies._distances import Row, Ruler, average, gathered, partners, readable, square
+from knowmat.studies._attack_list import attack_model, describe
+from knowmat.studies._distances import MatrixMetric, average, collect, partners, read_inputs, square
 from knowmat.studies._invariance_report import LEAD, PAPER, SYMMETRIES, blocks
+from knowmat.studies._models import PAPER_MODELS
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study
-from knowmat.studies._subjects import PAPER_MODELS, Subject
+from knowmat.studies._study import Options, Row, Study
 
+_DEFAULT = {"count": 16, "draws": 5, "probes": 16}
+_PAPER = {"models": PAPER_MODELS, "count": 25_000, "draws": 50, "probes": 0}
 _BATCH = 16
 
 
@@ -52,91 +56,81 @@ def invariance(
         probes: random probes that estimate a matrix distance; 0 for exact distances.
         classes: compare only these rows.
     """
-    study = Study(
-        "invariance",
-        models,
-        inputs,
-        options,
-        default={"count": 16, "draws": 5, "probes": 16},
-        paper={"models": PAPER_MODELS, "count": 25_000, "draws": 50, "probes": 0},
-    )
+    study = Study("invariance", models, inputs, options, default=_DEFAULT, paper=_PAPER)
     draws = whole(study.choose("draws", draws), "draws", 1)
-    ruler = Ruler.checked(rule, classes, study.choose("probes", probes))
+    metric = MatrixMetric.checked(rule, classes, study.choose("probes", probes))
     if isinstance(attack, str):
         attack = None if attack == "none" else attacks.named(attack)
     seeds = {f"{kind} {i}": study.seed_for(kind, i) for kind in SYMMETRIES for i in range(draws)}
     settings = {"radius": radius, "attack": attack and describe(attack), "float64": float64}
+    control_seed = study.seed_for("untrained")
     rows: list[Row] = []
     summary: Row = {}
-    with study.running(asdict(ruler) | settings):
-        setups = [
-            _Setup(s, s.untrained(study.seed_for("untrained")), seeds, radius, float64)
-            for s in study.subjects
-        ]
-        tasks = {
-            name: (couple, attack, ruler, {s.name: study.seed_for(s.name) for s in couple})
-            for name, couple in study.couples().items()
+    with study.running(asdict(metric) | settings):
+        setups = {
+            s.name: partial(_Variants, s, s.untrained(control_seed), seeds, radius, float64)
+            for s in study.sources
         }
-        found = [study.map(f"{s.subject.name}, matrices", _drifts, tasks, s) for s in setups]
+        tasks = {
+            name: (group, attack, metric, {s.name: study.seed_for(s.name) for s in group})
+            for name, group in study.input_groups().items()
+        }
+        found = {n: study.map(f"{n}, matrices", _drifts, tasks, s) for n, s in setups.items()}
         study.wait()
-        for setup, couples in zip(setups, found, strict=True):
-            name = setup.subject.name
-            own, samples, seen = gathered(study, couples)
+        for name, groups in found.items():
+            own, samples, seen = collect(study, groups)
             views = {key: _panels.stacked(v[key] for v in seen) for key in seen[0]}
             jobs = _panel_jobs(samples, views, seeds, study.seed)
-            panels = study.map(f"{name}, panel", _panel, jobs, setup, depends=samples)
+            panels = study.map(f"{name}, panel", _panel, jobs, setups[name], depends=samples)
             rows += [{"model": name} | row for row in own]
             summary[name] = _summary(own, panels, study.seed)
-            summary[name]["notes"] |= next(iter(couples.values()))["refused"]
+            summary[name]["notes"] |= next(iter(groups.values()))["refused"]
             summary[name]["outputs"] = views["model"].logits.shape[1]
     study.settings |= {"draws": draws, "draw_seeds": seeds}
-    return study.finish(LEAD, rows, {"models": summary, "paper": PAPER}, blocks(summary, ruler))
+    return study.finish(LEAD, rows, {"models": summary, "paper": PAPER}, blocks(summary, metric))
 
 
-@dataclass(eq=False)
-class _Setup:
-    subject: Subject
-    untrained: Subject | None
-    seeds: dict[str, int]
-    radius: float
-    float64: bool
+class _Variants:
+    """A model with its teleported, permuted and untrained copies, in one process."""
 
-    def __call__(self, device: torch.device | None) -> "_Family":
-        control = self.untrained and self._loaded(self.untrained, device).module
-        return _Family(self, self._loaded(self.subject, device), control)
+    def __init__(
+        self,
+        source: Source,
+        untrained: Source | None,
+        seeds: Row,
+        radius: float,
+        float64: bool,
+        device: Any,
+    ) -> None:
+        def load(source: Source) -> LoadedModel:
+            model = source.load(device)
+            if not float64:
+                return model
+            if not isinstance(model.module, nn.Module):
+                raise InvalidInput(
+                    "float64 converts a copy of an nn.Module, and this is a function."
+                )
+            return replace(model, module=copy.deepcopy(model.module).double())
 
-    def _loaded(self, subject: Subject, device: torch.device | None) -> LoadedModel:
-        model = subject(device)
-        if not self.float64:
-            return model
-        if not isinstance(model.module, nn.Module):
-            raise InvalidInput("float64 converts a copy of an nn.Module, and this is a function.")
-        return replace(model, module=copy.deepcopy(model.module).double())
+        self.model = load(source)
+        self.untrained = load(untrained).module if untrained else None
+        self.seeds, self.radius = seeds, radius
+        self.refused: dict[str, str] = {}
+        self._first: dict[str, Any] = {}
 
-
-@dataclass
-class _Family:
-    """A model and its relatives, in one process."""
-
-    setup: _Setup
-    model: LoadedModel
-    untrained: Any
-    _first: dict[str, Any] = field(default_factory=dict)
-    refused: dict[str, str] = field(default_factory=dict)
-
-    def moved(self, draw: str, x: Tensor) -> nn.Module:
+    def transformed(self, draw: str, x: Tensor) -> nn.Module:
         module: Any = self.model.module
-        seed = self.setup.seeds[draw]
+        seed = self.seeds[draw]
         if draw.startswith("teleport"):
-            return symmetry.teleport(module, x, seed=seed, radius=self.setup.radius)
+            return symmetry.teleport(module, x, seed=seed, radius=self.radius)
         return symmetry.permute(module, x, seed=seed)
 
-    def relatives(self, x: Tensor) -> dict[str, Any]:
+    def by_condition(self, x: Tensor) -> dict[str, Any]:
         """The models whose matrices are compared with this one's, by condition."""
         for kind in SYMMETRIES:
             if kind not in self._first and kind not in self.refused:
                 try:
-                    self._first[kind] = self.moved(f"{kind} 0", x)
+                    self._first[kind] = self.transformed(f"{kind} 0", x)
                 except UnsupportedOperation as error:
                     self.refused[kind] = str(error)
         if not self._first:
@@ -144,25 +138,27 @@ class _Family:
         return self._first | ({} if self.untrained is None else {"untrained": self.untrained})
 
 
-def _drifts(family: _Family, task: tuple[list[Sample], Any, Ruler, dict[str, int]]) -> Row:
-    couple, attack, ruler, seeds = task
-    model = family.model
-    inputs, failed = readable(model, couple)
+def _drifts(
+    variants: _Variants, task: tuple[list[Sample], Any, MatrixMetric, dict[str, int]]
+) -> Row:
+    group, attack, metric, seeds = task
+    model = variants.model
+    inputs, failed = read_inputs(model, group)
     cases, fooled = {}, {}
     for name, x in inputs.items():
         cases[name, "model"] = model.module, x
-        cases |= {(name, kind): (module, x) for kind, module in family.relatives(x).items()}
+        cases |= {(name, kind): (module, x) for kind, module in variants.by_condition(x).items()}
         if attack is not None:
             attacked = _attacked(attack, model, x, seeds[name])
             cases[name, "adversarial"] = model.module, attacked.adversarial
             fooled[name] = bool(attacked.success)
     views: Row = {name: {} for name in inputs}
     for (name, condition), case in cases.items():
-        views[name][condition] = _panels.view(*case)
+        views[name][condition] = _panels.activations(*case)
     pairs = [((name, "model"), (name, kind)) for name, kind in cases if kind != "model"]
     pairs += [((name, "model"), (other, "model")) for name, other in partners(inputs).items()]
     rows: list[Row] = []
-    distances = ruler.distances(cases, pairs, sum(seeds.values()))
+    distances = metric.distances(cases, pairs, sum(seeds.values()))
     for ((name, _), (other, kind)), matrix in zip(pairs, distances, strict=True):
         a, b = views[name]["model"][0], views[other][kind][0]
         features = {
@@ -171,17 +167,17 @@ def _drifts(family: _Family, task: tuple[list[Sample], Any, Ruler, dict[str, int
         }
         condition = "shuffled" if kind == "model" else kind
         rows.append({"input": name, "condition": condition} | matrix | features)
-    yardsticks = {row["input"]: row for row in rows if row["condition"] == "adversarial"}
-    for row in rows if yardsticks else ():
-        row["fooled"] = fooled[row["input"]]
-        row |= {f"adversarial_{k}": yardsticks[row["input"]][k] for k in ("d_matrix", "d_features")}
-    return {"rows": rows, "views": views, "failed": failed, "refused": family.refused}
+    adversarial = {row["input"]: row for row in rows if row["condition"] == "adversarial"}
+    for row in rows:
+        if reference := adversarial.get(row["input"]):
+            row["fooled"] = fooled[row["input"]]
+            row |= {f"adversarial_{key}": reference[key] for key in ("d_matrix", "d_features")}
+    return {"rows": rows, "views": views, "failed": failed, "refused": variants.refused}
 
 
 def _attacked(attack: Any, model: LoadedModel, x: Tensor, seed: int) -> attacks.Result:
-    mean, std = model.preprocessing.mean, model.preprocessing.std
     try:
-        return attacks.run(attack, model.module, x, mean=mean, std=std, seed=seed)
+        return attack_model(attack, model, x, seed=seed)
     except InvalidInput as error:
         raise InvalidInput(f"{error} The study also runs with the attack 'none'.") from None
 
@@ -196,15 +192,15 @@ def _panel_jobs(samples: list[Sample], views: Row, seeds: Row, seed: int) -> Row
     return {name: (views["model"], other, seed) for name, other in others.items()}
 
 
-def _panel(family: _Family, job: tuple[_panels.View, Any, int]) -> Row:
+def _panel(variants: _Variants, job: tuple[_panels.Activations, Any, int]) -> Row:
     own, other, seed = job
-    if not isinstance(other, _panels.View):
+    if not isinstance(other, _panels.Activations):
         draw, samples = other
-        module, views = family.moved(draw, family.model.prepare(samples[0]).x), []
+        module, views = variants.transformed(draw, variants.model.prepare(samples[0]).x), []
         for first in range(0, len(samples), _BATCH):
-            inputs = [family.model.prepare(s).x for s in samples[first : first + _BATCH]]
+            inputs = [variants.model.prepare(s).x for s in samples[first : first + _BATCH]]
             batches = [torch.cat(inputs)] if len({x.shape for x in inputs}) == 1 else inputs
-            views += [_panels.view(module, batch) for batch in batches]
+            views += [_panels.activations(module, batch) for batch in batches]
         other = _panels.stacked(views)
     return _panels.scores(own, other, seed)
 
@@ -225,12 +221,12 @@ def _summary(rows: list[Row], panels: Row, seed: int) -> Row:
                 if found and all(name in values for values in found)
             },
         }
-    yardstick = conditions.get("adversarial", {}).get("panel", {})
+    attacked = conditions.get("adversarial", {}).get("panel", {})
     for condition in conditions.values():
         condition["panel_share"] = {
-            name: _off(name, score.value) / _off(name, yardstick[name].value)
+            name: _gap(name, score.value) / _gap(name, attacked[name].value)
             for name, score in condition["panel"].items()
-            if name in yardstick and _off(name, yardstick[name].value) > 0
+            if name in attacked and _gap(name, attacked[name].value) > 0
         }
     inputs = {row["input"]: row.get("fooled") for row in rows}
     return {
@@ -251,6 +247,6 @@ def _drift(rows: list[Row], distance: str, relative: str, seed: int) -> Row:
     }
 
 
-def _off(measure: str, value: float) -> float:
+def _gap(measure: str, value: float) -> float:
     """How far a score is from that of two equal representations."""
     return value if MEASURES[measure].is_distance else 1 - value

@@ -5,7 +5,7 @@ from typing import Any
 from knowmat.report.blocks import Block, Dots, Table
 from knowmat.similarity import MEASURES
 from knowmat.studies import _panels
-from knowmat.studies._distances import Row, Ruler
+from knowmat.studies._distances import MatrixMetric, Row
 
 SYMMETRIES = ("teleport", "permute")
 LEAD = (
@@ -38,8 +38,8 @@ _PUBLISHED = {
 }
 
 
-def blocks(summary: Row, ruler: Ruler) -> list[Block]:
-    found: list[Block] = [_drift_table(name, model, ruler) for name, model in summary.items()]
+def blocks(summary: Row, metric: MatrixMetric) -> list[Block]:
+    found: list[Block] = [_drift_table(name, model, metric) for name, model in summary.items()]
     drifts = {
         (f"{name}: " if len(summary) > 1 else "") + kind: {
             part: condition[part]["relative"] for part in ("matrix", "features")
@@ -58,29 +58,22 @@ def blocks(summary: Row, ruler: Ruler) -> list[Block]:
     return found + [_panel_table(name, model) for name, model in paneled.items()]
 
 
-def _drift_table(name: str, model: Row, ruler: Ruler) -> Table:
-    rows = [
-        [
-            kind,
-            *(
-                condition[part][key]
-                for key in ("relative", "share")
-                for part in ("matrix", "features")
-            ),
-            _PUBLISHED.get(kind, ""),
-        ]
-        for kind, condition in model["conditions"].items()
-    ]
-    fooled = (
-        "" if model["fooled"] is None else f" The attack changed {model['fooled']:,} predictions."
-    )
+def _drift_table(name: str, model: Row, metric: MatrixMetric) -> Table:
+    rows = []
+    for kind, condition in model["conditions"].items():
+        matrix, features = condition["matrix"], condition["features"]
+        drifts = matrix["relative"], features["relative"], matrix["share"], features["share"]
+        rows.append([kind, *drifts, _PUBLISHED.get(kind, "")])
+    fooled = ""
+    if model["fooled"] is not None:
+        fooled = f" The attack changed {model['fooled']:,} predictions."
     refused = [f"{kind}: {reason}" for kind, reason in model["notes"].items() if kind in SYMMETRIES]
     return Table(
         f"Drift: {name}",
         ["change", "matrix", "features", "matrix, share", "features, share", "paper"],
         rows,
         f"Means over {model['inputs']:,} inputs of ‖A − B‖ / √(‖A‖² + ‖B‖²). A share is the mean "
-        f"distance over the mean adversarial distance.{fooled} {ruler.note(model['outputs'])} In "
+        f"distance over the mean adversarial distance.{fooled} {metric.note(model['outputs'])} In "
         "float32, rounding flips a few units near zero, which moves the matrix. "
         + " ".join(refused),
     )

@@ -8,13 +8,13 @@ import numpy as np
 
 from knowmat import stats
 from knowmat.analysis.pattern import hamming
-from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.report.blocks import Block, Dots, Points, Table
+from knowmat.core.errors import InvalidInput
+from knowmat.report.blocks import Block, Dots, Table
+from knowmat.runs.tasks import first_success
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
-from knowmat.studies._pairs import Row
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study
+from knowmat.studies._study import Options, Row, Study
 
 PUBLISHED = {"apgd": -0.343, "deepfool": -0.304, "square": -0.341}
 """The paper's ρ(H, A | d_Ψ), on VGG."""
@@ -59,14 +59,10 @@ def mechanism(
 
 def _require_patterns(study: Study) -> None:
     """A model that is not ReLU-like is refused here, before any attack is spent on it."""
-    for subject in study.subjects:
-        for sample in study.samples:
-            try:
-                x = subject().prepare(sample).x
-            except KnowmatError:  # Its own task will fail, and say why.
-                continue
-            hamming(subject().module, x, x)
-            break
+    for source in study.sources:
+        model = source.load()
+        if prepared := first_success(model.prepare, study.samples):
+            hamming(model.module, prepared.x, prepared.x)
 
 
 def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
@@ -139,11 +135,5 @@ def _blocks(rows: Sequence[Row], found: dict[str, Any]) -> list[Block]:
             for attack, cell in own.items()
         }
         blocks.append(Dots(f"ρ(H, A) on {model}", "partial Spearman ρ", values, reference=0))
-        kept = _pairs.cells([row for row in rows if _usable(row) and row["model"] == model])
-        series: Any = {
-            attack: ([row["hamming"] for row in cell], [row["d_matrix"] for row in cell])
-            for (_, attack), cell in kept.items()
-        }
-        if series:
-            blocks.append(Points(f"Every pair of {model}", "H", "d_M", series, "", True, True))
+        blocks += _pairs.scatter([row for row in rows if _usable(row)], model, "hamming", "H")
     return blocks

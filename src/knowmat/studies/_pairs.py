@@ -10,34 +10,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
-from pathlib import Path
 from typing import Any, cast
 
-import xxhash
 from torch import Tensor
 
 from knowmat import attacks
 from knowmat.analysis.displacement import displacement
 from knowmat.analysis.pattern import distance, same_graph
 from knowmat.api.functions import matrix
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    slope_of,
-)
+from knowmat.api.matrix import KnowledgeMatrix, slope_of
 from knowmat.api.traced import Traced
 from knowmat.attacks._base import Attack
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.core.hashing import digest, hash_tensor
+from knowmat.core.hashing import digest_tensors
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
-from knowmat.runs.pool import tasks_failed
-from knowmat.runs.runner import Run
-from knowmat.studies._attack_list import Attacks, choose_attacks, describe
-from knowmat.studies._study import Study
-from knowmat.studies._subjects import Subject
-from knowmat.studies._witness import check_function
-
-Row = dict[str, Any]
+from knowmat.report.blocks import Block, Points
+from knowmat.runs.runner import LazyMapping, Run
+from knowmat.runs.source import Source
+from knowmat.runs.tasks import tasks_failed
+from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
+from knowmat.studies._distances import group_rows
+from knowmat.studies._keys import seed_from, task_key
+from knowmat.studies._study import Row, Study
 
 DEFAULT = {
     "count": 20,
@@ -86,15 +81,11 @@ def measured_pairs(
     if not isinstance(rtol, Real) or not 0 <= float(rtol) < 1:
         raise InvalidInput(f"rtol is 0 for exact distances, or a share such as 0.02; not {rtol!r}.")
     rtol = float(rtol)
-    if folder is None and study._out is not None:
-        folder = Path(study._out) / "pairs"
+    if folder is None and study.out is not None:
+        folder = study.out / "pairs"
     settings = {"attacks": {name: describe(a) for name, a in chosen.items()}, "rtol": rtol}
-    with study.running(settings), Run(folder, "attacked pairs", {}, study._where) as run:
-        for subject in study.subjects:
-            check_function(run, subject(), study.samples, folder)
-        rows = [
-            row for subject in study.subjects for row in _rows(study, run, subject, chosen, rtol)
-        ]
+    with study.running(settings), study.open_run(folder, "attacked pairs", {}) as run:
+        rows = [row for source in study.sources for row in _rows(study, run, source, chosen, rtol)]
         if not rows and not run.pending:
             raise tasks_failed(run.failures, len(run.failures), "pairs")
         run.require_all_shards()
@@ -108,61 +99,52 @@ def measured_pairs(
     return rows
 
 
-def cells(rows: Sequence[Row]) -> dict[tuple[str, str], list[Row]]:
+def cells(rows: Sequence[Row]) -> dict[tuple[str, ...], list[Row]]:
     """The rows of each (model, attack)."""
-    grouped: dict[tuple[str, str], list[Row]] = {}
-    for row in rows:
-        grouped.setdefault((row["model"], row["attack"]), []).append(row)
-    return grouped
+    return group_rows(rows, "model", "attack")
+
+
+def scatter(rows: Sequence[Row], model: str, x: str, label: str) -> list[Block]:
+    """A figure of the model's matrix distances against the field `x`, if it has any rows."""
+    series = {
+        attack: ([row[x] for row in cell], [row["d_matrix"] for row in cell])
+        for (name, attack), cell in cells(rows).items()
+        if name == model
+    }
+    title = f"Every pair of {model}"
+    return [Points(title, label, "d_M", series, log_x=True, log_y=True)] if series else []
 
 
 def _rows(
-    study: Study,
-    run: Run,
-    subject: Subject,
-    chosen: Mapping[str, Attack],
-    rtol: float,
+    study: Study, run: Run, source: Source, chosen: Mapping[str, Attack], rtol: float
 ) -> Iterator[Row]:
-    model = study.settings["models"][subject.name]
+    model = study.settings["models"][source.name]
     tasks, rows = {}, {}
     for sample in study.samples:
-        given, seed = _identity(subject(), sample, study.seed)
+        given, seed = _identity(source.load(), sample, study.seed)
         for name, attack in chosen.items():
             about = [model["fingerprint"], model["preprocessing"], study.settings["attacks"][name]]
-            key = f"{name} on {sample.name} [{digest([*about, *given])[:16]}]"
+            key = task_key(f"{name} on {sample.name}", [*about, *given], digits=16)
             tasks[key] = _Task(sample, attack, seed)
-            rows[key] = {"model": subject.name, "attack": name, "input": sample.name}
+            rows[key] = {"model": source.name, "attack": name, "input": sample.name}
     stages = "attack", f"distances to {rtol:g}" if rtol else "exact distances"
-    attacked = run.map(f"{subject.name}: {stages[0]}", _attack, tasks, subject)
-    pairs = _Pairs(tasks, attacked)
-    measured = run.map(f"{subject.name}: {stages[1]}", _Measure(rtol), pairs, subject)
+    attacked = run.map(f"{source.name}: {stages[0]}", _attack, tasks, source.load)
+
+    def with_adversarial(key: str) -> _Task:
+        found = attacked[key]["adversarial"] if key in attacked else None
+        return replace(tasks[key], adversarial=found)
+
+    # Failed attacks stay in the list, so that shards split both stages alike.
+    pairs = LazyMapping(list(tasks), with_adversarial)
+    measured = run.map(f"{source.name}: {stages[1]}", _Measure(rtol), pairs, source.load)
     for key, row in rows.items():
         if key in attacked and key in measured:
             row |= attacked[key] | measured[key]
             del row["adversarial"]
             yield row
         # What follows a failed attack fails too, and says nothing new.
-        places = [f"{subject.name}: {stage}: {key}" for stage in stages]
-        if reasons := [run.failures.pop(place) for place in places if place in run.failures]:
-            place = f"{subject.name}: {row['attack']} on {row['input']}"
-            run.failures[place] = study.failed[place] = reasons[0]
-
-
-class _Pairs(Mapping[str, _Task]):
-    """Every task, so that shards split all stages alike, with its attacked input read on demand."""
-
-    def __init__(self, tasks: Mapping[str, _Task], attacked: Mapping[str, Row]) -> None:
-        self._tasks, self._attacked = tasks, attacked
-
-    def __getitem__(self, key: str) -> _Task:
-        found = self._attacked[key]["adversarial"] if key in self._attacked else None
-        return replace(self._tasks[key], adversarial=found)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tasks)
-
-    def __len__(self) -> int:
-        return len(self._tasks)
+        keys = [f"{source.name}: {stage}: {key}" for stage in stages]
+        study.note_failure(run, keys, f"{source.name}: {row['attack']} on {row['input']}")
 
 
 def _identity(model: LoadedModel, sample: Sample, seed: int) -> tuple[list[Any], int]:
@@ -172,25 +154,17 @@ def _identity(model: LoadedModel, sample: Sample, seed: int) -> tuple[list[Any],
     a kept attack would then be measured against an input that it did not start from.
     """
     with suppress(KnowmatError):  # The task that reads it will fail, and say why.
-        prepared, hasher = model.prepare(sample), xxhash.xxh3_64()
-        hash_tensor(hasher, prepared.x)
-        given = [hasher.hexdigest(), prepared.provenance.get("label"), seed]
-        return given, int(digest([sample.digest(), seed])[:8], 16)
+        prepared = model.prepare(sample)
+        given = [digest_tensors(prepared.x), prepared.provenance.get("label"), seed]
+        return given, seed_from(sample.digest(), seed)
     return [], 0
 
 
 def _attack(model: LoadedModel, task: _Task) -> Row:
     prepared = model.prepare(task.sample)
     label = prepared.provenance.get("label")
-    result = attacks.run(
-        task.attack,
-        model.module,
-        prepared.x,
-        None if label is None else [label],
-        mean=model.preprocessing.mean,
-        std=model.preprocessing.std,
-        seed=task.seed,
-    )
+    labels = None if label is None else [label]
+    result = attack_model(task.attack, model, prepared.x, labels, seed=task.seed)
     return {
         "adversarial": result.adversarial,
         "label": int(result.labels),

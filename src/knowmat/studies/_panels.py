@@ -1,6 +1,7 @@
 """The similarity panel within a study, where one undefined measure must not stop the others."""
 
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from knowmat.core.errors import KnowmatError
 from knowmat.similarity import MEASURES, output_jsd
 from knowmat.similarity._pair import Pair, Representation
 from knowmat.stats import Estimate
-from knowmat.studies._subjects import logits
+from knowmat.studies._models import logits
 
 LEAST = 4
 """Fewer samples than this give no panel."""
@@ -22,32 +23,34 @@ LEAST = 4
 _GROUPS = 10
 
 
-class View(NamedTuple):
+class Activations(NamedTuple):
     """What a model makes of n inputs: (n, p) penultimate features and (n, C) logits."""
 
     features: Tensor
     logits: Tensor
 
-    def take(self, index: np.ndarray) -> "View":
-        return View(self.features[index], self.logits[index])
+    def take(self, index: np.ndarray) -> "Activations":
+        return Activations(self.features[index], self.logits[index])
 
 
-def view(module: Callable[[Tensor], Any], batch: Tensor) -> tuple[Tensor, Tensor]:
-    """The fields of a `View`, on the CPU."""
+def activations(module: Callable[[Tensor], Any], batch: Tensor) -> tuple[Tensor, Tensor]:
+    """The fields of `Activations`, on the CPU."""
     return features(module, batch).flatten(1).cpu(), logits(module, batch).cpu()
 
 
-def stacked(views: Iterable[Sequence[Tensor]]) -> View:
-    return View(*map(torch.cat, zip(*views, strict=True)))
+def stacked(views: Iterable[Sequence[Tensor]]) -> Activations:
+    return Activations(*map(torch.cat, zip(*views, strict=True)))
 
 
-def shuffled(views: View, seed: int) -> View:
+def shuffled(views: Activations, seed: int) -> Activations:
     """The same rows in a random order that leaves none in its place."""
     order = np.random.default_rng(seed).permutation(len(views.logits))
     return views.take(np.roll(order, 1)[np.argsort(order)])
 
 
-def scores(a: View, b: View, seed: int, names: Iterable[str] = MEASURES) -> dict[str, Any]:
+def scores(
+    a: Activations, b: Activations, seed: int, names: Iterable[str] = MEASURES
+) -> dict[str, Any]:
     """{"values": {measure: value}, "notes": {measure: why it is missing or partial}}."""
     features, outputs = (
         Pair(Representation(x, "the first model"), Representation(y, "the second model"))
@@ -68,7 +71,9 @@ def scores(a: View, b: View, seed: int, names: Iterable[str] = MEASURES) -> dict
     return {"values": values, "notes": notes}
 
 
-def jackknife(a: View, b: View, seed: int, names: Iterable[str] = MEASURES) -> dict[str, Any]:
+def jackknife(
+    a: Activations, b: Activations, seed: int, names: Iterable[str] = MEASURES
+) -> dict[str, Any]:
     """`scores`, and under "errors" their standard errors from leaving out groups of samples.
 
     A bootstrap would repeat samples, and a repeat counts as a perfect match in every measure.
@@ -99,9 +104,7 @@ def estimates(found: Mapping[str, Any]) -> dict[str, Estimate]:
 
 def notes(panels: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """For each measure that is missing or partial somewhere, the first reason."""
-    found: dict[str, str] = {}
-    for panel in panels:
-        found = panel["notes"] | found
+    found = ChainMap(*(panel["notes"] for panel in panels))
     return {name: found[name] for name in MEASURES if name in found}
 
 

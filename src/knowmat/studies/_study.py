@@ -5,30 +5,39 @@ import platform
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
+from torch import Tensor
 
+from knowmat.attacks._pixels import require_eval
 from knowmat.core.about import __version__
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.hashing import digest
+from knowmat.core.pytorch import full_precision
 from knowmat.core.sample import Sample
 from knowmat.inputs import open_inputs
+from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block
 from knowmat.runs.labels import own_labels
-from knowmat.runs.pool import Setup, Work
+from knowmat.runs.options import RunOptions
+from knowmat.runs.resume import check_same_model
 from knowmat.runs.runner import Run
-from knowmat.runs.workplace import Workplace
+from knowmat.runs.source import Source
+from knowmat.runs.tasks import Setup, Work, first_success
 from knowmat.store.manifest import Manifest
+from knowmat.studies._keys import seed_from, task_key
+from knowmat.studies._models import logits, sources
 from knowmat.studies._result import Result, plain
-from knowmat.studies._subjects import Subject, subjects
-from knowmat.studies._witness import check_function
 
 _PACKAGES = "torch torchvision timm transformers torchattacks numpy scipy scikit-learn POT"
 _PAPER_CROP = {"size": (224, 224), "resize": (256, 256), "interpolation": "bilinear"}
+
+Row = dict[str, Any]
 
 
 class Options(TypedDict, total=False):
@@ -55,7 +64,7 @@ class Study:
 
         study = Study("name", models, inputs, options, default={"count": 20}, paper={...})
         with study.running({"steps": study.choose("steps", steps)}):
-            found = {s.name: study.map(s.name, work, study.tasks(), s) for s in study.subjects}
+            found = {s.name: study.map(s.name, work, tasks, s.load) for s in study.sources}
         return study.finish(lead, samples, summary, blocks)
 
     Args:
@@ -64,7 +73,7 @@ class Study:
         trains: the study makes its own model, so the inputs' labels are its classes.
 
     Attributes:
-        subjects: the models.
+        sources: the models.
         samples: the chosen inputs, in their own order. A larger count keeps those of a smaller.
         failed: name -> reason. A study adds the inputs that it left out of a task.
     """
@@ -80,30 +89,19 @@ class Study:
         paper: Mapping[str, Any],
         trains: bool = False,
     ) -> None:
-        given: dict[str, Any] = dict(options)
-        if unknown := sorted(given.keys() - Options.__annotations__.keys()):
+        if unknown := sorted(options.keys() - Options.__annotations__.keys()):
             raise InvalidInput(f"{name} has no option {unknown[0]!r}. See docs/studies.md.")
+        given: dict[str, Any] = dict(options)
         self.name, self.preset = name, given.get("preset")
-        self._out = None if given.get("out") is None else Path(given["out"]).expanduser()
+        self.out = None if given.get("out") is None else Path(given["out"]).expanduser()
         if self.preset not in (None, "paper"):
             raise InvalidInput(f"The only preset is 'paper', not {self.preset!r}.")
         self._values = {**default, **(paper if self.preset else {})}
         self.seed = whole(given.get("seed", 0), "seed", 0)
-        self._where = Workplace(**{k: given[k] for k in Workplace.__annotations__ if k in given})
-        self.subjects = self._subjects(models, given)
-        everything = open_inputs(() if inputs is None else inputs, layout=given.get("layout"))
-        count = self.choose("count", given.get("count"))
-        count = len(everything) if count is None else whole(count, "count", 1)
-        order = np.random.default_rng(self.seed).permutation(len(everything))[:count].tolist()
-        self._shuffled: list[Sample] = [everything[i] for i in order]
-        for subject in () if trains else self.subjects:
-            self._shuffled = list(own_labels(subject(), self._shuffled))
-        self.samples: list[Sample] = [self._shuffled[i] for i in np.argsort(order)]
-        self._inputs = {
-            "used": len(order),
-            "of": len(everything),
-            "passed_over": len(everything.skipped),
-        }
+        run_options = given.keys() & RunOptions.__annotations__.keys()
+        self.run_options = RunOptions(**{key: given[key] for key in run_options})
+        self.sources = self._choose_models(models, given)
+        self._choose_inputs(inputs, given, () if trains else self.sources)
         self._digests: dict[int, tuple[Sample, str]] = {}
         self.settings: dict[str, Any] = {"seed": self.seed, "layout": given.get("layout")}
         self.failed: dict[str, str] = {}
@@ -114,13 +112,9 @@ class Study:
 
     def seed_for(self, *names: Any) -> int:
         """A seed for one task that depends on neither the shard nor the number of inputs."""
-        return int(digest([self.seed, *names])[:8], 16)
+        return seed_from(self.seed, *names)
 
-    def tasks(self) -> dict[str, Sample]:
-        """One task for each input."""
-        return {sample.name: sample for sample in self.samples}
-
-    def couples(self) -> dict[str, list[Sample]]:
+    def input_groups(self) -> dict[str, list[Sample]]:
         """The inputs in random twos, and one three if they are odd, for shuffled-pair controls."""
         groups = [self._shuffled[i : i + 2] for i in range(0, len(self._shuffled), 2)]
         if len(groups) > 1 and len(groups[-1]) == 1:
@@ -130,18 +124,24 @@ class Study:
     @contextmanager
     def running(self, settings: Mapping[str, Any]) -> Iterator[None]:
         """The block in which `map` works. `settings` is all else that the results depend on."""
-        models = {subject.name: self._identity(subject) for subject in self.subjects}
+        models = {source.name: self._identity(source) for source in self.sources}
         self.settings = plain({"models": models} | self.settings | dict(settings))
         # Settings are compared without regard to the order of keys, and this order matters.
         identity = self.settings | {"order": list(models)}
-        with Run(self._out, self.name, identity, self._where) as self._run:
-            for subject in self.subjects:
-                check_function(self._run, subject(), self._shuffled, self._out)
+        with self.open_run(self.out, self.name, identity) as self._run:
             yield
             self.wait()
             self._run.keep_notes()
-        if self._out is not None:
-            Manifest(self.name, identity).claim(self._out)
+        if self.out is not None:
+            Manifest(self.name, identity).claim(self.out)
+
+    @contextmanager
+    def open_run(self, folder: Any, kind: str, settings: Mapping[str, Any]) -> Iterator[Run]:
+        """A `Run` in `folder`, whose kept results are known to come from this study's models."""
+        with Run(folder, kind, settings, self.run_options) as run:
+            for source in self.sources:
+                _check_model(run, folder, source.load(), self._shuffled)
+            yield run
 
     def map(
         self,
@@ -158,15 +158,19 @@ class Study:
         and in `depends` have the same content as before. A stage in which every task fails raises.
         """
         common = self._content(depends)
-        keys = {f"{n} [{digest([common, self._content(a)])[:8]}]": n for n, a in tasks.items()}
+        keys = {task_key(n, [common, self._content(a)]): n for n, a in tasks.items()}
         pending = self._run.pending
         found = self._run.map(stage, work, {key: tasks[n] for key, n in keys.items()}, setup)
         for key, name in keys.items():
-            if reason := self._run.failures.pop(f"{stage}: {key}", None):
-                self._run.failures[f"{stage}: {name}"] = self.failed[f"{stage}: {name}"] = reason
+            self.note_failure(self._run, [f"{stage}: {key}"], f"{stage}: {name}")
         if tasks and not found and self._run.pending == pending:
             self._run.raise_failures()
         return {keys[key]: found[key] for key in found}
+
+    def note_failure(self, run: Run, keys: Sequence[str], name: str) -> None:
+        """Report the first of the tasks `keys` that failed, if any did, under a readable name."""
+        if reasons := [run.failures.pop(key) for key in keys if key in run.failures]:
+            run.failures[name] = self.failed[name] = reasons[0]
 
     def wait(self) -> None:
         """Call before a stage that needs every shard's results. Only the last shard gets past."""
@@ -189,16 +193,16 @@ class Study:
         settings = self.settings | {"preset": self.preset, "inputs": self._inputs}
         result = Result(
             self.name,
-            plain(summary),
-            plain(samples),
-            settings,
-            _versions(),
-            self.failed,
-            lead,
-            blocks,
+            summary=plain(summary),
+            samples=plain(samples),
+            settings=settings,
+            versions=_versions(),
+            failed=self.failed,
+            _lead=lead,
+            _blocks=blocks,
         )
-        if self._out is not None:
-            result.save(self._out)
+        if self.out is not None:
+            result.save(self.out)
         if self.failed:
             warnings.warn(
                 f"The study leaves out {len(self.failed):,} inputs or tasks that failed.",
@@ -206,8 +210,8 @@ class Study:
             )
         return result
 
-    def _subjects(self, models: Any, given: Mapping[str, Any]) -> list[Subject]:
-        crop = None
+    def _choose_models(self, models: Any, given: Mapping[str, Any]) -> list[Source]:
+        crop = {}
         if models is None or (isinstance(models, list | tuple | Mapping) and not models):
             if "models" not in self._values:
                 raise InvalidInput(
@@ -215,15 +219,29 @@ class Study:
                     "The preset 'paper' brings the paper's networks."
                 )
             models = self._values["models"]
-            crop = _PAPER_CROP if self.preset and given.get("size") is None else None
+            crop = _PAPER_CROP if self.preset and given.get("size") is None else {}
         flags = {key: given.get(key) for key in ("size", "mean", "std")}
-        return subjects(models, given.get("weights"), crop, **flags)
+        found = sources(models, given.get("weights"), **flags)
+        return [replace(source, preprocessing=crop) for source in found]
 
-    def _identity(self, subject: Subject) -> dict[str, Any]:
-        model = subject()
+    def _choose_inputs(
+        self, inputs: Any, given: Mapping[str, Any], models: Sequence[Source]
+    ) -> None:
+        every = open_inputs(() if inputs is None else inputs, layout=given.get("layout"))
+        count = self.choose("count", given.get("count"))
+        count = len(every) if count is None else whole(count, "count", 1)
+        order = np.random.default_rng(self.seed).permutation(len(every))[:count].tolist()
+        self._shuffled: list[Sample] = [every[i] for i in order]
+        for source in models:
+            self._shuffled = list(own_labels(source.load(), self._shuffled))
+        self.samples: list[Sample] = [self._shuffled[i] for i in np.argsort(order)]
+        self._inputs = {"used": len(order), "of": len(every), "passed_over": len(every.skipped)}
+
+    def _identity(self, source: Source) -> dict[str, Any]:
+        model = source.load()
         if model.tokenizer is not None:
             raise InvalidInput(
-                f"{subject.name} takes texts, and the studies take images, arrays and tables."
+                f"{source.name} takes texts, and the studies take images, arrays and tables."
             )
         return {"fingerprint": model.fingerprint, "preprocessing": model.preprocessing.as_json()}
 
@@ -239,6 +257,25 @@ class Study:
                 content = f"{value.name} {value.label} {label} {value.digest()}"
             self._digests[id(value)] = value, content
         return self._digests[id(value)][1]
+
+
+def _check_model(run: Run, folder: object, model: LoadedModel, samples: Sequence[Sample]) -> None:
+    """Keep one input and its logits in the run, or compare with those that are there."""
+
+    def outputs(x: Tensor) -> Tensor:
+        require_eval(model.module, x)
+        with full_precision(x.device):
+            return logits(model.module, x)
+
+    def probe(sample: Sample) -> dict[str, Tensor]:
+        x = model.prepare(sample).x
+        return {"input": x, "logits": outputs(x)}
+
+    now = first_success(probe, samples)  # If there is none, every task will fail, and say why.
+    name = digest([model.name, model.fingerprint, model.preprocessing.as_json()])
+    if now and (kept := run.note(name, now)):
+        x = kept["input"].to(now["input"])
+        check_same_model(folder, model.name, "an earlier input", x, kept["logits"], outputs)
 
 
 def _versions() -> dict[str, str]:

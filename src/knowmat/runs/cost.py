@@ -9,25 +9,22 @@ from dataclasses import dataclass
 
 import torch
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    slope_of,
-)
+from knowmat.api.matrix import KnowledgeMatrix, slope_of
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
-from knowmat.runs.pool import Failure, TasksFailed, attempt
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size
+from knowmat.runs.tasks import Failure, TasksFailed, attempt
 
 BUNDLE_COUNT = 256
 
-_PROBES = 8
+_SAMPLE_COUNT = 8
 _HEADER_BYTES = 700
 
 
 @dataclass(frozen=True)
-class Pilot:
-    """One input that works, standing for the rest.
+class Cost:
+    """The disk and time that a run needs, estimated from one input that works.
 
     Attributes:
         scale: the mean size of a few inputs, in units of this one's.
@@ -79,40 +76,40 @@ class Pilot:
         return traced - start + (time.perf_counter() - traced) * blocks
 
 
-def fly(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]) -> Pilot:
+def estimate_cost(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]) -> Cost:
     """Trace one of the inputs. A fault that all those tried share is raised before the run."""
-    probes = _probes(model, samples)
-    mean = statistics.fmean(probe.x.numel() for probe in probes)
+    inputs = _readable_inputs(model, samples)
+    mean = statistics.fmean(prepared.x.numel() for prepared in inputs)
     errors: list[Exception] = []
-    for probe in sorted(probes, key=lambda probe: abs(probe.x.numel() - mean)):
+    for prepared in sorted(inputs, key=lambda prepared: abs(prepared.x.numel() - mean)):
         try:
             with warnings.catch_warnings(action="ignore"):  # The run itself will give them.
-                matrix = recipe.trace(model, probe)
+                matrix = recipe.trace(model, prepared)
         except (InvalidInput, TooLarge) as error:
             errors.append(error)
         except KnowmatError:
             raise
         except Exception as error:
-            errors.append(_misfit(model, probe, error))
+            errors.append(_model_error(model, prepared, error))
         else:
-            return Pilot(model, recipe, probe, matrix, mean / probe.x.numel())
+            return Cost(model, recipe, prepared, matrix, mean / prepared.x.numel())
     raise errors[0]
 
 
-def _probes(model: LoadedModel, samples: Sequence[Sample]) -> list[Prepared]:
+def _readable_inputs(model: LoadedModel, samples: Sequence[Sample]) -> list[Prepared]:
     """A few readable inputs, spread over the list."""
-    step = max(1, len(samples) // _PROBES)
-    probes, failures = [], {}
+    step = max(1, len(samples) // _SAMPLE_COUNT)
+    inputs, failures = [], {}
     for first in range(step):
         for sample in samples[first::step]:
             try:
-                probes.append(model.prepare(sample))
+                inputs.append(model.prepare(sample))
             except KnowmatError as error:
                 if len(samples) == 1:
                     raise
                 failures[sample.name] = str(error)
-        if probes:
-            return probes
+        if inputs:
+            return inputs
         if len(failures) >= 100:
             break
     tried = "" if len(failures) == len(samples) else " tried, from all over the list,"
@@ -121,7 +118,7 @@ def _probes(model: LoadedModel, samples: Sequence[Sample]) -> list[Prepared]:
     raise TasksFailed(message, failures)
 
 
-def _misfit(model: LoadedModel, sample: Prepared, cause: Exception) -> InvalidInput:
+def _model_error(model: LoadedModel, sample: Prepared, cause: Exception) -> InvalidInput:
     advice = "State the shape that it takes with --size CxHxW, or an array's axes with --layout."
     if columns := sample.provenance.get("columns"):
         given = ", ".join(columns if len(columns) <= 12 else [*columns[:6], "...", *columns[-6:]])

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Workplace:
+class RunOptions:
     """The options that `compute` and the studies share.
 
     Attributes:
@@ -34,8 +37,8 @@ class Workplace:
                 "workers starts a cluster on this machine, and scheduler joins one that is "
                 "running. Give only one of them."
             )
-        if self.workers is not None and (not isinstance(self.workers, int) or self.workers < 1):
-            raise InvalidInput(f"workers must be a whole number, 1 or more, not {self.workers!r}.")
+        if self.workers is not None:
+            whole(self.workers, "workers", 1)
         joinable = isinstance(self.scheduler, str | None) or hasattr(self.scheduler, "submit")
         if not joinable:
             raise InvalidInput(
@@ -48,10 +51,31 @@ class Workplace:
     def uses_dask(self) -> bool:
         return self.workers is not None or self.scheduler is not None
 
+    def local_device(self) -> torch.device | None:
+        """The device of this process. With Dask, `device` is meant for the workers alone."""
+        return None if self.uses_dask else usable_device(self.device)
+
     def share(self, tasks: Sequence[T]) -> Sequence[T]:
         """This shard's tasks."""
         index, count = _parse_shard(self.shard)
         return tasks[index::count]
+
+
+def usable_device(name: str | torch.device | None) -> torch.device | None:
+    """The device of that name, if this process can use it."""
+    if name is None:
+        return None
+    try:
+        device = torch.device(name)
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).partition("\n")[0]
+        reason = "PyTorch has none of that name" if "Expected one of" in reason else reason
+        raise InvalidInput(
+            f"The device {str(name)!r} is not usable here ({reason}). Choose one that this "
+            "machine has: 'cpu', or a GPU such as 'cuda' or 'mps'."
+        ) from None
+    return device
 
 
 def _parse_shard(shard: tuple[int, int] | str | None) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The detection study's verdict: tune on half of the images, score on the other half."""
+"""The detection study's results: tune on half of the images, score on the other half."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,8 +13,6 @@ from knowmat.detect import DETECTORS, metrics
 from knowmat.detect._lee import FEWEST, weigh
 from knowmat.report.blocks import Block, Dots, Table
 from knowmat.stats import Estimate
-
-__all__ = ["BASELINES", "FEWEST", "LEAD", "PUBLISHED", "blocks", "judge"]
 
 BASELINES = ("lee", "softmax")
 PUBLISHED = {"penultimate": 0.918, "matrix": 0.798, "lee": 0.937}
@@ -46,7 +44,7 @@ class _Half:
         return metrics(scores[self.clean], scores[self.attacked])
 
 
-def judge(
+def evaluate(
     names: Sequence[str], attacked: Mapping[str, Mapping[str, Tensor]], scores: Scores, seed: int
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """The rows of samples.csv and the summary.
@@ -99,9 +97,7 @@ def _rows(
     attacked: Mapping[str, Mapping[str, Tensor]],
     scores: Scores,
 ) -> Iterator[dict[str, Any]]:
-    entries: list[tuple[str | None, int, float, float]] = [
-        (None, i, 0.0, 0.0) for i in range(len(names))
-    ]
+    entries: list[tuple[Any, ...]] = [(None, i, 0.0, 0.0) for i in range(len(names))]
     for name, found in attacked.items():
         columns = (found[key].tolist() for key in ("index", "linf", "l2"))
         entries += [(name, i, linf, l2) for i, linf, l2 in zip(*columns, strict=True)]
@@ -124,12 +120,12 @@ def _tuned(
     drawn = resampled_auroc(
         chosen[test.clean], chosen[test.attacked], weights[:, test.clean], weights[:, test.sources]
     )
-    return {"detector": choice} | every[choice] | {
+    overall = {
         "auroc": _estimate(every[choice]["auroc"], drawn, len(test.attacked)),
         "auroc_paired": metrics(chosen[test.sources], chosen[test.attacked])["auroc"],
         "auroc_best": max(found["auroc"] for found in every.values()),
-        "detectors": every,
-    }, drawn
+    }
+    return {"detector": choice, **every[choice], **overall, "detectors": every}, drawn
 
 
 def resampled_auroc(
@@ -151,10 +147,12 @@ def _estimate(value: float, draws: np.ndarray, n: int) -> Estimate:
 
 
 def _means(found: dict[str, Any], draws: Mapping[str, list[np.ndarray]], n: int) -> dict[str, Any]:
-    judged = [entry["methods"] for entry in found.values() if entry["methods"]]
+    evaluated = [entry["methods"] for entry in found.values() if entry["methods"]]
     means: dict[str, Any] = {}
     for method, drawn in draws.items():
-        cells = [methods[method] | {"auroc": methods[method]["auroc"].value} for methods in judged]
+        cells = [
+            methods[method] | {"auroc": methods[method]["auroc"].value} for methods in evaluated
+        ]
         mean: dict[str, Any] = {key: np.mean([cell[key] for cell in cells]) for key in _METRICS}
         mean["auroc"] = _estimate(mean["auroc"], np.mean(drawn, 0), n)
         mean["detectors"] = {
@@ -162,21 +160,21 @@ def _means(found: dict[str, Any], draws: Mapping[str, list[np.ndarray]], n: int)
             for name in cells[0]["detectors"]
         }
         means[method] = mean
-    duel = None
+    comparison = None
     if {"penultimate", "matrix"} <= means.keys():
-        ours, theirs = means["penultimate"], means["matrix"]
+        features, matrix = means["penultimate"], means["matrix"]
         gaps = np.mean(draws["penultimate"], 0) - np.mean(draws["matrix"], 0)
-        duel = {
-            "auroc_gap": _estimate(ours["auroc"].value - theirs["auroc"].value, gaps, n),
+        comparison = {
+            "auroc_gap": _estimate(features["auroc"].value - matrix["auroc"].value, gaps, n),
             "attacks_won": sum(
-                m["penultimate"]["auroc"].value > m["matrix"]["auroc"].value for m in judged
+                m["penultimate"]["auroc"].value > m["matrix"]["auroc"].value for m in evaluated
             ),
-            "attacks": len(judged),
+            "attacks": len(evaluated),
             "detectors_won": sum(
-                int(ours["detectors"][name] > theirs["detectors"][name]) for name in DETECTORS
+                int(features["detectors"][name] > matrix["detectors"][name]) for name in DETECTORS
             ),
         }
-    return {"means": means, "penultimate_against_matrix": duel}
+    return {"means": means, "penultimate_against_matrix": comparison}
 
 
 def blocks(summary: Mapping[str, Any]) -> list[Block]:
@@ -200,18 +198,15 @@ def blocks(summary: Mapping[str, Any]) -> list[Block]:
             "attack's best detector on the scored half itself, like the paper's mean best AUROC.",
         )
     ]
-    if duel := summary["penultimate_against_matrix"]:
-        found.append(
-            Table(
-                "Penultimate features against the matrix",
-                ["", "measured", "paper"],
-                [
-                    ["lead in mean AUROC", duel["auroc_gap"], 0.918 - 0.798],
-                    ["attacks won", f"{duel['attacks_won']} of {duel['attacks']}", "16 of 16"],
-                    ["detectors won", f"{duel['detectors_won']} of 6", "5 of 6"],
-                ],
-            )
-        )
+    if comparison := summary["penultimate_against_matrix"]:
+        lead = PUBLISHED["penultimate"] - PUBLISHED["matrix"]
+        rows = [
+            ["lead in mean AUROC", comparison["auroc_gap"], lead],
+            ["attacks won", f"{comparison['attacks_won']} of {comparison['attacks']}", "16 of 16"],
+            ["detectors won", f"{comparison['detectors_won']} of 6", "5 of 6"],
+        ]
+        columns = ["", "measured", "paper"]
+        found.append(Table("Penultimate features against the matrix", columns, rows))
     return [
         *found,
         Dots("AUROC by attack", "AUROC", aurocs, reference=0.5),
