@@ -68,11 +68,12 @@ def compute(
     from knowmat.runs.source import Source
 
     where = RunOptions(device, workers, scheduler, shard)
-    recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half)  # Recipe checks the name.
+    # Recipe checks the group's name.
+    recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half, layout)
     samples = open_inputs(inputs or (), text=text or (), layout=layout)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:
-        outcome = fill_store(source, samples, Path(folder), recipe, where, layout)
+        outcome = fill_store(source, samples, Path(folder), recipe, where)
         if json:
             options.print_json(_record(outcome, out, samples.skipped))
         else:

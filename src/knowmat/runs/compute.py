@@ -85,9 +85,11 @@ def compute(
     options = RunOptions(device, workers, scheduler, shard, progress)
     samples = open_inputs(inputs, text=text, layout=layout)
     chosen = classes if classes is None or isinstance(classes, str) else output_indices(classes)
-    recipe = Recipe(chosen, rule, group, patch, half, backend, max_memory)
+    recipe = Recipe(
+        chosen, rule, group, patch, half, layout, backend=backend, max_memory=max_memory
+    )
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
-    outcome = fill_store(source, samples, Path(out), recipe, options, layout)
+    outcome = fill_store(source, samples, Path(out), recipe, options)
     outcome.raise_failures()
     return outcome.store
 
@@ -107,19 +109,14 @@ class Outcome:
 
 
 def fill_store(
-    source: Source,
-    inputs: Inputs,
-    out: Path,
-    recipe: Recipe,
-    options: RunOptions,
-    layout: str | None,
+    source: Source, inputs: Inputs, out: Path, recipe: Recipe, options: RunOptions
 ) -> Outcome:
     """Compute what the store lacks. Nothing is written until every check has passed."""
     if inputs.skipped and options.progress:
         count, names = len(inputs.skipped), [path.name for path in inputs.skipped[:3]]
         some = ", ".join([*names, "..."] if count > 3 else names)
         say(f"Passed over {_counted(count, 'file', 'files')} that cannot be input: {some}")
-    writer = _StoreWriter(source, inputs, out, recipe, options, layout)
+    writer = _StoreWriter(source, inputs, out, recipe, options)
     todo = writer.remaining()
     failures: dict[str, str] = {}
     if todo:
@@ -134,20 +131,14 @@ class _StoreWriter:
     """The steps of `fill_store`. `share` holds this shard's inputs, by position among them all."""
 
     def __init__(
-        self,
-        source: Source,
-        inputs: Inputs,
-        out: Path,
-        recipe: Recipe,
-        options: RunOptions,
-        layout: str | None,
+        self, source: Source, inputs: Inputs, out: Path, recipe: Recipe, options: RunOptions
     ) -> None:
         self.source, self.options, self.folder = source, options, out.expanduser().absolute()
         self.model = source.load(options.local_device())
         self.recipe = _recipe_for(self.model, recipe)
         self.samples = own_labels(self.model, inputs.samples)
         self.share = dict(options.share(list(enumerate(self.samples))))
-        self.manifest = resume.manifest_of(self.model, self.recipe, layout)
+        self.manifest = resume.manifest_of(self.model, self.recipe)
         self.manifest.check(self.folder)
         self.index = Index(self.folder, self.manifest.identity).read()
         self.finished = self.index.finished()

@@ -37,6 +37,7 @@ class Recipe:
     group: Groups | None
     patch: int
     half: bool
+    layout: str | None = None
     backend: str = "auto"
     max_memory: int | None = None
 

@@ -26,17 +26,14 @@ _PROBE, _PROBE_KIND = Path("index", "probe.safetensors"), "a probe input"
 _ELSEWHERE = "Nothing was overwritten. Choose another folder"
 
 
-def manifest_of(model: LoadedModel, recipe: Recipe, layout: str | None) -> Manifest:
+def manifest_of(model: LoadedModel, recipe: Recipe) -> Manifest:
     # A file's folder is left out, so that a run resumes from any working directory.
     name = model.name if model.name.startswith(HUBS) else os.path.basename(model.name)
     folder = os.path.expanduser(name.removeprefix("hf:"))
     if name.startswith("hf:") and os.path.isdir(folder):
         name = f"hf:{os.path.basename(os.path.abspath(folder))}"
-    settings = {
-        "model": name,
-        "weights": model.fingerprint,
-        "preprocessing": "raw" if str(layout).lower() == "raw" else model.preprocessing.as_json(),
-    }
+    preprocessing = "raw" if str(recipe.layout).lower() == "raw" else model.preprocessing.as_json()
+    settings = {"model": name, "weights": model.fingerprint, "preprocessing": preprocessing}
     return Manifest(KIND, settings | recipe.settings())
 
 

@@ -13,6 +13,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.report.blocks import Block, Cell, Dots, Table, text
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
+from knowmat.studies._distances import group_rows
 from knowmat.studies._models import PAPER_MODELS
 from knowmat.studies._pairs import FILTERS
 from knowmat.studies._result import Result
@@ -71,7 +72,7 @@ def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
     """`counts[model][attack]`; and for each filter, `medians`, `ordering` and `kendall_w`."""
     counts: dict[str, Any] = {}
     summary: dict[str, Any] = {"counts": counts} | {name: {"medians": {}} for name in FILTERS}
-    for (model, attack), cell in _pairs.cells(rows).items():
+    for (model, attack), cell in group_rows(rows, "model", "attack").items():
         passed = {name: sum(row[name] for row in cell) for name in ("correct", *FILTERS)}
         counts.setdefault(model, {})[attack] = {"pairs": len(cell)} | passed
         for name in FILTERS:
@@ -93,7 +94,7 @@ def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
 
 def _concordance(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any] | None:
     """W of the models over the attacks that all have pairs for, with an interval over images."""
-    cells = _pairs.cells(rows)
+    cells = group_rows(rows, "model", "attack")
     models, attacks, images = (_distinct(rows, key) for key in ("model", "attack", "input"))
     attacks = [attack for attack in attacks if all((m, attack) in cells for m in models)]
     if len(models) < 2 or len(attacks) < 2:

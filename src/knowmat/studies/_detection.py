@@ -24,7 +24,7 @@ from knowmat.core.progress import Progress
 from knowmat.core.sample import Sample
 from knowmat.detect._data import digests, require_sklearn
 from knowmat.detect._lee import FEWEST
-from knowmat.inputs import open_inputs
+from knowmat.inputs import Inputs, open_inputs
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.weights import fingerprint
@@ -91,16 +91,7 @@ def detection(
     _check(study, trains, epochs, options)
     chosen = choose_attacks(_installed_attacks() if attacks is None else attacks, _BUDGETS)
     kinds = _representations(representations)
-    if train is None:
-        used = {sample.name for sample in study.samples}
-        pool = [sample for sample in everything if sample.name not in used]
-    else:
-        pool = list(open_inputs(train, layout=options.get("layout")))
-    if not pool:
-        raise InvalidInput(
-            f"All {len(everything):,} inputs would be attacked, which leaves none to fit on. Give "
-            "other images with --train, or attack fewer with --count."
-        )
+    pool = _training_samples(study, everything, train, options.get("layout"))
     reader = LoadedModel("AlexNet", stand_in, _SMALL_IMAGES) if trains else study.sources[0].load()
     pool = pool if trains else list(own_labels(reader, pool))
     clean, held = _read(study, reader, pool, trains), _read(study, reader, study.samples, trains)
@@ -142,6 +133,18 @@ def _check(study: Study, trains: bool, epochs: int | None, options: Mapping[str,
     for key in ("size", "mean", "std"):
         if trains and options.get(key) is not None:
             raise InvalidInput(f"{key} describes a model's input. Name the model, or drop {key}.")
+
+
+def _training_samples(study: Study, inputs: Inputs, train: Any, layout: str | None) -> list[Sample]:
+    if train is not None:
+        return list(open_inputs(train, layout=layout))
+    used = {sample.name for sample in study.samples}
+    if len(used) == len(inputs):
+        raise InvalidInput(
+            f"All {len(inputs):,} inputs would be attacked, which leaves none to fit on. Give "
+            "other images with --train, or attack fewer with --count."
+        )
+    return [sample for sample in inputs if sample.name not in used]
 
 
 def _installed_attacks() -> Sequence[str]:

@@ -200,7 +200,7 @@ def blocks(summary: Mapping[str, Any]) -> list[Block]:
     ]
     if comparison := summary["penultimate_against_matrix"]:
         lead = PUBLISHED["penultimate"] - PUBLISHED["matrix"]
-        rows = [
+        rows: list[list[Any]] = [
             ["lead in mean AUROC", comparison["auroc_gap"], lead],
             ["attacks won", f"{comparison['attacks_won']} of {comparison['attacks']}", "16 of 16"],
             ["detectors won", f"{comparison['detectors_won']} of 6", "5 of 6"],

@@ -97,10 +97,10 @@ class _Variants:
         self,
         source: Source,
         untrained: Source | None,
-        seeds: Row,
+        seeds: dict[str, int],
         radius: float,
         float64: bool,
-        device: Any,
+        device: torch.device | None,
     ) -> None:
         def load(source: Source) -> LoadedModel:
             model = source.load(device)

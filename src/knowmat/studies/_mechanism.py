@@ -13,6 +13,7 @@ from knowmat.report.blocks import Block, Dots, Table
 from knowmat.runs.tasks import first_success
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
+from knowmat.studies._distances import group_rows
 from knowmat.studies._result import Result
 from knowmat.studies._study import Options, Row, Study
 
@@ -68,7 +69,7 @@ def _require_patterns(study: Study) -> None:
 def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
     """`correlations[model][attack][target][control]`, over the pairs that pass the guard."""
     found: dict[str, Any] = {}
-    for (model, attack), cell in _pairs.cells(rows).items():
+    for (model, attack), cell in group_rows(rows, "model", "attack").items():
         kept = [row for row in cell if _usable(row)]
         median = float(np.median([row["hamming"] for row in kept])) if kept else None
         found.setdefault(model, {})[attack] = {"pairs": len(kept), "median_hamming": median} | {

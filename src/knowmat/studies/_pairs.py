@@ -89,7 +89,7 @@ def measured_pairs(
         if not rows and not run.pending:
             raise tasks_failed(run.failures, len(run.failures), "pairs")
         run.require_all_shards()
-    for cell in cells(rows).values():
+    for cell in group_rows(rows, "model", "attack").values():
         floor = max(1e-12, 1e-6 * max(row["d_logits"] for row in cell))
         for row in cell:
             moved = math.isfinite(row["coherence"])
@@ -99,16 +99,11 @@ def measured_pairs(
     return rows
 
 
-def cells(rows: Sequence[Row]) -> dict[tuple[str, ...], list[Row]]:
-    """The rows of each (model, attack)."""
-    return group_rows(rows, "model", "attack")
-
-
 def scatter(rows: Sequence[Row], model: str, x: str, label: str) -> list[Block]:
     """A figure of the model's matrix distances against the field `x`, if it has any rows."""
     series = {
         attack: ([row[x] for row in cell], [row["d_matrix"] for row in cell])
-        for (name, attack), cell in cells(rows).items()
+        for (name, attack), cell in group_rows(rows, "model", "attack").items()
         if name == model
     }
     title = f"Every pair of {model}"
