@@ -120,7 +120,7 @@ def test_compare_prints_for_one_image_and_writes_nothing(tmp_path, capsys, monke
 def test_the_jackknife_interval_covers_the_population_value():
     def draw(n, seed):
         a, noise = torch.randn(2, n, 20, generator=torch.Generator().manual_seed(seed))
-        return _panels.View(a, a), _panels.View(a + noise, a)
+        return _panels.Activations(a, a), _panels.Activations(a + noise, a)
 
     truth = km.similarity.cka(*(view.features for view in draw(20_000, 99)))
     found = [
