@@ -33,7 +33,8 @@ def matrix(
         classes: output indices, or "top5" and the like. By default all.
         rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input.
         backend: "auto", "dense" (PyTorch, any device) or "live" (CPU kernels, float32).
-        max_memory: a bound on working memory, in bytes, beside the model and the result.
+        max_memory: a budget for working memory, in bytes, beside the model and the result. The
+            real peak can pass it by a few percent.
     """
     check_input(x, single=True)
     max_memory = check_options(model, classes, rule, max_memory)
