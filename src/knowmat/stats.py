@@ -27,7 +27,7 @@ _BLOCK = 1 << 22
 
 @dataclass(frozen=True)
 class Estimate:
-    """A statistic of `n` samples, and its interval. One sample gives no interval: NaN."""
+    """A statistic of `n` samples, and its interval from `low` to `high` (NaN for one sample)."""
 
     value: float
     low: float
@@ -37,7 +37,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Null:
-    """A statistic, its one-or-two-sided p-value, and its `draws` under shuffling."""
+    """A statistic's observed `value`, its `p_value`, and its `draws` under shuffling."""
 
     value: float
     p_value: float
@@ -94,7 +94,8 @@ def bootstrap(
     """`statistic(*samples)` with its percentile bootstrap interval.
 
     The statistic gets float64 NumPy arrays, resampled together along their first axis. A resample
-    on which it is undefined (it raises `InvalidInput` or gives NaN) is left out.
+    on which it is undefined (it raises `InvalidInput` or gives NaN) is left out. The interval
+    holds the share `confidence` of the values on `resamples` resamples, drawn with `seed`.
     """
     arrays = _paired(samples)
     resamples, seed = whole(resamples, "resamples", 1), whole(seed, "seed", 0)
@@ -133,7 +134,7 @@ def permutation_null(
 
     With several samples, the rows of the first are shuffled against the rest. With one table, as
     for `kendall_w`, each of its rows is shuffled on its own. The p-value counts the observed value
-    among the draws, so it is never 0.
+    among the `permutations` draws, so it is never 0. `alternative` names the tail that counts.
     """
     arrays = _paired(samples)
     permutations, seed = whole(permutations, "permutations", 1), whole(seed, "seed", 0)

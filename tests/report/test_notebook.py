@@ -7,9 +7,8 @@ from PIL import Image
 from torch import nn
 
 import knowmat as km
-from knowmat.api.matrix import slope_of
+from knowmat.report.chart import matrix_chart
 from knowmat.report.notebook import page_html
-from knowmat.report.view import matrix_view
 from tests.browser import browser, page  # noqa: F401
 
 MARKUP = "</template><img src=x onerror=alert(1)> $a$ &amp;"
@@ -30,7 +29,7 @@ def colours(page):  # noqa: F811
 def test_the_reader_switches_class_and_sample(page, tmp_path):  # noqa: F811
     x = torch.ones(1, 3, 8, 8)
     views = [
-        (name, matrix_view(km.matrix(corners, s * x), [0, 1])) for name, s in (("a", 1), ("b", -1))
+        (name, matrix_chart(km.matrix(corners, s * x), [0, 1])) for name, s in (("a", 1), ("b", -1))
     ]
     (tmp_path / "page.html").write_text(page_html("run", views), "utf-8")
     page.goto((tmp_path / "page.html").as_uri())
@@ -53,7 +52,7 @@ def test_users_text_stays_text(page, shape, key):  # noqa: F811
         key: ["<b>x</b>", "</script>"],
         "class_names": dict.fromkeys("012345", MARKUP),
     }
-    page.set_content(page_html(MARKUP, [(MARKUP, matrix_view(matrix))], [MARKUP]))
+    page.set_content(page_html(MARKUP, [(MARKUP, matrix_chart(matrix))], [MARKUP]))
     for place in ("h1", "option", "label b", ".note"):
         assert page.locator(place).first.inner_text() == MARKUP
     assert "<b>x</b>" in page.locator(".panel:visible").inner_text()

@@ -9,8 +9,8 @@ from matplotlib import pyplot
 from torch import nn
 
 import knowmat as km
+from knowmat.report.chart import displacement_chart, matrix_chart
 from knowmat.report.plot import plot_displacement
-from knowmat.report.view import displacement_view, matrix_view
 
 
 def linear(*shape, outputs=6, **provenance):
@@ -29,7 +29,7 @@ def texts(figure):
 
 def test_a_map_sums_channels_and_subtracts_the_other_class():
     matrix, entries = linear(3, 5, 7)
-    (panel,) = matrix_view(matrix, [4], against=1, names="a b c d e f".split()).panels  # noqa: SIM905
+    (panel,) = matrix_chart(matrix, [4], against=1, names="a b c d e f".split()).panels  # noqa: SIM905
     np.testing.assert_allclose(panel.values, (entries[4] - entries[1]).sum(0))
     assert panel.title == "e − b"
     assert panel.bias == pytest.approx(float(matrix.bias[4] - matrix.bias[1]))
@@ -41,7 +41,7 @@ def test_a_map_sums_channels_and_subtracts_the_other_class():
 )
 def test_whatever_is_drawn_sums_to_the_logit(shape, patch):
     matrix, _ = linear(*shape)
-    view = matrix_view(matrix, patch=patch)
+    view = matrix_chart(matrix, patch=patch)
     totals = [panel.values.sum() + panel.bias for panel in view.panels]
     np.testing.assert_allclose(totals, matrix.logits.topk(3).values)
 
@@ -62,13 +62,13 @@ def test_the_picture_is_shown_without_its_normalisation():
     pixels = 0.3 + 0.4 * torch.rand(1, 3, 4, 4)
     matrix = km.matrix(nn.Flatten(), (pixels - 0.5) / 0.1)
     matrix.provenance["preprocessing"] = {"mean": [0.5], "std": [0.1]}
-    np.testing.assert_allclose(matrix_view(matrix).picture, pixels[0].permute(1, 2, 0), atol=1e-6)
+    np.testing.assert_allclose(matrix_chart(matrix).picture, pixels[0].permute(1, 2, 0), atol=1e-6)
 
 
 def test_tokens_and_names_stay_text():
     tokens = ["$\\frac{$", " b\n", "_c"]
     matrix, entries = linear(3, 4, tokens=tokens, class_names={"2": "$\\oops$ x"})
-    np.testing.assert_allclose(matrix_view(matrix, [2]).panels[0].values, entries[2].sum(1))
+    np.testing.assert_allclose(matrix_chart(matrix, [2]).panels[0].values, entries[2].sum(1))
     assert {"$\\frac{$", " b\\n", "_c", "$\\oops$ x"} <= set(texts(matrix.plot([2])))
 
 
@@ -91,8 +91,8 @@ def test_stored_group_sums_draw_as_the_whole_matrix_does(tmp_path, shape, group,
     x = torch.rand(1, *shape)
     (stored,) = km.compute(model, x, tmp_path, group=group, patch=patch, progress=False).values()
     labels = list("abcde") if group == "token" else None
-    whole = matrix_view(km.matrix(model, x), labels=labels, patch=patch)
-    summed = matrix_view(stored)
+    whole = matrix_chart(km.matrix(model, x), labels=labels, patch=patch)
+    summed = matrix_chart(stored)
     assert (summed.kind, summed.unit) == (whole.kind, whole.unit)
     np.testing.assert_allclose(summed.panels[0].values, whole.panels[0].values, atol=1e-6)
     assert f"contribution per {whole.unit}" in texts(stored.plot())
@@ -102,7 +102,7 @@ def test_a_displacements_columns_add_in_squares():
     columns = torch.zeros(2 * 3 * 4 + 1)
     columns[[5, 17, -1]] = torch.tensor([3.0, 4.0, 12.0])
     x = torch.rand(1, 2, 3, 4)
-    (panel,) = displacement_view(columns, x, {}).panels
+    (panel,) = displacement_chart(columns, x, {}).panels
     assert (panel.values[1, 1], panel.values.sum(), panel.title) == (5, 5, "Displacement 13")
     assert "85% of its square is in the bias column" in texts(plot_displacement(columns, x))
 

@@ -1,17 +1,13 @@
 """Checks on the arguments that several analyses share."""
 
-import numbers
-
 from torch import Tensor
 
-from knowmat.core.arguments import check_input, check_options
+from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput
 
 
 def check_seed(seed: object) -> int:
-    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
-        raise InvalidInput(f"seed is a whole number, 0 or more, not {seed!r}.")
-    return int(seed)
+    return whole(seed, "seed", 0, 2**64 - 1, allow_bool=True)
 
 
 def check_ends(model: object, x: Tensor, y: Tensor, single: bool = True) -> None:

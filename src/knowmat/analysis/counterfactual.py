@@ -11,7 +11,7 @@ from torch import Tensor
 
 from knowmat.analysis.pattern import distance, same_graph
 from knowmat.analysis.programmes import least_l1, shrunk
-from knowmat.core.arguments import check_input, check_options
+from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
@@ -68,6 +68,8 @@ def counterfactual(
     """Search for a change of x, small in ℓ1, that puts `target` above the predicted class.
 
     Args:
+        model, x: as for `matrix`.
+        target: the output index of the class to reach.
         bounds: (low, high) for the result, in x's units. Each broadcasts against x, or is None.
         max_change: the most that each coordinate may move, likewise. Zero holds one fixed.
         regions: "one" solves the linear programme of x's own region, once. "many" solves it
@@ -81,12 +83,12 @@ def counterfactual(
     if not isinstance(margin, numbers.Real) or not 0 < margin < math.inf:
         raise InvalidInput(f"margin is a positive difference of logits, not {margin!r}.")
     x = x.detach()
-    low, high = _box(x, bounds, max_change)
+    low, high = _allowed_changes(x, bounds, max_change)
     first = trace(model, x, "tangent")
     source = int(first.output.argmax())
     target = _target(target, source, first.output.numel())
 
-    search = _Search(model, x, _flat(x), low, high, source, target, float(margin))
+    search = _Search(model, x, low, high, source=source, target=target, margin=float(margin))
     start = _Point(search, x, first)
     if regions == "one":
         end = search.at(least_l1(start.slope, margin - start.lead, low, high))
@@ -97,8 +99,16 @@ def counterfactual(
     region_ok = None
     if first.not_relu_like is None:
         region_ok = same_graph(first, end.frozen) and not distance(first, end.frozen)
-    linf, logits = float(end.change.abs().max()), end.frozen.output.flatten()
-    return Counterfactual(end.input, end.lead > 0, region_ok, end.l1, linf, source, target, logits)
+    return Counterfactual(
+        input=end.input,
+        flipped=end.lead > 0,
+        region_ok=region_ok,
+        l1=end.l1,
+        linf=float(end.change.abs().max()),
+        source=source,
+        target=target,
+        logits=end.frozen.output.flatten(),
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,12 +147,15 @@ class _Search:
 
     model: Model
     x: Tensor
-    origin: Tensor
     low: Tensor
     high: Tensor
     source: int
     target: int
     margin: float
+
+    @cached_property
+    def origin(self) -> Tensor:
+        return _flat(self.x)
 
     def at(self, change: Tensor) -> _Point:
         moved = self.origin + change.clamp(self.low, self.high)
@@ -168,7 +181,9 @@ class _Search:
             kept = (there.lead - here.lead) / promised
             if kept < 0.2 and separately:
                 lost = step * (here.slope - there.slope)
-                at_fault = (step != 0) & (lost >= lost.max() / 4 if lost.max() > 0 else True)
+                at_fault = step != 0
+                if lost.max() > 0:
+                    at_fault &= lost >= lost.max() / 4
                 reach = torch.where(at_fault, step.abs() / 4, reach)
             elif kept < 0.2:
                 reach.fill_(step.abs().max() / 2)
@@ -224,22 +239,24 @@ def _target(target: Any, source: int, count: int) -> int:
             "The model has one output, and a counterfactual needs two classes. For a binary score "
             "pass `lambda x: torch.cat([-model(x), model(x)], -1) / 2`."
         )
-    if type(index) is not int or not 0 <= index < count:
-        raise InvalidInput(f"target is an output index from 0 to {count - 1}, not {target!r}.")
+    index = whole(index, "target", 0, count - 1)
     if index == source:
         raise InvalidInput(f"The model already predicts class {index}. Choose another target.")
     return index
 
 
-def _box(x: Tensor, bounds: Any, max_change: Any) -> tuple[Tensor, Tensor]:
+def _allowed_changes(x: Tensor, bounds: Any, max_change: Any) -> tuple[Tensor, Tensor]:
     """The least and the greatest change of each coordinate, to values that x's dtype can hold."""
     if bounds is None:
         bounds = None, None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise InvalidInput(f"bounds is a pair (low, high), not {bounds!r}.")
     origin = _flat(x)
-    low, high = _limit(bounds[0], -math.inf, x, "bounds"), _limit(bounds[1], math.inf, x, "bounds")
-    limit = _limit(max_change, math.inf, x, "max_change")
+    low, high = (
+        _broadcast(bounds[0], -math.inf, x, "bounds"),
+        _broadcast(bounds[1], math.inf, x, "bounds"),
+    )
+    limit = _broadcast(max_change, math.inf, x, "max_change")
     if (low > high).any() or (limit < 0).any():
         raise InvalidInput("bounds need low ≤ high, and max_change cannot be negative.")
     outside = torch.maximum(low - origin, origin - high)
@@ -262,7 +279,7 @@ def _box(x: Tensor, bounds: Any, max_change: Any) -> tuple[Tensor, Tensor]:
     return ends[0], ends[1]
 
 
-def _limit(value: Any, default: float, x: Tensor, name: str) -> Tensor:
+def _broadcast(value: Any, default: float, x: Tensor, name: str) -> Tensor:
     try:
         given = value.detach().cpu() if isinstance(value, Tensor) else value
         limit = torch.as_tensor(default if given is None else given, dtype=torch.float64)

@@ -1,7 +1,6 @@
 """Walk a segment wall by wall, and split M(y) − M(x) into a smooth part and rank-one jumps."""
 
 import math
-import numbers
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -12,7 +11,8 @@ from knowmat.analysis.arguments import check_ends
 from knowmat.analysis.pattern import awake_windows, distance, is_units, is_windows, traced_ends
 from knowmat.analysis.walls import BIAS, RATE, START, Change, Units, Windows
 from knowmat.api.traced import Traced
-from knowmat.core.errors import Inexact, InvalidInput, TooLarge, UnsupportedOperation
+from knowmat.core.arguments import whole
+from knowmat.core.errors import Inexact, TooLarge, UnsupportedOperation
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact, widest
@@ -51,11 +51,11 @@ def crossings(model: Model, x: Tensor, y: Tensor, *, limit: int = 10_000) -> Cro
     """Walk from x to y exactly, through the activation regions of a ReLU-like model.
 
     Args:
+        x, y: single samples of one shape, as for `matrix`.
         limit: the most walls to cross. Each costs about five passes through the model.
     """
     check_ends(model, x, y)
-    if not isinstance(limit, numbers.Integral) or limit < 0:
-        raise InvalidInput(f"limit is a number of walls, 0 or more, not {limit!r}.")
+    limit = whole(limit, "limit", 0, allow_bool=True)
     first, second = traced_ends(model, x, y)
     if first.branched or second.branched:
         raise UnsupportedOperation(
@@ -98,8 +98,10 @@ class _Walk:
                 edges[number] = self._layers[number].edge
         self._quiver = replace(first.quiver, edges=tuple(edges))
         # Each layer's state when it was last seen; -1 for a window that has been off so far.
-        self._seen = {n: layer.state.long() * 0 - 1 for n, layer in self._layers.items()}
-        self._tally()
+        self._seen = {
+            n: torch.full_like(layer.state.long(), -1) for n, layer in self._layers.items()
+        }
+        self._count_crossed()
 
     def run(self) -> None:
         length = float(self._inputs[RATE].abs().max())
@@ -116,17 +118,18 @@ class _Walk:
             if soonest >= 1 - instant:
                 break
             if soonest > now + instant:
-                self._tally()
+                self._count_crossed()
             now = soonest
             # Of simultaneous walls the earliest layer's comes first: it moves the later ones.
             number = next(n for n, (time, _) in due.items() if float(time) <= now + instant)
             change = self._layers[number].cross(int(due[number][1]), lines[number], now + instant)
             self._jump(number, change, lines[number], now)
-            if (changes := changes + 1) > _IDLE * (self._limit + 100):
+            changes += 1
+            if changes > _IDLE * (self._limit + 100):
                 raise _too_many(f"more than {self._limit:,}", self._limit)
-        self._tally()
+        self._count_crossed()
         self._arrive()
-        self._tally()
+        self._count_crossed()
 
     def _arrive(self) -> None:
         """Cross the walls that y lies on, to the side that the model's own pass took."""
@@ -178,7 +181,7 @@ class _Walk:
         self.sums.add(effect, normal, bias, time)
         return True
 
-    def _tally(self) -> None:
+    def _count_crossed(self) -> None:
         """Count what differs from the last region. Windows that are off keep their last winner."""
         awake = awake_windows(self._quiver, self._inputs.device)
         for number, layer in self._layers.items():
@@ -224,7 +227,8 @@ class _Sums:
         probe = torch.cat([probe, probe.new_ones(1)])
         terms = torch.stack([self.smooth @ probe, self.jumps @ probe, ends[0], -ends[1]])
         size = terms.abs().max() + max(m.norm(dim=1).max() for m in (self.smooth, self.jumps))
-        if not (error := terms.sum(0).abs().max()) <= math.sqrt(first.eps) * size:
+        error = terms.sum(0).abs().max()
+        if not error <= math.sqrt(first.eps) * size:
             raise Inexact(
                 f"Smooth part plus jumps misses M(y) − M(x) by {error:.3g} on a random probe. The "
                 "model must be one fixed function; if it is, try float64, and please report this."

@@ -6,12 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    flat_input,
-    rows_at,
-    slope_of,
-)
+from knowmat.api.matrix import KnowledgeMatrix, flat_input, rows_at, slope_of
 from knowmat.core.pytorch import widest
 
 _BLOCK_BYTES = 1 << 28
@@ -53,10 +48,8 @@ class Difference:
 
     def push(self, v: Tensor) -> Tensor:
         """v @ difference.T: (R, d) -> (R, C), in float64 on the CPU."""
-        first, second = (
-            slope_of(m).push(v.to(m.bias) * flat_input(m)).cpu() for m in (self.a, self.b)
-        )
-        return second.double() - first.double()
+        first, second = (slope_of(m).push(v.to(m.bias) * flat_input(m)) for m in (self.a, self.b))
+        return second.cpu().double() - first.cpu().double()
 
     def zeros(self) -> Tensor:
         """An empty sum for `add_squares`, (d,)."""

@@ -71,6 +71,7 @@ def displacement(
     """Measure Mb − Ma, for one model at two inputs or two models at one, holding neither matrix.
 
     Args:
+        Ma, Mb: matrices of one shape, with the same classes and rule.
         rtol: estimate d_matrix until its 95% interval is within this fraction of it. By default,
             and wherever estimating would not be cheaper, the result is exact.
         seed: of the estimate's random probes.
@@ -97,16 +98,16 @@ def displacement(
     low, high = (math.sqrt(known + end) for end in found.interval or (0, 0))
     moved = d_matrix > max(map(_rounding, (Ma, Mb))) * math.sqrt(found.size + bias_a.square().sum())
     return Displacement(
-        d_matrix,
-        d_logits,
-        visible,
-        math.sqrt(max(0.0, (d_matrix - visible) * (d_matrix + visible))),
-        (d_logits / d_matrix) ** 2 if moved else math.nan,
-        d_matrix / math.sqrt(rows * columns),
-        (min(low, d_matrix), max(high, d_matrix)) if found.interval else (d_matrix, d_matrix),
-        squares.sqrt(),
-        Ma.input,
-        dict(Ma.provenance),
+        d_matrix=d_matrix,
+        d_logits=d_logits,
+        visible=visible,
+        invisible=math.sqrt(max(0.0, (d_matrix - visible) * (d_matrix + visible))),
+        coherence=(d_logits / d_matrix) ** 2 if moved else math.nan,
+        rms=d_matrix / math.sqrt(rows * columns),
+        interval=(min(low, d_matrix), max(high, d_matrix)) if found.interval else (d_matrix,) * 2,
+        _columns=squares.sqrt(),
+        _input=Ma.input,
+        _provenance=dict(Ma.provenance),
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from knowmat.api.functions import matrix
 from knowmat.api.matrix import flat_input, row_blocks, slope_of
 from knowmat.core.errors import InvalidInput
-from knowmat.core.outputs import logits_of
+from knowmat.core.outputs import Model, logits_of
 
 Action = Callable[[Tensor], Tensor] | Tensor | np.ndarray
 _ROWS = 16
@@ -33,7 +32,7 @@ class EquivarianceDefect:
 
 
 def equivariance_defect(
-    model: Callable[[Tensor], Any],
+    model: Model,
     x: Tensor,
     input_action: Action,
     output_action: Action | None = None,
@@ -43,6 +42,7 @@ def equivariance_defect(
     """Compare the matrices at x and at πx, row block by row block.
 
     Args:
+        model, x, rule: as for `matrix`.
         input_action: π. A linear function of tensors shaped like x, or a (d, d) matrix.
         output_action: ρ. A linear function of tensors shaped like the model's output, or a (C, C)
             matrix. None is the identity, which tests invariance.
@@ -61,7 +61,8 @@ def equivariance_defect(
     originals = (
         part for block in row_blocks(before, effective=True) for part in block.split(_ROWS)
     )
-    plain, effective, first = _Gap(), _Gap(), 0
+    plain, effective, logits = _RelativeError(), _RelativeError(), _RelativeError()
+    first = 0
     for left in blocks:
         if rho is None:
             right = next(originals)
@@ -77,12 +78,11 @@ def equivariance_defect(
             pi.transposed(left[:, :-1] * flat_input(after)), right[:, :-1] * flat_input(before)
         )
         first += len(left)
-    logits = _Gap()
     logits.add(after.logits, before.logits if rho is None else rho(before.logits))
     return EquivarianceDefect(plain.relative, effective.relative, logits.relative)
 
 
-class _Gap:
+class _RelativeError:
     def __init__(self) -> None:
         self._squares = torch.zeros(3, dtype=torch.float64)
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from knowmat.analysis.difference import Difference, Squares, add_squares
+from knowmat.api.matrix import slope_of
 
 _ROUND = 32
 _DIRECTIONS = 8
@@ -25,30 +26,30 @@ def estimate(difference: Difference, known: float, rtol: float, seed: int) -> Sq
     if count <= 2 * _ROUND:
         return difference.exact()
     generator = torch.Generator().manual_seed(seed)
-    heads = [m._slope.head() for m in (difference.a, difference.b)]
+    heads = [slope_of(m).head() for m in (difference.a, difference.b)]
     budget = count
     if heads[0] is not None and heads[1] is not None:
         budget = (heads[0].shape[1] + heads[1].shape[1]) // 2
     if budget <= 2 * _ROUND:
         return difference.exact()
 
-    sample = _Sample(difference, _heavy_directions(heads, count, generator), generator)
-    sketch = sample.draw(_ROUND - len(sample.directions), keep=True)
+    probes = _Probes(difference, _heavy_directions(heads, count, generator), generator)
+    sketch = probes.draw(_ROUND - len(probes.directions), keep=True)
     piloted = False
-    while (wanted := sample.shortfall(known, rtol)) > 0:
+    while (wanted := probes.shortfall(known, rtol)) > 0:
         if wanted > _PILOT_PAYS and not piloted:
             found = _pilot_directions(difference, sketch)
-            directions = torch.linalg.qr(torch.cat([sample.directions, found]).T).Q.T
-            sample, piloted = _Sample(difference, directions, generator), True
-            sample.draw(2 * _ROUND - len(directions))
-        elif wanted > budget or len(sample.values) > budget:
+            directions = torch.linalg.qr(torch.cat([probes.directions, found]).T).Q.T
+            probes, piloted = _Probes(difference, directions, generator), True
+            probes.draw(2 * _ROUND - len(directions))
+        elif wanted > budget or len(probes.values) > budget:
             return difference.exact()
         else:
-            sample.draw(min(4, math.ceil(wanted / _ROUND)) * _ROUND)
-    return sample.squares()
+            probes.draw(min(4, math.ceil(wanted / _ROUND)) * _ROUND)
+    return probes.squares()
 
 
-class _Sample:
+class _Probes:
     """Exact rows along orthonormal `directions`, (k, C), and random ones across them."""
 
     def __init__(self, difference: Difference, directions: Tensor, generator: torch.Generator):

@@ -17,7 +17,8 @@ from knowmat.trace.freeze import Trace, trace
 def hamming(model: Model, x: Tensor, y: Tensor) -> int:
     """How many units are on at one input only, plus how many pooling windows changed their winner.
 
-    A window that is wholly off at either input counts as no change. The model must be ReLU-like.
+    A window that is wholly off at either input counts as no change. x and y are single samples of
+    one shape. A model that is not ReLU-like raises `UnsupportedOperation`.
     """
     check_ends(model, x, y)
     return distance(*traced_ends(model, x, y))
@@ -75,7 +76,7 @@ def awake_windows(quiver: Quiver, device: torch.device) -> dict[int, Tensor]:
         outgoing[edge.source].append(edge)
     for number, edge in pools.items():
         assert isinstance(edge.arrow, Gather) and edge.arrow.windows is not None
-        awake[number] = _heard(quiver.shapes[edge.target], outgoing, edge.target, device)
+        awake[number] = _unsilenced(quiver.shapes[edge.target], outgoing, edge.target, device)
         if (mask := masks[edge.source]) is not None:
             # Padding is position -1, which finds the False at the end.
             entries = torch.cat([mask.flatten(), mask.new_zeros(1)])[edge.arrow.windows()]
@@ -83,21 +84,21 @@ def awake_windows(quiver: Quiver, device: torch.device) -> dict[int, Tensor]:
     return awake
 
 
-def _heard(
+def _unsilenced(
     shape: tuple[int, ...], outgoing: dict[int, list[Edge]], vertex: int, device: torch.device
 ) -> Tensor:
     """The entries of a vertex that are not silenced by the units that follow it directly."""
-    heard = torch.full(shape, not outgoing[vertex], device=device)
+    passed = torch.full(shape, not outgoing[vertex], device=device)
     for edge in outgoing[vertex]:
         arrow = edge.arrow
         if isinstance(arrow, Scale) and is_units(edge):
-            heard |= arrow.factor != 0
+            passed |= arrow.factor != 0
         elif isinstance(arrow, Scale | Identity | View):
-            later = _heard(arrow.target, outgoing, edge.target, device)
-            heard |= arrow.pull(later[None].float())[0] != 0
+            later = _unsilenced(arrow.target, outgoing, edge.target, device)
+            passed |= arrow.pull(later[None].float())[0] != 0
         else:
-            return heard.fill_(True)
-    return heard
+            return passed.fill_(True)
+    return passed
 
 
 def _relu_like(model: Model, x: Tensor) -> Trace:

@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    row_blocks,
-)
+from knowmat.api.matrix import KnowledgeMatrix, row_blocks
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 
@@ -32,10 +29,11 @@ def class_region(matrix: Matrices) -> Any:
         row = int(_strict_argmax(matrix.logits))
         return None if row < 0 else matrix.classes[row]
     array = _array(matrix)
-    blocks = array.flatten(0, -2).split(max(1, _BLOCK // array.shape[-1]))
-    sums = torch.cat([block.cpu().double().sum(1) for block in blocks])
+    sums = torch.cat([block.cpu().double().sum(1) for block in _blocks(array.flatten(0, -2))])
     rows = _strict_argmax(sums.reshape(array.shape[:-1]))
-    return rows if rows.ndim else None if rows < 0 else int(rows)
+    if rows.ndim:
+        return rows
+    return None if rows < 0 else int(rows)
 
 
 class Centroids(Mapping[int, Tensor]):
@@ -63,11 +61,9 @@ class Centroids(Mapping[int, Tensor]):
         labels = _labels(matrix, label)
         batch = matrix.dense() if isinstance(matrix, KnowledgeMatrix) else matrix
         like = torch.empty(0, dtype=torch.float64)
-        ways_out = (
-            "Each label keeps a whole matrix; choose fewer rows, or sum columns with grouped."
-        )
+        advice = "Each label keeps a whole matrix; choose fewer rows, or sum columns with grouped."
         new = set(labels) - set(self._sums)
-        self._sums |= {key: allocate(form["shape"], like, ways_out).zero_() for key in new}
+        self._sums |= {key: allocate(form["shape"], like, advice).zero_() for key in new}
         self._form |= form
         for key, one in zip(labels, batch.reshape(-1, *form["shape"]), strict=True):
             for total, part in zip(_blocks(self._sums[key]), _blocks(one), strict=True):

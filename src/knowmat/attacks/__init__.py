@@ -5,10 +5,11 @@ takes normalised input, seeds it, and records for each sample whether it worked.
 """
 
 from knowmat.attacks._adapter import TorchAttack
+from knowmat.attacks._batch import Result
 from knowmat.attacks._l2 import CW, DeepFool
 from knowmat.attacks._linf import APGD, FGSM, PGD
 from knowmat.attacks._names import NAMES, named
-from knowmat.attacks._run import Result, run
+from knowmat.attacks._run import run
 from knowmat.attacks._square import Square
 
 __all__ = [

@@ -1,14 +1,13 @@
 """Attacks from the torchattacks package, where it is installed."""
 
 import inspect
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from knowmat.attacks._base import Classifier
 from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.outputs import Model
 
 
 class TorchAttack:
@@ -28,7 +27,7 @@ class TorchAttack:
                 f"torchattacks.{name} {error}. Its options are {', '.join(self._parameters())}."
             ) from None
 
-    def __call__(self, model: Classifier, pixels: Tensor, labels: Tensor) -> Tensor:
+    def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
         options, parameters = dict(self.options), self._parameters()
         if "seed" in parameters:
             # These reseed the global generator, by default with 0 whatever the caller's seed.
@@ -37,14 +36,21 @@ class TorchAttack:
             with torch.no_grad():
                 options["n_classes"] = min(10, model(pixels[:1]).shape[1])
         # EAD's first step writes into its own copy of the images, which can leave it off the box.
-        return self._class()(_Shell(model, pixels), **options)(pixels, labels).clamp(0, 1)
+        return self._class()(_Wrapper(model, pixels), **options)(pixels, labels).clamp(0, 1)
 
     def __repr__(self) -> str:
         options = "".join(f", {key}={value!r}" for key, value in sorted(self.options.items()))
         return f"TorchAttack({self.name!r}{options})"
 
     def _class(self) -> Any:
-        package = _torchattacks(self.name)
+        try:
+            import torchattacks as package
+        except ImportError as error:
+            raise KnowmatError(
+                f"The attack {self.name} comes from torchattacks, which cannot be imported "
+                f"({error}). Run `pip install --no-deps torchattacks`; its own pins would break "
+                "huggingface_hub."
+            ) from error
         found = getattr(package, self.name, None)
         if not (isinstance(found, type) and issubclass(found, package.attack.Attack)):
             raise InvalidInput(
@@ -56,24 +62,13 @@ class TorchAttack:
         return list(inspect.signature(self._class()).parameters)[1:]
 
 
-class _Shell(nn.Module):
+class _Wrapper(nn.Module):
     """Hides the model, whose training flags torchattacks would set, and names its device."""
 
-    def __init__(self, model: Classifier, like: Tensor) -> None:
+    def __init__(self, model: Model, like: Tensor) -> None:
         super().__init__()
         self.anchor = nn.Parameter(like.new_zeros(()), requires_grad=False)
         self.call = lambda pixels: model(pixels)
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.call(pixels)
-
-
-def _torchattacks(name: str) -> ModuleType:
-    try:
-        import torchattacks
-    except ImportError as error:
-        raise KnowmatError(
-            f"The attack {name} comes from torchattacks, which cannot be imported ({error}). Run "
-            "`pip install --no-deps torchattacks`; its own pins would break huggingface_hub."
-        ) from error
-    return torchattacks

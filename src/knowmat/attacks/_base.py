@@ -4,16 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from functools import partial
+from numbers import Real
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.attacks._batch import attack_in_parts
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import Model
 
-Classifier = Callable[[Tensor], Tensor]
-Attack = Callable[[Classifier, Tensor, Tensor], Tensor]
+Attack = Callable[[Model, Tensor, Tensor], Tensor]
 Streams = Sequence[np.random.Generator]
 
 _COUNTS = {"steps", "queries", "candidates"}
@@ -29,9 +32,9 @@ class BuiltIn(ABC):
         for field in fields(self):
             name, value = field.name, getattr(self, field.name)
             number = isinstance(value, Real) and not isinstance(value, bool)
-            if name in _COUNTS and not (number and value >= 1 and isinstance(value, Integral)):
-                wanted = "a whole number, 1 or more"
-            elif name in _FRACTIONS and not (number and 0 <= value <= 1):
+            if name in _COUNTS:
+                whole(value, f"{type(self).__name__}: {name}", 1)
+            if name in _FRACTIONS and not (number and 0 <= value <= 1):
                 wanted = "between 0 and 1 (pixels are in [0, 1]: write 8/255, not 8)"
             elif name in _AMOUNTS and not (number and 0 <= value < math.inf):
                 wanted = "a finite number, 0 or more"
@@ -41,18 +44,23 @@ class BuiltIn(ABC):
                 continue
             raise InvalidInput(f"{type(self).__name__}: {name} must be {wanted}, not {value!r}.")
 
-    def __call__(self, model: Classifier, pixels: Tensor, labels: Tensor) -> Tensor:
-        from knowmat.attacks._run import run
-
+    def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
+        """The attacked `pixels`, (N, ...) in [0, 1], for a model that takes pixels."""
         # Inside a user's attack `run` has seeded this generator, and each restart draws anew.
         seed = int(torch.randint(2**31, (), device="cpu"))
-        return run(self, model, pixels, labels, seed=seed).adversarial
+        return attack_in_parts(partial(perturb, self, seed), model, pixels, labels).adversarial
 
     @abstractmethod
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         """(N, ...) pixels -> (N, ...) pixels. Sample i draws from `streams[i]` alone."""
+
+
+def perturb(
+    attack: BuiltIn, seed: int, model: Model, pixels: Tensor, labels: Tensor, first: int
+) -> Tensor:
+    """Attack the part of a batch that starts at sample `first`, with a stream for each sample."""
+    streams = [np.random.default_rng([seed, first + i]) for i in range(len(pixels))]
+    return attack._perturb(model, pixels, labels, streams).detach()
 
 
 def margin(logits: Tensor, labels: Tensor) -> Tensor:
@@ -62,7 +70,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def gradient(
-    model: Classifier, pixels: Tensor, labels: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
+    model: Model, pixels: Tensor, labels: Tensor, loss: Callable[[Tensor, Tensor], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The logits (N, C), each sample's loss (N,), and its gradient (N, ...)."""
     leaf = pixels.detach().requires_grad_()
@@ -71,12 +79,12 @@ def gradient(
     return logits.detach(), losses.detach(), torch.autograd.grad(losses.sum(), leaf)[0]
 
 
-def still_right(model: Classifier, pixels: Tensor, labels: Tensor) -> Tensor:
+def still_right(model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
     """Indices of the samples that the model classifies as labelled."""
     with torch.no_grad():
         return (model(pixels).argmax(1) == labels).nonzero()[:, 0]
 
 
-def each(values: Tensor, like: Tensor) -> Tensor:
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
     """(N,) -> (N, 1, ...), to broadcast against `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.attacks._base import BuiltIn, Classifier, Streams, each, margin, still_right
+from knowmat.attacks._base import BuiltIn, Streams, margin, per_sample, still_right
+from knowmat.core.outputs import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +15,8 @@ class CW(BuiltIn):
     """Adam on ‖δ‖² + c·max(margin, −kappa), at one fixed c (Carlini and Wagner 2017).
 
     Returns the closest iterate that fools the model by `kappa`, or else the last. A sample stops
-    early once it has such an iterate and its cost has risen over a tenth of the steps.
+    early once it has such an iterate and its cost has risen over a tenth of the `steps`. `rate`
+    is Adam's learning rate.
     """
 
     c: float = 1.0
@@ -22,9 +24,7 @@ class CW(BuiltIn):
     rate: float = 0.01
     steps: int = 50
 
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         out, todo = pixels.clone(), still_right(model, pixels, labels)
         # Pixels at exactly 0 or 1 would start at infinity, where tanh has no gradient.
         w = ((2 * pixels - 1) * (1 - 1e-6)).atanh().requires_grad_()
@@ -58,16 +58,15 @@ class CW(BuiltIn):
 class DeepFool(BuiltIn):
     """Step to the nearest linearised class boundary, until across (Moosavi-Dezfooli et al. 2016).
 
-    Each step costs one backward pass for each of the `candidates` highest other classes.
+    Each step costs one backward pass for each of the `candidates` highest other classes. It takes
+    at most `steps`, and lengthens their sum by the share `overshoot`.
     """
 
     overshoot: float = 0.02
     steps: int = 200
     candidates: int = 10
 
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         out, total = pixels.clone(), torch.zeros_like(pixels)
         todo = torch.arange(len(pixels), device=pixels.device)
         for _ in range(self.steps):
@@ -83,7 +82,7 @@ class DeepFool(BuiltIn):
                 break
         return out
 
-    def _to_boundary(self, model: Classifier, point: Tensor, labels: Tensor) -> Tensor:
+    def _to_boundary(self, model: Model, point: Tensor, labels: Tensor) -> Tensor:
         logits = model(point.requires_grad_())
         others = logits.scatter(1, labels[:, None], -math.inf)
         rivals = others.topk(min(self.candidates, logits.shape[1] - 1)).values
@@ -95,6 +94,8 @@ class DeepFool(BuiltIn):
             # The constant keeps a point that lies on the boundary from staying there.
             distance = (gap.detach().abs() + 1e-4) / length
             closer = distance < nearest
-            step = (each(distance / length, point) * normal).where(each(closer, point), step)
+            step = (per_sample(distance / length, point) * normal).where(
+                per_sample(closer, point), step
+            )
             nearest = distance.where(closer, nearest)
         return step

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from knowmat.attacks._base import BuiltIn, Classifier, Streams, each, gradient, margin, still_right
+from knowmat.attacks._base import BuiltIn, Streams, gradient, margin, per_sample, still_right
 from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,25 +19,24 @@ class FGSM(BuiltIn):
 
     eps: float = 8 / 255
 
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         slope = gradient(model, pixels, labels, _cross_entropy)[2]
         return (pixels + self.eps * slope.sign()).clamp(0, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PGD(BuiltIn):
-    """Projected sign-gradient ascent (Madry et al. 2018). Returns the last iterate."""
+    """Projected sign-gradient ascent (Madry et al. 2018). Returns the last iterate.
+
+    It takes `steps` of `step_size` within `eps` of each pixel, from a `random_start` if asked.
+    """
 
     eps: float = 8 / 255
     step_size: float = 2 / 255
     steps: int = 10
     random_start: bool = True
 
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         low, high = box(pixels, self.eps)
         point = pixels
         if self.random_start:
@@ -53,6 +53,7 @@ class APGD(BuiltIn):
 
     Returns the iterate of highest loss, among those that fool the model if any does. `loss` is
     "dlr" (difference of logits ratio; with two classes, the difference) or "ce" (cross-entropy).
+    It takes `steps` steps, and no pixel moves by more than `eps`.
     """
 
     eps: float = 8 / 255
@@ -64,16 +65,14 @@ class APGD(BuiltIn):
         if self.loss not in ("dlr", "ce"):
             raise InvalidInput(f"APGD: loss must be 'dlr' or 'ce', not {self.loss!r}.")
 
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         out, todo = pixels.clone(), still_right(model, pixels, labels)
         if len(todo):
             noise = _uniform(pixels, streams)[todo]
             out[todo] = self._ascend(model, pixels[todo], labels[todo], noise)
         return out
 
-    def _ascend(self, model: Classifier, pixels: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
+    def _ascend(self, model: Model, pixels: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
         objective = _dlr if self.loss == "dlr" else _cross_entropy
         low, high = box(pixels, self.eps)
         point = previous = (pixels + self.eps * noise).clamp(low, high)
@@ -85,26 +84,29 @@ class APGD(BuiltIn):
         checkpoints, last_check, checked_loss = _checkpoints(self.steps), 0, loss
 
         for step in range(1, self.steps + 1):
-            target = (point + each(size, point) * slope.sign()).clamp(low, high)
+            target = (point + per_sample(size, point) * slope.sign()).clamp(low, high)
             if step > 1:
                 target = point + 0.75 * (target - point) + 0.25 * (point - previous)
             previous, point, before = point, target.clamp(low, high), loss
             logits, loss, slope = gradient(model, point, labels, objective)
             rises += loss > before
 
-            better = each(loss > best_loss, point)
+            better = per_sample(loss > best_loss, point)
             best, best_slope = point.where(better, best), slope.where(better, best_slope)
             best_loss = loss.maximum(best_loss)
             fools = logits.argmax(1) != labels
             keep = torch.where(fools == kept_fools, loss > kept_loss, fools)
-            kept, kept_loss = point.where(each(keep, point), kept), loss.where(keep, kept_loss)
+            kept, kept_loss = (
+                point.where(per_sample(keep, point), kept),
+                loss.where(keep, kept_loss),
+            )
             kept_fools = kept_fools | fools
 
             if step in checkpoints:
                 stalled = ~halved & (best_loss <= checked_loss)
                 halved = (rises < 0.75 * (step - last_check)) | stalled
                 size, loss = (size / 2).where(halved, size), best_loss.where(halved, loss)
-                restart = each(halved, point)
+                restart = per_sample(halved, point)
                 point, slope = best.where(restart, point), best_slope.where(restart, slope)
                 rises, last_check, checked_loss = torch.zeros_like(loss), step, best_loss
         return kept

@@ -11,21 +11,10 @@ from knowmat.attacks._linf import APGD, FGSM, PGD
 from knowmat.attacks._square import Square
 from knowmat.core.errors import InvalidInput
 
-BUILT_IN: dict[str, type[BuiltIn]] = {
-    "fgsm": FGSM,
-    "pgd": PGD,
-    "cw": CW,
-    "deepfool": DeepFool,
-    "apgd": APGD,
-    "square": Square,
-}
-BORROWED = {
-    name.lower(): name
-    for name in (
-        *("GN", "EOTPGD", "MIFGSM", "VMIFGSM", "APGDT"),
-        *("FAB", "Pixle", "SPSA", "EADL1", "EADEN"),
-    )
-}
+_CLASSES: tuple[type[BuiltIn], ...] = (FGSM, PGD, CW, DeepFool, APGD, Square)
+_TORCHATTACKS = "GN EOTPGD MIFGSM VMIFGSM APGDT FAB Pixle SPSA EADL1 EADEN"
+BUILT_IN = {attack.__name__.lower(): attack for attack in _CLASSES}
+BORROWED = {name.lower(): name for name in _TORCHATTACKS.split()}
 NAMES = (*BUILT_IN, *BORROWED)
 """The six built-in attacks, then the ten that need torchattacks."""
 

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.attacks._base import BuiltIn, Classifier, Streams, margin, still_right
+from knowmat.attacks._base import BuiltIn, Streams, margin, still_right
 from knowmat.attacks._linf import box
 from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import Model
 
 # The square's area halves at these points of a run of 10,000 queries; other runs are scaled.
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)
@@ -21,7 +22,7 @@ class Square(BuiltIn):
     """Push one random square at a time to ±eps, if the margin falls (Andriushchenko et al. 2020).
 
     Takes (N, channels, height, width). A sample stops at the first query that fools the model.
-    `p_init` is the share of the image that the first squares cover.
+    `p_init` is the share of the image that the first squares cover, and `queries` the budget.
     """
 
     eps: float = 8 / 255
@@ -29,9 +30,7 @@ class Square(BuiltIn):
     p_init: float = 0.8
 
     @torch.no_grad()
-    def _perturb(
-        self, model: Classifier, pixels: Tensor, labels: Tensor, streams: Streams
-    ) -> Tensor:
+    def _perturb(self, model: Model, pixels: Tensor, labels: Tensor, streams: Streams) -> Tensor:
         if pixels.ndim != 4:
             raise InvalidInput(
                 f"Square needs images, (N, channels, height, width), not {tuple(pixels.shape)}. "

@@ -1,30 +1,38 @@
-"""The command line. Each module here that has `register(app)` adds its commands.
+"""The command line. Each command is a function in a module of its own, listed in `_COMMANDS`.
 
-Those modules import PyTorch only inside a command, so that `--help` stays quick.
+The modules import PyTorch only inside a command, so that `--help` stays quick.
 """
 
 import os
-import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
-from typing import Annotated, Any, NoReturn
+from functools import cache
+from typing import Annotated, NoReturn
 
 import typer
 
+from knowmat.cli import audit, compare, compute, counterfactual, demo, show, study
 from knowmat.core.about import __version__
 from knowmat.core.errors import KnowmatError
 from knowmat.core.progress import say
 
-_ORDER = ("demo", "compute", "show", "compare", "counterfactual", "study", "audit")
+_COMMANDS = (
+    demo.demo,
+    compute.compute,
+    show.show,
+    compare.compare,
+    counterfactual.counterfactual,
+    audit.audit,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the program and exit: 0 on success, 1 on an error, 2 on bad usage, 130 on Ctrl-C."""
+    say_once = cache(say)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = _WarningPrinter()
+            warnings.showwarning = lambda message, *_, **__: say_once(f"Warning: {message}")
             build_app()(arguments, prog_name="knowmat")
     except (KeyboardInterrupt, SystemExit) as stop:
         if isinstance(stop, SystemExit) and stop.code != 130:
@@ -49,10 +57,9 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_program)
-    found = [module.name for module in pkgutil.iter_modules(__path__)]
-    for name in sorted(found, key=lambda name: (*_ORDER, name).index(name)):
-        if register := getattr(import_module(f"{__name__}.{name}"), "register", None):
-            register(app)
+    for command in _COMMANDS:
+        app.command()(command)
+    app.add_typer(study.STUDIES, name="study")
     return app
 
 
@@ -77,15 +84,3 @@ def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     return f"{type(error).__name__}: {error}\nSet KNOWMAT_TRACEBACK=1 to see where it was raised."
-
-
-class _WarningPrinter:
-    """Prints each distinct warning once, without its source line."""
-
-    def __init__(self) -> None:
-        self._seen: set[str] = set()
-
-    def __call__(self, message: Warning | str, *place: Any, **named: Any) -> None:
-        if (text := str(message)) not in self._seen:
-            self._seen.add(text)
-            say(f"Warning: {text}")

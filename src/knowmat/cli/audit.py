@@ -4,14 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option, Typer
+from typer import Argument, Exit, Option
 
-import knowmat
 from knowmat.cli.options import Json, Layout, Mean, Size, Std, Weights, print_json
-
-
-def register(app: Typer) -> None:
-    app.command()(audit)
+from knowmat.core.errors import InvalidInput
 
 
 def audit(
@@ -35,20 +31,21 @@ def audit(
     json: Json = False,
 ) -> None:
     """Check each of the paper's identities on a model, and build its witnesses."""
+    from knowmat.claims.audit import audit as run_audit
     from knowmat.inputs import open_inputs
     from knowmat.models import ModelSpec
 
     loaded = x = None
     if input is not None and text is not None:
-        raise knowmat.InvalidInput("The audit takes one input. Give INPUT or --text, not both.")
+        raise InvalidInput("The audit takes one input. Give INPUT or --text, not both.")
     if model is not None:
         loaded = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std).load()
         if input is not None or text is not None:
             inputs = open_inputs(input or (), text=() if text is None else text, layout=layout)
             x = loaded.prepare(inputs[0]).x
     elif any(option is not None for option in (text, weights, size, mean, std, layout)):
-        raise knowmat.InvalidInput("These options describe a model or its input. Name a MODEL too.")
-    result = knowmat.audit(loaded, x, seed=seed, progress=loaded is not None)
+        raise InvalidInput("These options describe a model or its input. Name a MODEL too.")
+    result = run_audit(loaded, x, seed=seed, progress=loaded is not None)
     if json:
         findings = [asdict(finding) for finding in result.values()]
         print_json({"model": result.model, "passed": result.passed, "findings": findings})

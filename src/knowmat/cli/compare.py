@@ -1,12 +1,6 @@
 """`knowmat compare`: the architectures study for two models, printed and not kept."""
 
-import typer
-
 from knowmat.cli import options, study
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(compare)
 
 
 def compare(

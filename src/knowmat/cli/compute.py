@@ -3,23 +3,12 @@
 import contextlib
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, cast
+from typing import Annotated, Any, cast
 
-import typer
 from typer import Option
 
 from knowmat.cli import options
 from knowmat.core.errors import InvalidInput
-from knowmat.core.text import printable
-
-if TYPE_CHECKING:
-    from knowmat.runs.compute import Outcome
-
-_PRINTED = 5
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(compute)
 
 
 def compute(
@@ -62,6 +51,7 @@ def compute(
     chosen = options.parse_classes(classes)
 
     from knowmat.inputs import open_inputs
+    from knowmat.report.terminal import outcome_record, print_outcome
     from knowmat.runs.compute import fill_store
     from knowmat.runs.options import RunOptions
     from knowmat.runs.recipe import Recipe
@@ -75,31 +65,7 @@ def compute(
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:
         outcome = fill_store(source, samples, Path(folder), recipe, where)
         if json:
-            options.print_json(_record(outcome, out, samples.skipped))
+            options.print_json(outcome_record(outcome, out, samples.skipped))
         else:
-            _print(outcome, out)
+            print_outcome(outcome, out)
     outcome.raise_failures()
-
-
-def _print(outcome: "Outcome", out: Path | None) -> None:
-    from knowmat.report.terminal import matrix_text
-
-    names = [name for name in outcome.names if name in outcome.store]
-    for name in names if len(names) <= _PRINTED or out is None else ():
-        print(matrix_text(outcome.store[name]), end="\n\n")
-    if out is not None:
-        print(printable(f"{outcome.computed:,} computed; {len(outcome.store):,} in {out}."))
-
-
-def _record(outcome: "Outcome", out: Path | None, skipped: tuple[Path, ...]) -> dict[str, Any]:
-    from knowmat.report.terminal import matrix_record
-
-    store = outcome.store
-    return {
-        "folder": out,
-        "settings": store.settings,
-        "computed": outcome.computed,
-        "skipped": skipped,
-        "failures": outcome.failures,
-        "matrices": [matrix_record(store[name]) for name in outcome.names if name in store],
-    }

@@ -1,19 +1,13 @@
 """`knowmat demo`: one photograph, one pretrained network, the whole matrix."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
-import knowmat
 from knowmat.cli.options import Json, print_json
 from knowmat.core.progress import say
 from knowmat.core.text import printable
-
-
-def register(app: Typer) -> None:
-    app.command()(demo)
 
 
 def demo(
@@ -25,18 +19,10 @@ def demo(
     """Compute and draw the matrix of a pretrained ResNet-18 at a photograph."""
     from knowmat.report.files import check_figure_path, save_figure
     from knowmat.report.terminal import matrix_record, matrix_text
-    from knowmat.runs.demo import demo_case
+    from knowmat.runs.demo import timed_demo
 
     check_figure_path(out)
-    model, sample = demo_case(say)
-    prepared = model.prepare(sample)
-    say("Warming up. The first run on a machine may compile kernels, once.")
-    knowmat.matrix(model.module, prepared.x).dense()
-    start = time.perf_counter()
-    matrix = knowmat.matrix(model.module, prepared.x)
-    matrix.dense()
-    seconds = time.perf_counter() - start
-    matrix.provenance |= model.provenance() | prepared.provenance
+    matrix, seconds = timed_demo(say)
     save_figure(matrix.plot(), out)
     if json:
         print_json(matrix_record(matrix) | {"seconds": seconds, "figure": out})

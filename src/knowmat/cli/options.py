@@ -1,7 +1,6 @@
 """Options that several commands share, as annotations: `def command(device: Device = None)`."""
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from knowmat.core.errors import InvalidInput
+from knowmat.core.text import json_values
 
 ModelName = Annotated[
     str,
@@ -105,14 +105,4 @@ def parse_max_change(text: str | None) -> float | None:
 
 def print_json(value: Any) -> None:
     """Print strict JSON: NaN and infinity become null, arrays lists, and paths text."""
-    print(json.dumps(_plain(value), indent=1, allow_nan=False, default=str))
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    print(json.dumps(json_values(value), indent=1))

@@ -1,8 +1,9 @@
-"""`knowmat study`: the options that all studies share, and three of the studies."""
+"""`knowmat study`: the options that all studies share, and each study's own."""
 
 import inspect
 import re
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,13 +11,18 @@ import typer
 from typer import Argument, Option
 
 from knowmat.cli import options
+from knowmat.core.errors import KnowmatError
 from knowmat.core.progress import say
 
 if TYPE_CHECKING:
     from knowmat.studies import Result
 
-_STUDY = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
-_MODEL = re.compile(r"(timm|torchvision|hf):.*|.*\.py(:[\w.]+)?|.*\.pt2", re.DOTALL)
+STUDIES = typer.Typer(
+    help="Run one of the paper's studies and write a report.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+_MODEL_NAME = re.compile(r"(timm|torchvision|hf):.*|.*\.py(:[\w.]+)?|.*\.pt2", re.DOTALL)
 
 Checkpoints = Annotated[
     list[str] | None,
@@ -44,10 +50,26 @@ Rows = Annotated[
         help="Compare only these classes' rows.",
     ),
 ]
-
-
-def register(app: typer.Typer) -> None:
-    app.add_typer(_STUDY, name="study", help="Run one of the paper's studies and write a report.")
+Attacks = Annotated[
+    list[str] | None,
+    Option(
+        "--attack",
+        metavar="NAME[:KEY=VALUE,...]",
+        help="An attack, such as fgsm or pgd:eps=4/255,steps=20. Repeat it for several.",
+    ),
+]
+Rtol = Annotated[
+    float | None,
+    Option("--rtol", metavar="SHARE", help="Error of matrix distances: 0.02, or 0 for exact."),
+]
+Pairs = Annotated[
+    Path | None,
+    Option(
+        "--pairs",
+        metavar="DIR",
+        help="Where attacked pairs are kept. coherence and mechanism can share one folder.",
+    ),
+]
 
 
 def study_command(own: Callable[..., None]) -> Callable[..., None]:
@@ -58,11 +80,9 @@ def study_command(own: Callable[..., None]) -> Callable[..., None]:
     """
 
     def command(arguments: list[str], json: bool, out: Path | None, **given: Any) -> None:
-        from knowmat import studies
+        import knowmat.studies as studies
 
-        count = next(
-            (i for i, a in enumerate(arguments) if not _MODEL.fullmatch(a)), len(arguments)
-        )
+        count = len(list(takewhile(_MODEL_NAME.fullmatch, arguments)))
         models, inputs = arguments[:count] or None, arguments[count:] or None
         out = out or Path(f"study-{own.__name__}")
         given = {name: value for name, value in given.items() if value is not None}
@@ -73,43 +93,24 @@ def study_command(own: Callable[..., None]) -> Callable[..., None]:
     merged = [first, *parameters.values(), *(p for p in shared if p.name not in parameters)]
     command.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in merged}
-    _STUDY.command(own.__name__, help=own.__doc__)(command)
+    STUDIES.command(own.__name__, help=own.__doc__)(command)
     return own
 
 
 def show(result: "Result", json: bool, out: Path | None) -> None:
     """Print a result's tables, or its JSON. Inputs that failed make the exit status non-zero."""
-    from knowmat.core.errors import KnowmatError
+    from knowmat.report.terminal import print_tables
+    from knowmat.studies._result import blocks_of, record_of
 
     if json:
-        options.print_json(result._record())
+        options.print_json(record_of(result))
     else:
-        _print_tables(result)
+        print_tables(blocks_of(result))
     if out is not None:
         say(f"Wrote {out / 'report.html'}, with summary.json and samples.csv beside it.")
     if result.failed:
         lines = [f"  {name}: {reason}" for name, reason in list(result.failed.items())[:20]]
         raise KnowmatError("\n".join(["These failed, and the results leave them out:", *lines]))
-
-
-def _print_tables(result: "Result") -> None:
-    from rich import box, table
-    from rich.console import Console
-
-    from knowmat.report.blocks import Table, text
-
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    for block in result._blocks:
-        if isinstance(block, Table):
-            grid = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-            for column in block.columns:
-                grid.add_column(text(column), overflow="fold")
-            for row in block.rows:
-                grid.add_row(*map(text, row))
-            console.print(text(block.title), style="bold")
-            console.print(grid, "")
 
 
 def _shared(
@@ -198,3 +199,39 @@ def counterfactual(
     ] = None,
 ) -> None:
     """Counterfactuals from one linear region, beside those from many."""
+
+
+@study_command
+def coherence(attacks: Attacks = None, rtol: Rtol = None, pairs: Pairs = None) -> None:
+    """How much of the matrix's movement under attack the logits show."""
+
+
+@study_command
+def mechanism(attacks: Attacks = None, rtol: Rtol = None, pairs: Pairs = None) -> None:
+    """Whether coherence falls as an attack switches more units."""
+
+
+@study_command
+def detection(
+    train: Annotated[
+        list[Path] | None,
+        Option(
+            "--train",
+            metavar="INPUT",
+            help="Images to fit and train on. By default, the inputs that are not attacked.",
+        ),
+    ] = None,
+    attacks: Attacks = None,
+    representations: Annotated[
+        list[str] | None,
+        Option(
+            "--representation",
+            metavar="NAME",
+            help="penultimate, activations or matrix; all by default. Repeat it for two.",
+        ),
+    ] = None,
+    epochs: Annotated[
+        int | None, Option("--epochs", metavar="N", min=1, help="Of training, with no MODEL.")
+    ] = None,
+) -> None:
+    """Which representation detects attacks best. With no MODEL, it trains an AlexNet."""

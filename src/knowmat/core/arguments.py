@@ -65,8 +65,18 @@ def check_options(
     return int(max_memory)
 
 
-def whole(value: object, name: str, least: int) -> int:
-    """`value` if it is a whole number from `least` up, or an error that names the option."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise InvalidInput(f"{name} must be a whole number, {least} or more, not {value!r}.")
+def whole(
+    value: object, name: str, least: int | None, most: int | None = None, allow_bool: bool = False
+) -> int:
+    """`value` if it is a whole number within the bounds, or an error that names the option."""
+    if not (
+        isinstance(value, numbers.Integral)
+        and (allow_bool or not isinstance(value, bool))
+        and (least is None or int(value) >= least)
+        and (most is None or int(value) <= most)
+    ):
+        span = f", {least} or more" if most is None else f" from {least} to {most}"
+        raise InvalidInput(
+            f"{name} must be a whole number{'' if least is None else span}, not {value!r}."
+        )
     return int(value)

@@ -2,7 +2,6 @@
 
 import sys
 import time
-from types import TracebackType
 
 from rich import progress
 from rich.console import Console
@@ -48,7 +47,7 @@ class Progress:
             self._bar.start()
         return self
 
-    def __exit__(self, kind: type | None, error: object, trace: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._bar:
             self._bar.stop()
 

@@ -8,6 +8,7 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from knowmat.core.text import printable
 from knowmat.stats import Estimate
 
 Quantity = Estimate | float | None
@@ -70,8 +71,7 @@ def text(cell: Cell) -> str:
     if cell is None or (isinstance(cell, Real) and math.isnan(cell)):
         return "–"
     if not isinstance(cell, Real):
-        # Control codes would act on a terminal, and lone surrogates cannot be encoded.
-        return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(cell))
+        return printable(cell, keep="")
     size = abs(float(cell))
     if 1000 <= size < 1e6:
         return f"{cell:,.0f}"

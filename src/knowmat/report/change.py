@@ -1,21 +1,74 @@
-"""An input before and after a change, as a figure or as text."""
+"""An input beside its counterfactual, as JSON values, text or a figure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from knowmat.analysis.counterfactual import Counterfactual
+from knowmat.core.outputs import Model, logits_of
+from knowmat.core.text import printable, visible
+from knowmat.report.chart import aligned
 from knowmat.report.colours import SCALE
 from knowmat.report.terminal import table
-from knowmat.report.view import visible
 
 _MAX_LINES = 20
 
 
-def plot_change(before: Tensor, after: Tensor, captions: Sequence[str]) -> Figure:
+def change_record(
+    found: Counterfactual, model: Model, x: Tensor, names: Sequence[str]
+) -> dict[str, Any]:
+    """A counterfactual of `model` at x as JSON values. `names` are those of the classes."""
+    with torch.no_grad():
+        before = logits_of(model(x.clone())).flatten()
+    top = int(found.logits.argmax())
+    fields = ("source", "target", "flipped", "region_ok", "l1", "linf")
+    return {field: getattr(found, field) for field in fields} | {
+        "predicted": top,
+        "changed": int((found.input != x).count_nonzero()),
+        "values": x.numel(),
+        "classes": [
+            {"class": c, "name": _name(c, names), "before": before[c], "after": found.logits[c]}
+            for c in dict.fromkeys((found.source, found.target, top))
+        ],
+    }
+
+
+def change_text(record: dict[str, Any]) -> str:
+    """The verdict, the size of the change, and the logits, from `change_record`."""
+    classes = record["classes"]
+    source, target, *third = (entry["name"] for entry in classes)
+    verdict = f"Flipped: {target} is now above {source}."
+    if not record["flipped"]:
+        verdict = f"Not flipped: {target} stays below {source}. This is the best attempt."
+    if third:
+        verdict += f" The top class is {third[0]}."
+    size = (
+        f"{record['changed']:,} of {record['values']:,} values changed: ℓ1 {record['l1']:.4g}, "
+        f"ℓ∞ {record['linf']:.4g}."
+    )
+    if record["region_ok"] is not None:
+        size += f" It {'stays in' if record['region_ok'] else 'leaves'} the activation region."
+    lines = [
+        [str(c["class"]), visible(c["name"], 50), *aligned(float(c["before"]), float(c["after"]))]
+        for c in classes
+    ]
+    logits = table(["class", "name", "before", "after"], lines, left={1})
+    return f"{printable(verdict)}\n{size}\n\n{logits}"
+
+
+def _name(index: int, names: Sequence[str]) -> str:
+    return names[index].split(",")[0] if index < len(names) else f"class {index}"
+
+
+def plot_change(x: Tensor, found: Counterfactual, names: Sequence[str]) -> Figure:
     """Two pictures, (1, channels, height, width) in [0, 1], and each pixel's largest change."""
-    first, second = (p[0].permute(1, 2, 0).float().cpu().numpy() for p in (before, after))
+    top = int(found.logits.argmax())
+    captions = f"before: {_name(found.source, names)}", f"after: {_name(top, names)}"
+    first, second = (p[0].permute(1, 2, 0).float().cpu().numpy() for p in (x, found.input))
     change = second - first
     change = np.take_along_axis(change, np.abs(change).argmax(2)[..., None], 2)[..., 0]
     limit = float(np.abs(change).max()) or 1
@@ -56,7 +109,7 @@ def entries_text(before: Tensor, after: Tensor, names: Sequence[str]) -> str:
         [label, f"{old:.5g}", f"{new:.5g}", f"{new - old:+.5g}"]
         for label, old, new in zip(*_changed(before, after, names), strict=True)
     ]
-    return table(["entry", "before", "after", "change"], lines, left={0}) if lines else ""
+    return table(["entry", "before", "after", "change"], lines, left={0})
 
 
 def _changed(

@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib import colormaps
 
-from knowmat.report.view import View
+from knowmat.report.chart import Chart
 
 # ColorBrewer's red–blue, which stays distinct under all three kinds of colour blindness.
 SCALE = colormaps["RdBu_r"]
@@ -26,11 +26,11 @@ def backdrop(picture: np.ndarray) -> np.ndarray:
     return 1 - 0.26 * np.clip((light - grey) / max(light - dark, 0.1), 0, 1)
 
 
-def overlay(view: View, values: np.ndarray, limit: float) -> np.ndarray:
+def overlay(chart: Chart, values: np.ndarray, limit: float) -> np.ndarray:
     """A map over its picture, (height, width, 3)."""
     colours = coloured(values, limit)
-    if view.picture is None:
+    if chart.picture is None:
         return colours
-    height, width = view.picture.shape[:2]
-    spread = colours[np.arange(height) // view.cell][:, np.arange(width) // view.cell]
-    return spread * backdrop(view.picture)[..., None]
+    height, width = chart.picture.shape[:2]
+    spread = colours[np.arange(height) // chart.cell][:, np.arange(width) // chart.cell]
+    return spread * backdrop(chart.picture)[..., None]

@@ -1,8 +1,10 @@
-"""Writing a figure or a page to the path that the user named."""
+"""Writing a figure, a page or an array to the path that the user named."""
 
 from pathlib import Path
 
+import numpy as np
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from knowmat.core.atomic import replacing
 from knowmat.core.errors import InvalidInput
@@ -27,3 +29,8 @@ def save_page(page: str, path: Path) -> None:
         raise InvalidInput(f"Cannot write a page to {path}. End the name in .html.")
     with replacing(path) as file:
         file.write(page.encode())
+
+
+def save_array(values: Tensor, path: Path) -> None:
+    with replacing(path) as file:
+        np.save(file, values.cpu().numpy())

@@ -66,7 +66,7 @@ def _dots(axes: Axes, block: Dots) -> dict[str, Any]:
     for i, name in enumerate(names):
         value, whiskers = _unpack([row.get(name) for row in rows])
         height = np.arange(len(rows)) + 0.6 * ((i + 0.5) / len(names) - 0.5)
-        handles[name] = axes.errorbar(value, height, xerr=whiskers, ls="", **_look(name, i))
+        handles[name] = axes.errorbar(value, height, xerr=whiskers, ls="", **_series_style(name, i))
         seen.extend(value)
     if block.reference is not None:
         axes.axvline(block.reference, color="#777777", lw=0.8, ls="--")
@@ -90,7 +90,9 @@ def _points(axes: Axes, block: Points) -> dict[str, Any]:
         value, whiskers = _unpack(ys)
         style: dict[str, Any] = {"lw": 1.2} if block.joined else {"ls": "", "alpha": 0.7, "ms": 4}
         positions = [labels.index(x) if isinstance(x, str) else x for x in xs]
-        handles[name] = axes.errorbar(positions, value, yerr=whiskers, **_look(name, i) | style)
+        handles[name] = axes.errorbar(
+            positions, value, yerr=whiskers, **_series_style(name, i) | style
+        )
         seen.extend(value)
     if labels:
         axes.set_xticks(range(len(labels)), map(_label, labels), rotation=25, ha="right")
@@ -112,9 +114,9 @@ def _unpack(values: Sequence[Quantity]) -> tuple[np.ndarray, np.ndarray]:
     return value, np.nan_to_num([value - low, high - value]).clip(0)
 
 
-def _look(name: str, i: int) -> dict[str, Any]:
-    look = {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)], "ms": 5}
-    return look | {"color": "black", "mfc": "none"} if is_published(name) else look
+def _series_style(name: str, i: int) -> dict[str, Any]:
+    style = {"color": _COLOURS[i % len(_COLOURS)], "marker": _MARKERS[i % len(_MARKERS)], "ms": 5}
+    return style | {"color": "black", "mfc": "none"} if is_published(name) else style
 
 
 def _logarithmic(axes: Axes, axis: str, values: Sequence[Any]) -> None:

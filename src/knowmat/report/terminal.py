@@ -1,27 +1,30 @@
-"""A matrix or a store as plain text and as JSON values."""
+"""Matrices as plain text and as JSON values, and the tables that the terminal shows."""
 
+import io
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from rich.cells import cell_len
+import rich.box
+import rich.table
+from rich.console import Console
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes
-from knowmat.report.view import (
-    MAX_ROWS,
-    Output,
-    View,
-    aligned,
-    bars,
-    largest,
-    matrix_view,
-    outputs,
-    visible,
-)
+from knowmat.core.text import printable, visible
+from knowmat.report.chart import MAX_ROWS, Chart, Output, aligned, bars, matrix_chart, outputs
 
+if TYPE_CHECKING:
+    from knowmat.report.blocks import Block
+    from knowmat.runs.compute import Outcome
+
+_MAX_MATRICES = 5
 _MAX_LINES = 40
 _MAX_COLUMNS = 5
+_UNWRAPPED = 10_000  # Characters in a line.
+_console = partial(Console, markup=False, emoji=False, highlight=False)  # Users' text stays text.
 
 
 def matrix_record(
@@ -35,9 +38,9 @@ def matrix_record(
     ]
     about = matrix.provenance
     record: dict[str, Any] = {key: about[key] for key in ("name", "label", "model") if key in about}
-    if view := _itemised(matrix, chosen[:MAX_ROWS], against):
-        record["tokens" if view.kind == "tokens" else "columns"] = list(view.labels)
-        for entry, panel in zip(entries, view.panels, strict=False):
+    if chart := _itemised(matrix, chosen[:MAX_ROWS], against):
+        record["tokens" if chart.kind == "tokens" else "columns"] = list(chart.labels)
+        for entry, panel in zip(entries, chart.panels, strict=False):
             entry["contributions"] = panel.values.tolist()
     return record | {
         "shape": list(matrix.shape),
@@ -54,10 +57,11 @@ def matrix_text(
 ) -> str:
     """The chosen outputs with their input and bias shares, then any tokens or columns."""
     chosen = outputs(matrix, classes, against)
-    view = _itemised(matrix, chosen[:_MAX_COLUMNS], against)
+    chart = _itemised(matrix, chosen[:_MAX_COLUMNS], against)
     rows, columns = matrix.shape
     facts = [f"{rows:,} × {columns:,} matrix", f"rule {matrix.rule}"]
-    facts += [] if matrix.residual is None else [f"residual {matrix.residual:.1e}"]
+    if matrix.residual is not None:
+        facts.append(f"residual {matrix.residual:.1e}")
     about = [
         visible(str(matrix.provenance[k])) for k in ("name", "model") if k in matrix.provenance
     ]
@@ -70,7 +74,29 @@ def matrix_text(
         "\n".join(filter(None, [", ".join(about), ", ".join(facts)])),
         table(["class", "name", "logit", "= input", "+ bias"], shares, left={1}),
     ]
-    return "\n\n".join(parts + ([_items_text(view)] if view else []))
+    return "\n\n".join(parts + ([_items_text(chart)] if chart else []))
+
+
+def print_outcome(outcome: "Outcome", out: Path | None) -> None:
+    """Print what a run computed: each matrix, unless there are many and `out` keeps them."""
+    names = [name for name in outcome.names if name in outcome.store]
+    if out is None or len(names) <= _MAX_MATRICES:
+        for name in names:
+            print(matrix_text(outcome.store[name]), end="\n\n")
+    if out is not None:
+        print(printable(f"{outcome.computed:,} computed; {len(outcome.store):,} in {out}."))
+
+
+def outcome_record(outcome: "Outcome", out: Path | None, skipped: Sequence[Path]) -> dict[str, Any]:
+    store = outcome.store
+    return {
+        "folder": out,
+        "settings": store.settings,
+        "computed": outcome.computed,
+        "skipped": skipped,
+        "failures": outcome.failures,
+        "matrices": [matrix_record(store[name]) for name in outcome.names if name in store],
+    }
 
 
 def listing(matrices: Mapping[str, KnowledgeMatrix], names: Iterable[str]) -> str:
@@ -95,27 +121,52 @@ def listing(matrices: Mapping[str, KnowledgeMatrix], names: Iterable[str]) -> st
 
 def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: set[int]) -> str:
     """Columns aligned to the right, but for those in `left`. Empty columns are dropped."""
-    columns = []
-    for position, cells in enumerate(zip(header, *lines, strict=True)):
-        if any(cells[1:]):
-            width = max(map(cell_len, cells))
-            gaps = [(" " * (width - cell_len(cell)), cell) for cell in cells]
-            columns.append([cell + gap if position in left else gap + cell for gap, cell in gaps])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
+    filled = [i for i in range(len(header)) if any(line[i] for line in lines)]
+    columns = [(header[i], "left" if i in left else "right") for i in filled]
+    file = io.StringIO()
+    console = _console(file=file, width=_UNWRAPPED, force_terminal=False, force_jupyter=False)
+    console.print(_grid(columns, ([line[i] for i in filled] for line in lines), box=None))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines()) if filled else ""
 
 
-def _itemised(matrix: KnowledgeMatrix, chosen: list[Output], against: int | None) -> View | None:
+def print_tables(blocks: Iterable["Block"]) -> None:
+    """Print a study's tables under their titles, wrapped to the terminal's width."""
+    from knowmat.report.blocks import Table, text  # It imports SciPy, which is slow.
+
+    console = _console()
+    if not console.is_terminal:
+        console.width = 200
+    for block in blocks:
+        if isinstance(block, Table):
+            columns = [(text(column), "left") for column in block.columns]
+            rows = (map(text, row) for row in block.rows)
+            console.print(text(block.title), style="bold")
+            console.print(_grid(columns, rows, box=rich.box.SIMPLE_HEAD), "")
+
+
+def _grid(
+    columns: Iterable[tuple[str, Any]], rows: Iterable[Iterable[str]], box: rich.box.Box | None
+) -> rich.table.Table:
+    grid = rich.table.Table(box=box, show_edge=False, pad_edge=False)
+    for name, side in columns:
+        grid.add_column(name, justify=side, overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    return grid
+
+
+def _itemised(matrix: KnowledgeMatrix, chosen: list[Output], against: int | None) -> Chart | None:
     if "tokens" in matrix.provenance or "columns" in matrix.provenance or matrix.input.ndim <= 2:
-        return matrix_view(matrix, [output.index for output in chosen], against)
+        return matrix_chart(matrix, [output.index for output in chosen], against)
     return None
 
 
-def _items_text(view: View) -> str:
+def _items_text(chart: Chart) -> str:
     """A line for each token or column, in their own order, and a column for each class."""
-    shown = np.sort(largest(view, _MAX_LINES))
-    names, values = bars(view, shown)
-    quoted = '"{}"' if view.kind == "tokens" else "{}"
-    names[: len(shown)] = [quoted.format(visible(name, 30)) for name in names[: len(shown)]]
+    names, values = bars(chart, _MAX_LINES, in_order=True)
+    shown = min(_MAX_LINES, len(chart.labels))
+    quoted = '"{}"' if chart.kind == "tokens" else "{}"
+    names[:shown] = [quoted.format(visible(name, 30)) for name in names[:shown]]
     cells = np.reshape(aligned(*values.T.ravel()), (len(names), -1)).tolist()
-    header = [view.unit, *(visible(panel.title, 24) for panel in view.panels)]
+    header = [chart.unit, *(visible(panel.title, 24) for panel in chart.panels)]
     return table(header, [[name, *line] for name, line in zip(names, cells, strict=True)], left={0})

@@ -1,6 +1,7 @@
 """The model and the picture for `knowmat demo`, with or without a network connection."""
 
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,8 @@ import torch
 from matplotlib import cbook
 from torch import Tensor, nn
 
+from knowmat.api.functions import matrix
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.sample import Content, Sample
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel, ModelSpec, as_model
@@ -18,6 +21,20 @@ _NAME = "resnet18.a1_in1k"
 _FILE = f"timm/{_NAME}", "model.safetensors"
 _PATIENCE_SECONDS = 6
 _SHAPES = ("disc", "square", "cross", "ring")
+
+
+def timed_demo(say: Callable[[str], None]) -> tuple[KnowledgeMatrix, float]:
+    """The demo's whole matrix, and the seconds that it took once the kernels were warm."""
+    model, sample = demo_case(say)
+    prepared = model.prepare(sample)
+    say("Warming up. The first run on a machine may compile kernels, once.")
+    matrix(model.module, prepared.x).dense()
+    start = time.perf_counter()
+    result = matrix(model.module, prepared.x)
+    result.dense()
+    seconds = time.perf_counter() - start
+    result.provenance |= model.provenance() | prepared.provenance
+    return result, seconds
 
 
 def demo_case(say: Callable[[str], None]) -> tuple[LoadedModel, Sample]:

@@ -7,7 +7,7 @@ from scipy.special import rel_entr, softmax
 from scipy.stats import rankdata
 
 from knowmat.core.errors import InvalidInput
-from knowmat.similarity._pair import Pair, Representation, require
+from knowmat.similarity._pair import Pair, Representation, require_memory
 
 _BLOCK = 1 << 24
 
@@ -44,7 +44,7 @@ def bures(pair: Pair) -> float:
 
 def rsa(pair: Pair) -> float:
     """The Spearman correlation between the two sets of cosine distances."""
-    require(48 * pair.n**2, "the ranks of all pairs of samples")
+    require_memory(48 * pair.n**2, "the ranks of all pairs of samples")
     a, b = _cosine_ranks(pair.x), _cosine_ranks(pair.y)
     return float(a @ b / math.sqrt((a @ a) * (b @ b)))
 

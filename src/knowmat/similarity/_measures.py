@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -62,6 +63,7 @@ class Measure:
         object.__setattr__(self, "__doc__", self._compute.__doc__)
 
     def __call__(self, X: Any, Y: Any, *, max_samples: int | None = None, seed: int = 0) -> Score:
+        """The `Score` of X against Y, on at most `max_samples` rows, which `seed` chooses."""
         return self._score(Pair(Representation(X, "X"), Representation(Y, "Y")), max_samples, seed)
 
     def _score(self, pair: Pair, max_samples: int | None, seed: int) -> Score:
@@ -88,48 +90,42 @@ _ROTATION = frozenset({"permutation", "orthogonal"})
 _RIGID = _ROTATION | {"translation"}
 _SIMILAR = _RIGID | {"scale"}
 _AFFINE = _SIMILAR | {"diagonal", "linear"}
+_ALL: dict[str, Measure] = {}
+MEASURES = MappingProxyType(_ALL)
+"""Every `Measure` by name: the panel's nine, then the three kinds of CCA."""
 
 
-def _similarity(
-    compute: Callable[[Pair], float], invariances: Iterable[str], least: float = 0.0, **limits: int
-) -> Measure:
-    return Measure(compute.__name__, compute, False, (least, 1.0), frozenset(invariances), **limits)
-
-
-def _distance(
+def _measure(
     compute: Callable[[Pair], float],
     invariances: Iterable[str],
-    most: float = math.inf,
-    **limits: int,
+    bounds: tuple[float, float],
+    **fields: Any,
 ) -> Measure:
-    return Measure(compute.__name__, compute, True, (0.0, most), frozenset(invariances), **limits)
+    name = compute.__name__
+    _ALL[name] = Measure(name, compute, bounds=bounds, invariances=frozenset(invariances), **fields)
+    return _ALL[name]
 
 
-cka = _similarity(_geometry.cka, _SIMILAR, -1.0, _min_samples=4)
-angular_cka = _distance(_geometry.angular_cka, _SIMILAR, math.pi, _min_samples=4)
+_similarity = partial(_measure, is_distance=False, bounds=(0.0, 1.0))
+_distance = partial(_measure, is_distance=True, bounds=(0.0, math.inf))
+
+cka = _similarity(_geometry.cka, _SIMILAR, bounds=(-1.0, 1.0), _min_samples=4)
+angular_cka = _distance(_geometry.angular_cka, _SIMILAR, bounds=(0.0, math.pi), _min_samples=4)
 procrustes = _distance(_geometry.procrustes, _RIGID)
 bures = _similarity(_geometry.bures, _SIMILAR)
 soft_matching = _distance(_transport.soft_matching, {"permutation", "translation"})
-rsa = _similarity(_geometry.rsa, _ROTATION | {"scale"}, -1.0, max_samples=5000, _min_samples=3)
+rsa = _similarity(
+    _geometry.rsa, _ROTATION | {"scale"}, bounds=(-1.0, 1.0), max_samples=5000, _min_samples=3
+)
 distance_correlation = _similarity(_geometry.distance_correlation, _SIMILAR, _min_samples=4)
-output_jsd = _distance(_geometry.output_jsd, {"logit_shift"}, math.log(2) ** 0.5, _min_samples=1)
+output_jsd = _distance(
+    _geometry.output_jsd, {"logit_shift"}, bounds=(0.0, math.log(2) ** 0.5), _min_samples=1
+)
 gromov_wasserstein = _distance(_transport.gromov_wasserstein, _RIGID, max_samples=1000)
+_PANEL = tuple(_ALL.values())
 cca = _similarity(_canonical.cca, _AFFINE)
 pwcca = _similarity(_canonical.pwcca, _AFFINE)
 svcca = _similarity(_canonical.svcca, _SIMILAR)
-
-_PANEL = (
-    cka,
-    angular_cka,
-    procrustes,
-    bures,
-    soft_matching,
-    rsa,
-    distance_correlation,
-    output_jsd,
-    gromov_wasserstein,
-)
-MEASURES = MappingProxyType({measure.name: measure for measure in (*_PANEL, cca, pwcca, svcca)})
 
 
 def panel(
@@ -147,6 +143,7 @@ def panel(
         logits: the two models' (n, C) outputs. `output_jsd` is left out without them.
         measures: names from `MEASURES`, in place of the nine.
         max_samples: use a random subset of this many samples, in place of each measure's limit.
+        seed: chooses that subset.
     """
     if measures is None:
         chosen = [measure for measure in _PANEL if logits is not None or measure is not output_jsd]

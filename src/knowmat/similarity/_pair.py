@@ -34,7 +34,7 @@ class Representation:
     @cached_property
     def centred(self) -> np.ndarray:
         """(n, p) in float64, each column less its mean."""
-        require(8 * self.values.size, f"{self.name} in float64")
+        require_memory(8 * self.values.size, f"{self.name} in float64")
         # Taking off the first row first leaves a constant column at exactly 0.
         centred = np.subtract(self.values, self.values[0], dtype=np.float64)
         if not centred.any():
@@ -89,7 +89,7 @@ class Pair:
         return float(np.linalg.svd(self.cross, compute_uv=False).sum())
 
 
-def require(size: int, what: str) -> None:
+def require_memory(size: int, what: str) -> None:
     """Refuse at once an array of `size` bytes that does not fit."""
     if size > 1 << 26 and size > (free := free_memory(torch.device("cpu"))):
         raise TooLarge(

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from knowmat.core.errors import Inexact, KnowmatError
-from knowmat.similarity._pair import Pair, require
+from knowmat.similarity._pair import Pair, require_memory
 
 _PIVOTS = 1 << 30
 # Entropic strengths, relative to the spread of the costs. A fixed strength on raw distances
@@ -18,7 +18,7 @@ _COOLING = np.geomspace(1.0, 0.1, 20)
 def soft_matching(pair: Pair) -> float:
     """The root of the cost of transporting X's centred columns to Y's, with uniform weights."""
     x, y = pair.x.centred.T, pair.y.centred.T
-    require(48 * len(x) * len(y), "the cost of matching each unit with each other")
+    require_memory(48 * len(x) * len(y), "the cost of matching each unit with each other")
     ot = pot()
     cost = ot.dist(x, y)
     plan = ot.emd(ot.unif(len(x)), ot.unif(len(y)), cost / (cost.max() or 1), numItermax=_PIVOTS)
@@ -34,7 +34,7 @@ def gromov_wasserstein(pair: Pair) -> float:
     The entropic plan is refined to a one-to-one matching, so the value is the cost of a real
     coupling: an upper bound on the optimum, which is NP-hard to find.
     """
-    require(80 * pair.n**2, "the distances between all pairs of samples")
+    require_memory(80 * pair.n**2, "the distances between all pairs of samples")
     a, b = pair.x.distances(), pair.y.distances()
     _, entropic = linear_sum_assignment(_entropic_gain(a - a.mean(), b - b.mean()), maximize=True)
     # Distances of high-rank features are nearly equal, and the search can then end above the cost

@@ -4,7 +4,6 @@ import csv
 import html
 import io
 import json
-import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from knowmat.core.atomic import replacing
+from knowmat.core.text import json_values
 from knowmat.report.blocks import Block
 from knowmat.stats import Estimate, Null
 
@@ -42,9 +42,14 @@ class Result:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write samples.csv, summary.json and report.html into `folder`."""
-        self._write(folder, "samples.csv", _csv(self.samples))
-        self._write(folder, "summary.json", json.dumps(self._record(), indent=1) + "\n")
-        self._write(folder, "report.html", self._html())
+        contents = {
+            "samples.csv": _csv(self.samples),
+            "summary.json": json.dumps(record_of(self), indent=1) + "\n",
+            "report.html": self._html(),
+        }
+        for name, content in contents.items():
+            with replacing(Path(folder).expanduser() / name) as file:
+                file.write(content.encode(errors="backslashreplace"))
 
     def __repr__(self) -> str:
         failed = f", {len(self.failed):,} failed" if self.failed else ""
@@ -57,48 +62,44 @@ class Result:
         page = html.escape(self._html())
         return f'<iframe sandbox srcdoc="{page}" style="width:100%;height:40rem;border:0"></iframe>'
 
-    def _record(self) -> dict[str, Any]:
-        keys = ("study", "settings", "versions", "failed", "summary")
-        return {"knowmat_format": FORMAT} | {key: getattr(self, key) for key in keys}
-
     def _html(self) -> str:
         from knowmat.report.study import study_html
 
-        return study_html(self._lead, self._blocks, self._record())
+        return study_html(self._lead, self._blocks, record_of(self))
 
-    @staticmethod
-    def _write(folder: str | os.PathLike[str], name: str, content: str) -> None:
-        with replacing(Path(folder).expanduser() / name) as file:
-            file.write(content.encode(errors="backslashreplace"))
+
+def record_of(result: Result) -> dict[str, Any]:
+    """What summary.json holds."""
+    keys = ("study", "settings", "versions", "failed", "summary")
+    return {"knowmat_format": FORMAT} | {key: getattr(result, key) for key in keys}
+
+
+def blocks_of(result: Result) -> Sequence[Block]:
+    """The tables and figures of the report."""
+    return result._blocks
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON values. NaN and infinity become None."""
-    if isinstance(value, Estimate):
-        value = asdict(value)
-    elif isinstance(value, Null):
-        value = {"value": value.value, "p_value": value.p_value, "permutations": len(value.draws)}
-    elif hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    return value if isinstance(value, str | int | None) else str(value)
+    """`value` as strict JSON values, with each `Estimate` and `Null` as a dict."""
+    return json_values(value, _statistic)
+
+
+def _statistic(value: Any) -> dict[str, Any] | str:
+    if isinstance(value, Null):
+        return {"value": value.value, "p_value": value.p_value, "permutations": len(value.draws)}
+    return asdict(value) if isinstance(value, Estimate) else str(value)
 
 
 def _csv(rows: Sequence[Mapping[str, Any]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
     file = io.StringIO()
     writer = csv.writer(file)
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    writer.writerow(map(_defused, columns))
+    writer.writerows([_defused(row.get(column)) for column in columns] for row in rows)
     return file.getvalue()
 
 
-def _inert(cell: Any) -> Any:
+def _defused(cell: Any) -> Any:
     """A spreadsheet would run text that starts like a formula; an apostrophe marks it as text."""
     if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")):
         return "'" + cell

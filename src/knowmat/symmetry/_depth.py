@@ -1,18 +1,18 @@
 """`deepen` and `fold`: layers added, and batch norms taken away."""
 
-import numbers
 from collections import Counter, defaultdict
 
 import torch
 from torch import Tensor, nn
 
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft
 from knowmat.symmetry._edited import Append, Edited, Skip
 from knowmat.symmetry._neurons import Slot
-from knowmat.symmetry._record import Value, Weight, record
+from knowmat.symmetry._record import Activation, Weight, record
 
 _PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WIDEST = 1024
@@ -27,11 +27,11 @@ def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn
     A new layer is z ↦ Qᵀ·(relu(u) − relu(−u) − b), with u = Qz + b and Q a random rotation.
 
     Args:
-        x: an example input. The result serves every input that runs the same operations.
+        model, x: a module in eval mode, which is not changed, and an example input. The result
+            is checked against it, and serves every input that runs the same operations.
         layers: how many to add; at most one for each weight layer.
     """
-    if not isinstance(layers, numbers.Integral) or layers < 1:
-        raise InvalidInput(f"layers must be a whole number, 1 or more, not {layers!r}.")
+    layers = whole(layers, "layers", 1, allow_bool=True)
     draft = Draft("deepen", model, x, seed)
     places = [(step, layer.axis) for step in draft.recording.steps if (layer := ops.layer_of(step))]
     if not places:
@@ -53,7 +53,7 @@ def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn
     return draft.verified(Edited(draft.model, draft.recording, edits))
 
 
-def _identity_layers(draft: Draft, value: Value, axis: int) -> nn.Module:
+def _identity_layers(draft: Draft, value: Activation, axis: int) -> nn.Module:
     width = value.shape[axis]
     # The rotation, its workspace and both layers, in float64.
     allocate((8, width, width), torch.empty(0).double(), "Ask for fewer layers, or use widen.")
@@ -87,7 +87,8 @@ def fold(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     """The model with each batch norm merged into the weight layer before it, where there is one.
 
     Args:
-        x: an example input. The result serves every input that runs the same operations.
+        model, x: a module in eval mode, which is not changed, and an example input. The result
+            is checked against it, and serves every input that runs the same operations.
         seed: only chooses the inputs on which the result is checked.
     """
     draft = Draft("fold", model, x, seed)

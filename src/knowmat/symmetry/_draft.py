@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from knowmat.core.arguments import whole
 from knowmat.core.errors import (
     Inexact,
     InvalidInput,
@@ -25,9 +26,10 @@ class Draft:
     """A private copy of the model, to be changed in place, and what it computed before that."""
 
     def __init__(self, symmetry: str, model: nn.Module, x: Tensor, seed: int) -> None:
-        _check_arguments(symmetry, model, x, seed)
+        _check_arguments(symmetry, model, x)
+        seed = whole(seed, "seed", None, allow_bool=True)
         self.symmetry = symmetry
-        self.generator = torch.Generator().manual_seed(int(seed) % 2**64)
+        self.generator = torch.Generator().manual_seed(seed % 2**64)
         self.x = x.detach()
         self.model = copied(getattr(model, "_orig_mod", model))  # Undoes torch.compile.
         self.weights = weights_of(self.model)
@@ -52,7 +54,7 @@ class Draft:
             raise InvalidInput(
                 "The model must return finite tensors at x. Check its weights for NaN and infinity."
             )
-        self._cases = [(self.x, expected), *self._elsewhere()]
+        self._cases = [(self.x, expected), *self._other_inputs()]
 
     def uniform(self, count: int) -> Tensor:
         return torch.rand(count, generator=self.generator, dtype=torch.float64)
@@ -83,7 +85,8 @@ class Draft:
                     "its layers, or on the batch size; transform its submodules one by one."
                 ) from error
             for new, old in zip(actual, expected, strict=True):
-                if not (gap := _distance(new, old)) <= tolerance:
+                gap = _distance(new, old)
+                if not gap <= tolerance:
                     raise Inexact(
                         f"{self.symmetry} moved the model's output by {gap:.1e}, relative, so the "
                         f"result is withheld. Either {old.dtype} is too narrow (try "
@@ -110,7 +113,7 @@ class Draft:
                 stacklevel=6,
             )
 
-    def _elsewhere(self) -> list[tuple[Tensor, list[Tensor]]]:
+    def _other_inputs(self) -> list[tuple[Tensor, list[Tensor]]]:
         """The original's output on a batch of other inputs, or on one if it takes no batch."""
         first, second = self._shuffled(), self._shuffled()
         join = torch.cat if first.ndim > 1 else torch.stack
@@ -135,7 +138,7 @@ def number(name: str, value: Any, valid: Callable[[float], bool], meaning: str) 
     return float(value)
 
 
-def _check_arguments(symmetry: str, model: Any, x: Any, seed: Any) -> None:
+def _check_arguments(symmetry: str, model: Any, x: Any) -> None:
     if not isinstance(model, nn.Module):
         raise InvalidInput(
             f"{symmetry} changes weights, so it needs an nn.Module, not a {type(model).__name__}. "
@@ -149,8 +152,6 @@ def _check_arguments(symmetry: str, model: Any, x: Any, seed: Any) -> None:
         raise InvalidInput(
             "x must be a tensor of finite numbers: one example of the model's input."
         )
-    if not isinstance(seed, numbers.Integral):
-        raise InvalidInput(f"seed must be an integer, not {seed!r}.")
 
 
 def copied(model: nn.Module) -> nn.Module:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
-from knowmat.symmetry._neurons import PINNED, Neurons, extent, on_axis, varying
+from knowmat.symmetry._neurons import PINNED, Neurons, Slot, extent, on_axis, varying
 from knowmat.symmetry._record import Recording, Step, Weight, leaves
 
 _ADVICE = "It needs a hidden layer of two or more neurons that the next layer treats alike."
@@ -21,14 +21,13 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     """A copy of the model with its hidden neurons in another order.
 
     Args:
-        x: an example input. The result serves every input that runs the same operations.
+        model, x: a module in eval mode, which is not changed, and an example input. The result
+            is checked against it, and serves every input that runs the same operations.
     """
     draft = Draft("permute", model, x, seed)
     neurons = _Moving(draft.recording)
-    if not (families := neurons.families(draft.generator)):
-        raise neurons.stuck("permute", _ADVICE)
     source = torch.arange(neurons.size)
-    for family in families:
+    for family in neurons.families(draft):
         source[family] = family.roll(1)  # A cycle in random order leaves no neuron in place.
     source = neurons.counterparts(source)
     for name, slots in neurons.slots.items():
@@ -54,7 +53,8 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
     Neurons chosen at random are duplicated, and the copies share out the outgoing weights.
 
     Args:
-        x: an example input. The result serves every input that runs the same operations.
+        model, x: a module in eval mode, which is not changed, and an example input. The result
+            is checked against it, and serves every input that runs the same operations.
         factor: how many times wider each hidden layer becomes, rounded up.
     """
     factor = number("factor", factor, lambda value: value > 1, "a number above 1")
@@ -62,10 +62,8 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
     size = sum(weight.numel() for weight in draft.weights.values())
     allocate((math.ceil(size * min(factor, 1e9) ** 2),), torch.empty(0), "Use a smaller factor.")
     neurons = _Widening(draft.recording)
-    if not (families := neurons.families(draft.generator)):
-        raise neurons.stuck("widen", _ADVICE)
     copies = torch.ones(neurons.size, dtype=torch.long)
-    for family in families:
+    for family in neurons.families(draft):
         each, more = divmod(math.ceil(round(factor * len(family), 9)), len(family))
         copies[family] = each
         copies[family[:more]] += 1
@@ -130,7 +128,7 @@ class _Moving(Neurons):
         """For each label, the one of the same rank in the class that `source` gives for its own."""
         return self._members[self._starts[source[self.classes]] + self.rank]
 
-    def families(self, generator: torch.Generator) -> list[Tensor]:
+    def families(self, draft: Draft) -> list[Tensor]:
         """The sets of two or more interchangeable classes, each in random order."""
         # Each class sums a random 64-bit mark for every set and tie that each of its members is
         # in. Two classes with equal sums can swap member for member, and nothing else notices.
@@ -145,40 +143,34 @@ class _Moving(Neurons):
             np.add.at(marks, classes[seen], draw(len(seen), 1) * first[seen])
         for left, right in map(Tensor.numpy, self.ties):
             np.add.at(marks, classes[left], draw(1) * first[left] * second[right])
-        order = 1 + torch.randperm(self.size - 1, generator=generator)
+        order = 1 + torch.randperm(self.size - 1, generator=draft.generator)
         kinds = torch.from_numpy(np.unique(marks, return_inverse=True)[1])[order]
         families = order[kinds.argsort(stable=True)].split(kinds.bincount().tolist() or [0])
+        if all(len(family) < 2 for family in families):
+            raise self.stuck(draft.symmetry, _ADVICE)
         return [family for family in families if len(family) > 1]
 
-    def see(self, labels: Tensor, groups: int = 1) -> None:
+    def confine(self, labels: Tensor, groups: int = 1) -> None:
         """Keep these neurons among themselves, and within each of `groups` equal parts."""
         self._seen.append(labels.reshape(groups, -1))
 
-    def claim(
-        self,
-        step: Step,
-        weight: Weight | None,
-        axis: int,
-        labels: Tensor,
-        power: int = 1,
-        groups: int = 1,
-    ) -> None:
-        self.see(labels, groups)
-        super().claim(step, weight, axis, labels, power, groups)
+    def claim(self, step: Step, weight: Weight | None, slot: Slot) -> None:
+        self.confine(slot.labels, slot.groups)
+        super().claim(step, weight, slot)
 
     def layer(self, step: Step, layer: ops.Layer) -> Tensor | None:
         if layer.groups == 1 or tuple(layer.weight.shape[:2]) != (layer.groups, 1):
             return super().layer(step, layer)
         labels = self.along(layer.input, layer.axis)  # Depthwise: each channel has its own filter.
-        self.claim(step, layer.weight, 0, labels)
-        self.claim(step, layer.bias, 0, labels)
+        self.claim(step, layer.weight, Slot(0, labels))
+        self.claim(step, layer.bias, Slot(0, labels))
         return on_axis(labels, layer.axis)
 
     def norm(self, step: Step, norm: ops.Norm) -> Tensor | None:
         labels = self.along(norm.input, norm.axis)
-        self.see(labels, norm.groups)
+        self.confine(labels, norm.groups)
         for tensor in norm.tensors:
-            self.claim(step, tensor, 0, labels)
+            self.claim(step, tensor, Slot(0, labels))
         return on_axis(labels, norm.axis)
 
     def window(self, step: Step, window: ops.Window) -> Tensor | None:
@@ -189,7 +181,7 @@ class _Moving(Neurons):
     def move(self, step: Step) -> list[Tensor] | None:
         results = super().move(step)
         for labels in results or ():
-            self.see(labels)
+            self.confine(labels)
         return results
 
     def elementwise(self, step: Step) -> Tensor | None:
@@ -214,25 +206,17 @@ class _Moving(Neurons):
         if step.operands() != [step.input] or not isinstance(slopes, Weight):
             return None
         if slopes.shape.numel() > 1:
-            self.claim(step, slopes, 0, self.along(step.input, 1 - len(step.input.shape)))
+            self.claim(step, slopes, Slot(0, self.along(step.input, 1 - len(step.input.shape))))
         return self.of(step.input)
 
 
 class _Widening(_Moving):
     """Also pins the neurons whose number the model's code or a statistic depends on."""
 
-    def claim(
-        self,
-        step: Step,
-        weight: Weight | None,
-        axis: int,
-        labels: Tensor,
-        power: int = 1,
-        groups: int = 1,
-    ) -> None:
+    def claim(self, step: Step, weight: Weight | None, slot: Slot) -> None:
         if weight is not None and weight.is_view and len(weight.shape) != 2:
-            self.pin(labels)
-        super().claim(step, weight, axis, labels, power, groups)
+            self.pin(slot.labels)
+        super().claim(step, weight, slot)
 
     def layer(self, step: Step, layer: ops.Layer) -> Tensor | None:
         return super().layer(step, layer) if layer.groups == 1 else None
@@ -242,7 +226,8 @@ class _Widening(_Moving):
 
     def move(self, step: Step) -> list[Tensor] | None:
         results = super().move(step)
-        if results is None or len(axes := varying(results[0])) > 1:
+        axes = varying(results[0]) if results else []
+        if results is None or len(axes) > 1:
             return None
         if step.name in ops.RESHAPES:
             sizes = list(leaves((step.args[1:], step.kwargs), int))

@@ -6,7 +6,7 @@ change. Operations tie labels together, and tying a label to 0 pins it.
 """
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.symmetry import _operations as ops
-from knowmat.symmetry._record import Recording, Step, Value, Weight, replaced
+from knowmat.symmetry._record import Activation, Recording, Step, Weight, replaced
 
 PINNED = torch.zeros((), dtype=torch.long)
 
@@ -51,12 +51,12 @@ def varying(labels: Tensor) -> list[int]:
     return [axis for axis in range(-labels.ndim, 0) if labels.shape[axis] > 1]
 
 
-def extent(operand: Value | Weight | Tensor, axis: int) -> int:
+def extent(operand: Activation | Weight | Tensor, axis: int) -> int:
     return operand.shape[axis] if -axis <= len(operand.shape) else 1
 
 
 class Neurons:
-    """The walk. Subclasses give the rules for layers, norms, windows and elementwise operations.
+    """The labels and ties of a recording. Subclasses give the rules for each kind of operation.
 
     A rule returns its output's labels, or None to pin everything that the step touches.
     """
@@ -64,7 +64,7 @@ class Neurons:
     def __init__(self, recording: Recording) -> None:
         self._count = 1
         self.ties = [torch.zeros(2, 1, dtype=torch.long)]
-        self._labels: dict[Value, Tensor] = {}
+        self._labels: dict[Activation, Tensor] = {}
         self._uses: dict[str, dict[int, list[Slot]]] = defaultdict(dict)
         self._blockers: dict[str, None] = {}
         for step in recording.steps:
@@ -84,9 +84,9 @@ class Neurons:
     def layer(self, step: Step, layer: ops.Layer) -> Tensor | None:
         inputs = self.along(layer.input, layer.axis)
         outputs = self.fresh(step.outputs[0].shape[layer.axis])
-        self.claim(step, layer.weight, layer.out_axis, outputs, 1, layer.groups)
-        self.claim(step, layer.weight, 1 - layer.out_axis, inputs, -1, layer.groups)
-        self.claim(step, layer.bias, 0, outputs)
+        self.claim(step, layer.weight, Slot(layer.out_axis, outputs, groups=layer.groups))
+        self.claim(step, layer.weight, Slot(1 - layer.out_axis, inputs, -1, layer.groups))
+        self.claim(step, layer.bias, Slot(0, outputs))
         return on_axis(outputs, layer.axis)
 
     def norm(self, step: Step, norm: ops.Norm) -> Tensor | None:
@@ -111,7 +111,7 @@ class Neurons:
         if any(isinstance(t, Weight) or t.is_floating_point() for t in tensors):
             return None
         args, kwargs = replaced((step.args, step.kwargs), Tensor.cpu)
-        args, kwargs = replaced((args, kwargs), self._in_full, Value)
+        args, kwargs = replaced((args, kwargs), self._in_full, Activation)
         if step.returns_operand and step.outputs[0].shape != step.input.shape:
             return None
         if step.outputs[0].dtype != step.operands()[0].dtype:
@@ -121,10 +121,10 @@ class Neurons:
         # Labels that run along the first axis would be wrong at another batch size.
         return None if any(t.ndim > 1 and len(t) > 1 for t in results) else results
 
-    def of(self, value: Value) -> Tensor:
+    def of(self, value: Activation) -> Tensor:
         return self._labels.get(value, PINNED)
 
-    def along(self, value: Value, axis: int) -> Tensor:
+    def along(self, value: Activation, axis: int) -> Tensor:
         """One label for each index of `axis`. Neurons that lie along other axes are pinned."""
         labels = self.of(value)
         if set(varying(labels)) - {axis}:
@@ -142,30 +142,22 @@ class Neurons:
     def pin(self, labels: Tensor) -> None:
         self.tie(labels, PINNED)
 
-    def claim(
-        self,
-        step: Step,
-        weight: Weight | None,
-        axis: int,
-        labels: Tensor,
-        power: int = 1,
-        groups: int = 1,
-    ) -> None:
-        """Note that `axis` of `weight`, as this step sees it, must follow these neurons."""
+    def claim(self, step: Step, weight: Weight | None, slot: Slot) -> None:
+        """Note that an axis of `weight`, as this step sees it, must follow the slot's neurons."""
         if weight is None:
             return
-        if (stored := weight.axes[axis]) is None:
-            self.pin(labels)
+        stored = weight.axes[slot.axis]
+        if stored is None:
+            self.pin(slot.labels)
         else:
-            slot = Slot(stored, labels, power, groups)
-            self._uses[weight.name].setdefault(step.index, []).append(slot)
+            self._uses[weight.name].setdefault(step.index, []).append(replace(slot, axis=stored))
 
     def follow(self, step: Step, constant: Weight | Tensor, labels: Tensor) -> bool:
         """Claim an elementwise operand that has one entry a neuron, if it is such a weight."""
         axes = varying(labels)
         if not isinstance(constant, Weight) or len(axes) != 1 or extent(constant, axes[0]) == 1:
             return False
-        self.claim(step, constant, axes[0], labels.flatten())
+        self.claim(step, constant, Slot(axes[0], labels.flatten()))
         return True
 
     def stuck(self, symmetry: str, advice: str) -> UnsupportedOperation:
@@ -190,17 +182,16 @@ class Neurons:
             self._uses[weight.name].setdefault(step.index, [])
 
     def _rule(self, step: Step) -> list[Tensor] | None:
-        if "out" in step.kwargs and step.kwargs["out"] is not None:
+        if step.kwargs.get("out") is not None:
             return None
-        if step.returns_operand and not isinstance(
-            step.operands(Value | Weight | Tensor)[0], Value
-        ):
+        first = step.operands(Activation | Weight | Tensor)[0]
+        if step.returns_operand and not isinstance(first, Activation):
             return None
         labels = None
         if step.name in ops.MOVES:
             return self.move(step)
         if step.name in ops.COPIES:
-            if isinstance(step.input, Value) and step.outputs[0].dtype.is_floating_point:
+            if isinstance(step.input, Activation) and step.outputs[0].dtype.is_floating_point:
                 labels = self.of(step.input)
         elif step.name in ops.ELEMENTWISE or step.name == "prelu":
             labels = self.elementwise(step)
@@ -212,7 +203,7 @@ class Neurons:
             labels = self.window(step, window)
         return None if labels is None else [labels]
 
-    def _in_full(self, value: Value) -> Tensor:
+    def _in_full(self, value: Activation) -> Tensor:
         return self.of(value).int().expand(value.shape).clone(memory_format=torch.contiguous_format)
 
     def _agree(self, uses: list[list[Slot]], opaque: bool) -> list[Slot]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.nn.functional as F
 
-from knowmat.symmetry._record import Step, Value, Weight
+from knowmat.symmetry._record import Activation, Step, Weight
 
 
 def _names(text: str) -> frozenset[str]:
@@ -44,7 +44,7 @@ class Layer:
 
     weight: Any
     bias: Any
-    input: Value
+    input: Activation
     axis: int
     out_axis: int = 0
     groups: int = 1
@@ -61,7 +61,7 @@ class Layer:
 class Norm:
     """A normalisation with one γ and β a channel. With `mean`, a batch norm's fixed statistics."""
 
-    input: Value
+    input: Activation
     axis: int
     weight: Weight | None
     bias: Weight | None
@@ -89,7 +89,7 @@ def layer_of(step: Step) -> Layer | None:
     weight, bias = step.arg(1, "weight"), step.arg(2, "bias")
     if match := re.fullmatch(r"conv(_transpose)?([123])d", step.name):
         axis, groups = -1 - int(match[2]), step.arg(6, "groups", 1)
-        layer = Layer(weight, bias, step.input, axis, int(bool(match[1])), groups)
+        layer = Layer(weight, bias, step.input, axis, out_axis=1 if match[1] else 0, groups=groups)
     elif step.name == "linear":
         layer = Layer(weight, bias, step.input, -1)
     elif step.name in ("matmul", "mm"):
@@ -107,14 +107,16 @@ def norm_of(step: Step) -> Norm | None:
         return None
     channels = 1 - len(x.shape)
     if step.name == "batch_norm":
+        if is_training(step):
+            return None
         order = ["weight", "bias", "running_mean", "running_var"]
         if step.function is F.batch_norm:
             order = order[2:] + order[:2]
         got = {name: step.arg(position, name) for position, name in enumerate(order, 1)}
-        if step.arg(5, "training", False):
-            return None
-        statistics = got["running_mean"], got["running_var"], step.arg(7, "eps", 1e-5)
-        norm = Norm(x, channels, got["weight"], got["bias"], 1, *statistics)
+        statistics = {"mean": got["running_mean"], "variance": got["running_var"]}
+        norm = Norm(
+            x, channels, got["weight"], got["bias"], eps=step.arg(7, "eps", 1e-5), **statistics
+        )
     elif step.name == "group_norm":
         groups = step.arg(1, "num_groups")
         norm = Norm(x, channels, step.arg(2, "weight"), step.arg(3, "bias"), groups)

@@ -29,7 +29,7 @@ _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like"} | {
 
 
 @dataclass(frozen=True, eq=False)
-class Value:
+class Activation:
     """A tensor that depends on the input, between two writes to it."""
 
     shape: torch.Size
@@ -49,14 +49,14 @@ class Weight:
 
 @dataclass(frozen=True)
 class Step:
-    """A call that reads the input. Its tensors are `Value`s, `Weight`s or plain constants."""
+    """A call that reads the input. Its tensors are `Activation`s, `Weight`s or plain constants."""
 
     index: int
     name: str
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    outputs: tuple[Value, ...]
+    outputs: tuple[Activation, ...]
     returns_operand: bool
     """Whether the result is the first argument itself, as after an in-place operation."""
 
@@ -67,14 +67,16 @@ class Step:
     def input(self) -> Any:
         return self.arg(0, "input")
 
-    def operands(self, kind: Any = Value) -> list[Any]:
+    def operands(self, kind: Any = Activation) -> list[Any]:
         return list(leaves((self.args, self.kwargs), kind))
 
 
 @dataclass(frozen=True)
 class Recording:
+    """The steps of one forward pass, and the activations that the model returned."""
+
     steps: list[Step]
-    outputs: list[Value]
+    outputs: list[Activation]
     opaque: set[str]
     """Weights that are read in some way that is not a step, and so must stay as they are."""
 
@@ -151,7 +153,7 @@ def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
     """Run `model` on x once; the recording, and what the model returned."""
     x = x.clone()
     recorder = _Recorder(model, x)
-    with pytorch.eager(), _Watch(recorder) as watch, recorder:
+    with pytorch.eager(), _UnseenOperations(recorder) as watch, recorder:
         output = model(x)
     if watch.unseen is not None:
         raise UnsupportedOperation(
@@ -170,7 +172,7 @@ class _Recorder(TorchFunctionMode):
         self.steps: list[Step] = []
         self.opaque: set[str] = set()
         self.busy = False
-        self.values = WeakIdKeyDictionary({x: Value(x.shape, x.dtype)})
+        self.values = WeakIdKeyDictionary({x: Activation(x.shape, x.dtype)})
         self.weights = WeakIdKeyDictionary(
             {t: Weight(n, t.shape, tuple(range(t.ndim))) for n, t in weights_of(model).items()}
         )
@@ -198,7 +200,7 @@ class _Recorder(TorchFunctionMode):
             )
         if results:
             args, kwargs = replaced((args, kwargs), self._describe)
-            outputs = tuple(Value(t.shape, t.dtype) for t in results)
+            outputs = tuple(Activation(t.shape, t.dtype) for t in results)
             same = results[0] is tensors[0]
             self.steps.append(Step(len(self.steps), name, func, args, kwargs, outputs, same))
             self.values.update(dict(zip(results, outputs, strict=True)))
@@ -213,7 +215,8 @@ class _Recorder(TorchFunctionMode):
 
     def _constant(self, tensors: list[Tensor], results: list[Tensor]) -> None:
         read = [t for t in tensors if t in self.weights]
-        if len(read) == len(results) == 1 and (view := self._view(read[0], results[0])):
+        view = self._view(read[0], results[0]) if len(read) == len(results) == 1 else None
+        if view is not None:
             self.weights[results[0]] = view
         else:
             self.opaque.update(self.weights[t].name for t in read)
@@ -222,11 +225,7 @@ class _Recorder(TorchFunctionMode):
         """`view` as a `Weight`, if it only reorders the axes of `base` or adds axes of size 1."""
         if view is base or base.layout != torch.strided or view.layout != torch.strided:
             return None
-        if (view.data_ptr(), view.dtype, view.numel()) != (
-            base.data_ptr(),
-            base.dtype,
-            base.numel(),
-        ):
+        if len({(t.data_ptr(), t.dtype, t.numel()) for t in (view, base)}) > 1:
             return None
         weight = self.weights[base]
         known = dict(zip(zip(base.shape, base.stride(), strict=True), weight.axes, strict=True))
@@ -237,7 +236,7 @@ class _Recorder(TorchFunctionMode):
         return Weight(weight.name, view.shape, axes, is_view=True)
 
 
-class _Watch(pytorch.DispatchMode):
+class _UnseenOperations(pytorch.DispatchMode):
     """Sees the operations that are part of no recorded call.
 
     Their results would pass for constants, and the check of the outputs misses that wherever the

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
 from knowmat.symmetry._edited import Conjugate, Edit, Edited
-from knowmat.symmetry._neurons import PINNED, Neurons, on_axis
-from knowmat.symmetry._record import Recording, Step, Value, Weight
+from knowmat.symmetry._neurons import PINNED, Neurons, Slot, on_axis
+from knowmat.symmetry._record import Activation, Recording, Step, Weight
 
 
 @torch.inference_mode(False)
@@ -20,7 +20,8 @@ def teleport(
     """The same function in another basis: weights T_out·W·T_in⁻¹, activations τ·f(z/τ).
 
     Args:
-        x: an example input. The result serves every input that runs the same operations.
+        model, x: a module in eval mode, which is not changed, and an example input. The result
+            is checked against it, and serves every input that runs the same operations.
         radius: each neuron's τ is uniform on [1 − radius, 1 + radius].
         signs: also give each τ a random sign.
     """
@@ -33,8 +34,9 @@ def teleport(
     if signs:
         factors *= torch.where(draft.uniform(neurons.size) < 0.5, -1, 1)
     tau = _scale_weights(draft, neurons, factors)
-    edits = {c.step.index: edit for c in neurons.changes if (edit := c.edit(tau, x.device))}
-    return draft.verified(Edited(draft.model, draft.recording, edits))
+    edits = {change.step.index: change.edit(tau, x.device) for change in neurons.changes}
+    needed = {index: edit for index, edit in edits.items() if edit is not None}
+    return draft.verified(Edited(draft.model, draft.recording, needed))
 
 
 @torch.inference_mode(False)
@@ -43,7 +45,8 @@ def rescale(model: nn.Module, x: Tensor, seed: int = 0, *, limit: float = 4.0) -
     """A copy of the model with neurons scaled by positive factors, by a change of weights alone.
 
     Args:
-        x: an example input. The result serves every input that runs the same operations.
+        model, x: a module in eval mode, which is not changed, and an example input. The result
+            is checked against it, and serves every input that runs the same operations.
         limit: factors are log-uniform on [1 / limit, limit].
     """
     limit = number("limit", limit, lambda value: value > 1, "a number above 1")
@@ -111,10 +114,10 @@ class _Scaling(Neurons):
             self.pin(inputs)
         # With fixed statistics the layer is γ·(z − μ)/σ + β, a diagonal weight layer.
         outputs = inputs if norm.weight is None else self.fresh(len(inputs))
-        self.claim(step, norm.mean, 0, inputs)
-        self.claim(step, norm.weight, 0, inputs, power=-1)
-        self.claim(step, norm.weight, 0, outputs)
-        self.claim(step, norm.bias, 0, outputs)
+        self.claim(step, norm.mean, Slot(0, inputs))
+        self.claim(step, norm.weight, Slot(0, inputs, power=-1))
+        self.claim(step, norm.weight, Slot(0, outputs))
+        self.claim(step, norm.bias, Slot(0, outputs))
         return on_axis(outputs, norm.axis)
 
     def window(self, step: Step, window: ops.Window) -> Tensor | None:
@@ -143,7 +146,7 @@ class _Scaling(Neurons):
     def _constants_follow(self, step: Step, labels: Tensor) -> bool:
         """Whether a sum's constant term, if it has one, can be scaled with the neurons."""
         terms = [step.input, step.arg(1, "other")]
-        constants = [term for term in terms if not isinstance(term, Value)]
+        constants = [term for term in terms if not isinstance(term, Activation)]
         return all(
             self.follow(step, c, labels) if isinstance(c, Weight | Tensor) else c == 0
             for c in constants
@@ -173,6 +176,6 @@ def _trailing(scale: Tensor) -> Tensor:
     return scale
 
 
-def _prominence(value: Value) -> tuple[bool, int]:
+def _prominence(value: Activation) -> tuple[bool, int]:
     """Of a feature map and its mask or gate, the result takes the feature map's factors."""
     return value.dtype.is_floating_point, value.shape.numel()

@@ -2,22 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    row_positions,
-)
+from knowmat.api.matrix import KnowledgeMatrix, row_positions
+from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes, choose, output_indices
 from knowmat.core.errors import InvalidInput, TooLarge
-from knowmat.core.text import printable
 
 MAX_ROWS = 32
-MAX_BARS = 20
 Names = Sequence[str] | Mapping[int, str]
 
 
@@ -35,7 +31,7 @@ class Output:
         return self.logit - self.bias
 
     @property
-    def account(self) -> str:
+    def caption(self) -> str:
         """Such as "9.31 = 7.10 input + 2.21 bias"."""
         logit, input, bias = aligned(self.logit, self.input, abs(self.bias))
         return f"{logit} = {input} input {'−' if self.bias < 0 else '+'} {bias} bias"
@@ -52,7 +48,7 @@ class Panel:
 
 
 @dataclass(frozen=True)
-class View:
+class Chart:
     """Panels over one input.
 
     Attributes:
@@ -103,14 +99,14 @@ def outputs(
     ]
 
 
-def matrix_view(
+def matrix_chart(
     matrix: KnowledgeMatrix,
     classes: Classes | str | None = None,
     against: int | None = None,
     names: Names | None = None,
     labels: Sequence[str] | None = None,
     patch: int | None = None,
-) -> View:
+) -> Chart:
     """Computes the chosen rows only: by default the top three, or the top one less `against`."""
     if classes is None:
         classes = "top3" if against is None else "top1"
@@ -123,77 +119,84 @@ def matrix_view(
     rows = _array(matrix.rows([output.index for output in chosen] + extra))[:, :-1]
     if extra:
         rows = rows[:-1] - rows[-1]
-    panels = [Panel(o.name, o.account, row, o.bias) for o, row in zip(chosen, rows, strict=True)]
+    panels = [Panel(o.name, o.caption, row, o.bias) for o, row in zip(chosen, rows, strict=True)]
     return arranged(panels, matrix.input, matrix.provenance, labels, patch)
 
 
-def displacement_view(columns: Tensor, input: Tensor, provenance: Mapping[str, Any]) -> View:
+def displacement_chart(columns: Tensor, input: Tensor, provenance: Mapping[str, Any]) -> Chart:
     """The norms of a difference's columns, (d + 1,). Those of one pixel or token add in squares."""
     squares = _array(columns) ** 2
     total = squares.sum()
     caption = f"{squares[-1] / (total or 1):.0%} of its square is in the bias column"
     panel = Panel(f"Displacement {math.sqrt(total):.3g}", caption, squares[:-1], 0.0)
-    view = arranged([panel], input, provenance, None, None)
-    root = Panel(panel.title, caption, np.sqrt(view.panels[0].values), math.sqrt(squares[-1]))
-    return View(view.kind, view.unit, (root,), view.labels, view.picture, view.cell)
+    chart = arranged([panel], input, provenance)
+    root = replace(panel, values=np.sqrt(chart.panels[0].values), bias=math.sqrt(squares[-1]))
+    return replace(chart, panels=(root,))
 
 
 def arranged(
     panels: Sequence[Panel],
     input: Tensor,
     provenance: Mapping[str, Any],
-    labels: Sequence[str] | None,
-    patch: int | None,
-) -> View:
+    labels: Sequence[str] | None = None,
+    patch: int | None = None,
+) -> Chart:
     """Sum each panel's flat values into what suits the input: a map, tokens or bars."""
-    if patch is not None and (not isinstance(patch, int) or patch < 1):
-        raise InvalidInput(f"patch is a side in pixels, 1 or more, not {patch!r}.")
+    if patch is not None:
+        patch = whole(patch, "patch", 1, allow_bool=True)
     groups = provenance.get("groups") or {}
     by, shape = groups.get("by"), tuple(groups.get("shape", input.shape))
-    values = np.stack([panel.values for panel in panels])
     labels = provenance.get("tokens", provenance.get("columns")) if labels is None else labels
-    kind: Literal["map", "tokens", "bars"] = "bars"
-    unit, picture, cell = "group" if groups else "feature", None, 1
     if by == "token" or (not groups and len(shape) == 3 and labels is not None):
-        kind, unit = "tokens", "token"
-        values = values.reshape(len(panels), math.prod(shape[:-1]), -1).sum(2)
-    elif by in ("pixel", "patch") or (not groups and len(shape) >= 3 and labels is None):
-        kind, unit = "map", "pixel" if len(shape) == 4 else "position"
-        cell = groups.get("patch", 16) if by == "patch" else 1
-        values = _planes(values, shape, cell, summed=bool(groups))
-        if not groups:
-            picture = _picture(_array(input), provenance.get("preprocessing"))
-        if patch is None:
-            # Neighbouring pixels of a photograph nearly cancel, and single ones show only noise.
-            patch = max(1, round(max(values.shape[1:]) / 56)) if len(shape) == 4 else 1
-        else:
-            patch = max(1, patch // cell)
-        values, cell = _pooled(values, patch), cell * patch
-        unit = unit if cell == 1 else f"{cell} × {cell} patch"
-    if labels is None and kind != "map":
-        labels = [f" {i}" if kind == "tokens" else f"{unit} {i}" for i in range(values.shape[1])]
-    if kind != "map" and (isinstance(labels, str) or len(labels) != values.shape[1]):
-        raise InvalidInput(f"labels must be a list of {values.shape[1]:,} names, one a {unit}.")
-    shown = (Panel(p.title, p.caption, v, p.bias) for p, v in zip(panels, values, strict=True))
-    named = () if kind == "map" else tuple(map(str, labels))
-    return View(kind, unit, tuple(shown), named, picture, cell)
+        tokens = math.prod(shape[:-1])
+        summed = [replace(p, values=p.values.reshape(tokens, -1).sum(1)) for p in panels]
+        return _labelled(Chart("tokens", "token", tuple(summed)), labels)
+    if by in ("pixel", "patch") or (not groups and len(shape) >= 3 and labels is None):
+        picture = None if groups else _picture(_array(input), provenance.get("preprocessing"))
+        return replace(_heat_maps(panels, shape, groups, patch), picture=picture)
+    return _labelled(Chart("bars", "group" if groups else "feature", tuple(panels)), labels)
 
 
-def largest(view: View, count: int) -> np.ndarray:
-    """The positions of the tokens or bars that matter most in any panel, the largest first."""
-    sizes = np.abs(np.stack([panel.values for panel in view.panels])).max(0)
-    return np.argsort(-sizes, kind="stable")[:count]
+def _labelled(chart: Chart, labels: Sequence[str] | None) -> Chart:
+    count, unit = len(chart.panels[0].values), chart.unit
+    if labels is None:
+        labels = [f" {i}" if chart.kind == "tokens" else f"{unit} {i}" for i in range(count)]
+    if isinstance(labels, str) or len(labels) != count:
+        raise InvalidInput(f"labels must be a list of {count:,} names, one a {unit}.")
+    return replace(chart, labels=tuple(map(str, labels)))
 
 
-def bars(view: View, shown: np.ndarray, signed: bool = True) -> tuple[list[str], np.ndarray]:
-    """Names and values, (panels, names), of the entries `shown`, all the rest, and the bias."""
-    values = np.stack([panel.values for panel in view.panels])
-    names, columns = [view.labels[i] for i in shown], [values[:, shown]]
-    if rest := len(view.labels) - len(shown):
+def _heat_maps(
+    panels: Sequence[Panel], shape: tuple[int, ...], groups: Mapping[str, Any], patch: int | None
+) -> Chart:
+    cell = groups.get("patch", 16) if groups.get("by") == "patch" else 1
+    planes = _planes(np.stack([p.values for p in panels]), shape, cell, summed=bool(groups))
+    if patch is None:
+        # Neighbouring pixels of a photograph nearly cancel, and single ones show only noise.
+        side = max(1, round(max(planes.shape[1:]) / 56)) if len(shape) == 4 else 1
+    else:
+        side = max(1, patch // cell)
+    for axis in (1, 2):
+        planes = np.add.reduceat(planes, np.arange(0, planes.shape[axis], side), axis)
+    cell *= side
+    entry = "pixel" if len(shape) == 4 else "position"
+    maps = tuple(replace(panel, values=plane) for panel, plane in zip(panels, planes, strict=True))
+    return Chart("map", entry if cell == 1 else f"{cell} × {cell} patch", maps, cell=cell)
+
+
+def bars(
+    chart: Chart, count: int = 20, signed: bool = True, in_order: bool = False
+) -> tuple[list[str], np.ndarray]:
+    """Names and values, (panels, names), of the `count` largest entries, the rest, and the bias."""
+    values = np.stack([panel.values for panel in chart.panels])
+    shown = np.argsort(-np.abs(values).max(0), kind="stable")[:count]
+    shown = np.sort(shown) if in_order else shown
+    names, columns = [chart.labels[i] for i in shown], [values[:, shown]]
+    if rest := len(chart.labels) - len(shown):
         others = np.delete(values, shown, 1)
         names.append(f"the other {rest:,}")
         columns.append(others.sum(1) if signed else np.linalg.norm(others, axis=1))
-    return [*names, "bias"], np.column_stack([*columns, [panel.bias for panel in view.panels]])
+    return [*names, "bias"], np.column_stack([*columns, [panel.bias for panel in chart.panels]])
 
 
 def aligned(*numbers: float) -> list[str]:
@@ -203,12 +206,6 @@ def aligned(*numbers: float) -> list[str]:
         return [f"{number:.2e}".replace("-", "−") for number in numbers]
     decimals = 0 if top >= 1000 else max(2, 2 - math.floor(math.log10(top)))
     return [f"{number:z.{decimals}f}".replace("-", "−") for number in numbers]
-
-
-def visible(text: str, longest: int = 200) -> str:
-    """One line, with control codes spelled out and the end cut off."""
-    text = printable(text[: longest + 1]).replace("\n", "\\n")
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 
 def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
@@ -224,9 +221,8 @@ def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
         )
     else:
         name = names[index]
-    if name is None:
-        name = f"class {index}"
-    elif (name := str(name)) != name.strip() or not any(map(str.isalnum, name)):
+    name = f"class {index}" if name is None else str(name)
+    if name != name.strip() or not any(map(str.isalnum, name)):
         name = f"“{name}”"  # A language model's " the" differs from its "the".
     return Output(index, name, float(matrix.logits[row]), float(matrix.bias[row]))
 
@@ -252,14 +248,8 @@ def _planes(values: np.ndarray, shape: tuple[int, ...], cell: int, summed: bool)
         return values.reshape(len(values), *shape[1:]).sum(3)
     if len(shape) == 3 and summed:
         return values[:, None]
-    height, width = (-(-side // cell) for side in shape[-2:])
+    height, width = (math.ceil(side / cell) for side in shape[-2:])
     return values.reshape(len(values), -1, height, width).sum(1)
-
-
-def _pooled(planes: np.ndarray, side: int) -> np.ndarray:
-    for axis in (1, 2):
-        planes = np.add.reduceat(planes, np.arange(0, planes.shape[axis], side), axis)
-    return planes
 
 
 def _picture(x: np.ndarray, preprocessing: Mapping[str, Any] | None) -> np.ndarray | None:

@@ -1,0 +1,130 @@
+"""Saved matrices, chosen by name, as `knowmat show` prints and draws them."""
+
+import fnmatch
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from knowmat.core.errors import InvalidInput
+from knowmat.core.progress import Progress
+from knowmat.core.text import printable
+from knowmat.report.chart import Chart, matrix_chart
+from knowmat.report.notebook import page_html
+from knowmat.report.plot import plot_matrix
+from knowmat.report.terminal import listing, matrix_record, matrix_text
+from knowmat.store.folder import open_store
+from knowmat.store.matrix_file import load
+
+_MAX_FAILURES = 100
+
+
+class Selection:
+    """The matrices at `path` whose names match `patterns`. The first `limit` of them are shown."""
+
+    def __init__(
+        self,
+        path: Path,
+        patterns: list[str] | None,
+        classes: list[int] | str | None,
+        against: int | None,
+        limit: int,
+    ) -> None:
+        if not path.exists():
+            raise InvalidInput(f"There is no file or folder {path}. Check the path.")
+        self._path, self._classes, self._against = path, classes, against
+        self._store = open_store(path) if path.is_dir() else None
+        self._matrices = {path.name: load(path)} if self._store is None else self._store
+        self.chosen = (
+            _matching(self._matrices, patterns, path) if patterns else list(self._matrices)
+        )
+        self._shown = self.chosen[:limit]
+        self._notes = []
+        if limit < len(self.chosen):
+            count = f"{limit:,} of {len(self.chosen):,}"
+            self._notes.append(f"These are the first {count}. Name others, or raise --limit.")
+        if needed := {*(classes if isinstance(classes, list) else ()), against} - {None}:
+            for name in self._shown:
+                _check_rows(name, self._matrices[name].classes, needed)
+
+    def figure(self, patch: int | None) -> Figure:
+        """A figure of the first matrix."""
+        first = self._matrices[self.chosen[0]]
+        return plot_matrix(first, self._classes, against=self._against, patch=patch)
+
+    def page(self, patch: int | None) -> str:
+        model = self._matrices[self.chosen[0]].provenance.get("model")
+        notes = [f"Model: {model}", *self._notes] if model else self._notes
+        return page_html(self._path.resolve().name, self._charts(patch), notes)
+
+    def record(self, limit: int | None) -> dict[str, Any]:
+        """JSON values for the first `limit` matrices, or for all."""
+        records = [
+            {"name": name}
+            | matrix_record(self._matrices[name], self._classes or "top5", self._against)
+            for name in self.chosen[:limit]
+        ]
+        if self._store is None:
+            return records[0]
+        return {
+            "settings": self._store.settings,
+            "count": len(self._store),
+            "pending": self._store.pending,
+            "failures": self._store.failures,
+            "matrices": records,
+        }
+
+    def text(self) -> str:
+        store, classes, against = self._store, self._classes, self._against
+        if len(self.chosen) == 1 or classes is not None or against is not None:
+            parts = [
+                matrix_text(self._matrices[n], classes or "top5", against) for n in self._shown
+            ]
+        else:
+            parts = [listing(self._matrices, self._shown)]
+        parts += self._notes
+        if store is not None and len(self.chosen) == len(store):
+            counts = (("failed", len(store.failures)), ("pending", store.pending))
+            rest = "".join(f", {count:,} {state}" for state, count in counts if count)
+            if len(store) != 1 or rest:
+                model = store.settings.get("model", "an unnamed model")
+                heading = f"{store.folder}: {len(store):,} finished{rest}, by {model}"
+                parts.insert(0, printable(heading))
+            failures = list(store.failures.items())[:_MAX_FAILURES]
+            parts.append("\n".join(printable(f"Failed: {name}: {why}") for name, why in failures))
+        return "\n\n".join(filter(None, parts))
+
+    def _charts(self, patch: int | None) -> Iterator[tuple[str, Chart]]:
+        classes = self._classes or "top5"
+        with Progress("Drawing", len(self._shown), shown=len(self._shown) > 10) as progress:
+            for name in self._shown:
+                yield name, matrix_chart(self._matrices[name], classes, self._against, patch=patch)
+                progress.advance()
+
+
+def _check_rows(name: str, held: Sequence[int], needed: set[int | None]) -> None:
+    if missing := needed - set(held):
+        raise InvalidInput(
+            f"{name} has no row for class {missing.pop()}; its {len(held):,} rows start with "
+            f"{', '.join(map(str, held[:8]))}. Choose among those, or compute it with other "
+            "--classes."
+        )
+
+
+def _matching(matrices: Mapping[str, Any], patterns: list[str], path: Path) -> list[str]:
+    found = []
+    for pattern in patterns:
+        # Only * is special: brackets are part of names such as test.npz[3].
+        literal = re.sub(r"([\[?])", r"[\1]", pattern)
+        matches = [pattern] if pattern in matrices else fnmatch.filter(matrices, literal)
+        if not matches:
+            failure = getattr(matrices, "failures", {}).get(pattern)
+            # A name is the end of its file's path, and a table's rows add an index to it.
+            near = [n for n in matrices if f"/{pattern}".endswith(f"/{n}") or pattern in n]
+            guess = f"Did you mean {near[0]!r}? " if near else ""
+            advice = failure or f"{guess}`knowmat show {path}` lists the names."
+            raise InvalidInput(f"{path} has no matrix named {pattern!r}. {advice}")
+        found += matches
+    return list(dict.fromkeys(found))
