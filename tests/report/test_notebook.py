@@ -7,6 +7,7 @@ from PIL import Image
 from torch import nn
 
 import knowmat as km
+from knowmat.api.matrix import slope_of
 from knowmat.report.chart import matrix_chart
 from knowmat.report.notebook import page_html
 from tests.browser import browser, page  # noqa: F401

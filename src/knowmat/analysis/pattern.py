@@ -26,7 +26,13 @@ def hamming(model: Model, x: Tensor, y: Tensor) -> int:
 
 def traced_ends(model: Model, x: Tensor, y: Tensor) -> tuple[Trace, Trace]:
     """A ReLU-like model at two inputs, frozen on one graph."""
-    first, second = _relu_like(model, x), _relu_like(model, y)
+    first, second = trace(model, x), trace(model, y)
+    if cause := first.not_relu_like or second.not_relu_like:
+        raise UnsupportedOperation(
+            f"The model is not ReLU-like, because of {cause}. Walls and patterns need affine "
+            "layers, max pooling, and activations with two slopes through the origin (ReLU, leaky "
+            "ReLU, PReLU, abs). knowmat.displacement works on any model."
+        )
     if not same_graph(first, second):
         raise UnsupportedOperation(
             "The model runs different operations at the two inputs, so their units do not "
@@ -36,7 +42,11 @@ def traced_ends(model: Model, x: Tensor, y: Tensor) -> tuple[Trace, Trace]:
 
 
 def same_graph(first: Trace, second: Trace) -> bool:
-    return _graph(first.quiver) == _graph(second.quiver)
+    ours, theirs = (
+        [(e.source, e.target, type(e.arrow), str(e.place)) for e in end.quiver.edges]
+        for end in (first, second)
+    )
+    return first.quiver.shapes == second.quiver.shapes and ours == theirs
 
 
 def distance(first: Trace, second: Trace) -> int:
@@ -99,19 +109,3 @@ def _unsilenced(
         else:
             return passed.fill_(True)
     return passed
-
-
-def _relu_like(model: Model, x: Tensor) -> Trace:
-    frozen = trace(model, x)
-    if frozen.not_relu_like is not None:
-        raise UnsupportedOperation(
-            f"The model is not ReLU-like, because of {frozen.not_relu_like}. Walls and patterns "
-            "need affine layers, max pooling, and activations with two slopes through the origin "
-            "(ReLU, leaky ReLU, PReLU, abs). knowmat.displacement works on any model."
-        )
-    return frozen
-
-
-def _graph(quiver: Quiver) -> object:
-    edges = [(e.source, e.target, type(e.arrow), str(e.place)) for e in quiver.edges]
-    return quiver.shapes, edges

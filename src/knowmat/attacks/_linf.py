@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from torch.nn import functional
 from knowmat.attacks._base import BuiltIn, Streams, gradient, margin, per_sample, still_right
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Model
+
+_cross_entropy = partial(functional.cross_entropy, reduction="none")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,10 +132,6 @@ def _checkpoints(steps: int) -> set[int]:
         gap = max(gap - 3, 6)
         percents.append(percents[-1] + gap)
     return {math.ceil(percent * steps / 100) for percent in percents}
-
-
-def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return functional.cross_entropy(logits, labels, reduction="none")
 
 
 def _dlr(logits: Tensor, labels: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -48,7 +48,7 @@ def run(
     _check(attack)
     seed = whole(seed, "seed", 0, allow_bool=True)
     batch_size = whole(batch_size, "batch_size", 1, allow_bool=True)
-    call = perturb if isinstance(attack, BuiltIn) else _call_custom
+    call: Callable[..., Tensor] = perturb if isinstance(attack, BuiltIn) else _call_custom
     return attack_in_parts(partial(call, attack, seed), model, x, labels, mean, std, batch_size)
 
 

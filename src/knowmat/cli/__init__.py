@@ -1,4 +1,4 @@
-"""The command line. Each command is a function in a module of its own, listed in `_COMMANDS`.
+"""The command line. Each command is a function in a module of the same name, listed in `_COMMANDS`.
 
 The modules import PyTorch only inside a command, so that `--help` stays quick.
 """
@@ -8,23 +8,17 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
-from knowmat.cli import audit, compare, compute, counterfactual, demo, show, study
+from knowmat.cli import study
 from knowmat.core.about import __version__
 from knowmat.core.errors import KnowmatError
 from knowmat.core.progress import say
 
-_COMMANDS = (
-    demo.demo,
-    compute.compute,
-    show.show,
-    compare.compare,
-    counterfactual.counterfactual,
-    audit.audit,
-)
+_COMMANDS = ("demo", "compute", "show", "compare", "counterfactual", "audit")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -57,8 +51,8 @@ def build_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_program)
-    for command in _COMMANDS:
-        app.command()(command)
+    for name in _COMMANDS:
+        app.command()(getattr(import_module(f"knowmat.cli.{name}"), name))
     app.add_typer(study.STUDIES, name="study")
     return app
 

@@ -1,9 +1,12 @@
 """`knowmat compare`: the architectures study for two models, printed and not kept."""
 
+from functools import wraps
+from typing import Any
+
 from knowmat.cli import options, study
 
 
-def compare(
+def _parameters(
     first: options.ModelName,
     second: options.ModelName,
     inputs: options.Inputs = None,
@@ -21,26 +24,15 @@ def compare(
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
+    """The parameters of `compare`. Most go to the study as they are."""
+
+
+@wraps(_parameters, assigned=["__annotations__"])
+def compare(first: str, second: str, inputs: Any, json: bool, **given: Any) -> None:
     """How far apart two models' matrices are, beside an untrained and a shuffled control.
 
     Both get the first model's pixels. `knowmat study architectures` takes more models and machines.
     """
     from knowmat.studies import architectures
 
-    result = architectures(
-        [first, second],
-        inputs,
-        out=out,
-        count=count,
-        seed=seed,
-        probes=probes,
-        classes=classes,
-        rule=rule,
-        weights=weights,
-        size=size,
-        mean=mean,
-        std=std,
-        layout=layout,
-        device=device,
-    )
-    study.show(result, json, out)
+    study.show(architectures([first, second], inputs, **given), json, given["out"])

@@ -1,7 +1,7 @@
 """Each measure, with its direction, range and invariances."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
@@ -79,7 +79,7 @@ class Measure:
             )
         if used < total:
             index = np.sort(np.random.default_rng(seed).choice(total, used, replace=False))
-            pair = Pair(pair.x.rows(index), pair.y.rows(index))
+            pair = Pair(*(Representation(r.values[index], r.name) for r in (pair.x, pair.y)))
         value = self._compute(pair)
         if not math.isfinite(value):
             raise InvalidInput(f"{self.name} overflows float64 on these features. Rescale them.")
@@ -95,14 +95,9 @@ MEASURES = MappingProxyType(_ALL)
 """Every `Measure` by name: the panel's nine, then the three kinds of CCA."""
 
 
-def _measure(
-    compute: Callable[[Pair], float],
-    invariances: Iterable[str],
-    bounds: tuple[float, float],
-    **fields: Any,
-) -> Measure:
+def _measure(compute: Callable[[Pair], float], invariances: Set[str], **fields: Any) -> Measure:
     name = compute.__name__
-    _ALL[name] = Measure(name, compute, bounds=bounds, invariances=frozenset(invariances), **fields)
+    _ALL[name] = Measure(name, compute, invariances=frozenset(invariances), **fields)
     return _ALL[name]
 
 
@@ -122,7 +117,7 @@ output_jsd = _distance(
     _geometry.output_jsd, {"logit_shift"}, bounds=(0.0, math.log(2) ** 0.5), _min_samples=1
 )
 gromov_wasserstein = _distance(_transport.gromov_wasserstein, _RIGID, max_samples=1000)
-_PANEL = tuple(_ALL.values())
+_PANEL = tuple(_ALL)
 cca = _similarity(_canonical.cca, _AFFINE)
 pwcca = _similarity(_canonical.pwcca, _AFFINE)
 svcca = _similarity(_canonical.svcca, _SIMILAR)
@@ -146,27 +141,16 @@ def panel(
         seed: chooses that subset.
     """
     if measures is None:
-        chosen = [measure for measure in _PANEL if logits is not None or measure is not output_jsd]
-    else:
-        chosen = named(measures)
-    features = outputs = Pair(Representation(X, "X"), Representation(Y, "Y"))
-    if output_jsd in chosen:
-        if logits is None or len(logits) != 2:
-            raise InvalidInput("output_jsd needs both models' outputs: pass logits=(a, b).")
-        outputs = Pair(*(Representation(z, f"logits[{i}]") for i, z in enumerate(logits)))
-    return {
-        measure.name: measure._score(
-            outputs if measure is output_jsd else features, max_samples, seed
-        )
-        for measure in chosen
-    }
-
-
-def named(names: Iterable[str]) -> list[Measure]:
-    """The measures with these names, or an error that lists the names there are."""
-    names = [names] if isinstance(names, str) else list(names)
+        measures = [name for name in _PANEL if logits is not None or name != "output_jsd"]
+    names = [measures] if isinstance(measures, str) else list(measures)
     if unknown := [name for name in names if name not in MEASURES]:
         raise InvalidInput(
             f"There is no measure {unknown[0]!r}. Choose from {', '.join(MEASURES)}."
         )
-    return [MEASURES[name] for name in names]
+    features = outputs = Pair(Representation(X, "X"), Representation(Y, "Y"))
+    if "output_jsd" in names:
+        if logits is None or len(logits) != 2:
+            raise InvalidInput("output_jsd needs both models' outputs: pass logits=(a, b).")
+        outputs = Pair(*(Representation(z, f"logits[{i}]") for i, z in enumerate(logits)))
+    pairs = {name: outputs if name == "output_jsd" else features for name in names}
+    return {name: MEASURES[name]._score(pair, max_samples, seed) for name, pair in pairs.items()}

@@ -28,9 +28,6 @@ class Representation:
         self.name = name
         self.values = array.reshape(len(array), -1)
 
-    def rows(self, index: np.ndarray) -> "Representation":
-        return Representation(self.values[index], self.name)
-
     @cached_property
     def centred(self) -> np.ndarray:
         """(n, p) in float64, each column less its mean."""
