@@ -35,37 +35,12 @@ if TYPE_CHECKING:
     from knowmat.trace.custom import register_rule
 
 __all__ = [
-    "Centroids",
-    "Inexact",
-    "InvalidInput",
-    "KnowledgeMatrix",
-    "KnowmatError",
-    "StoreError",
-    "TooLarge",
-    "TrainingMode",
-    "UnsupportedOperation",
-    "attacks",
-    "audit",
-    "class_region",
-    "compute",
-    "counterfactual",
-    "crossings",
-    "detect",
-    "displacement",
-    "equivariance_defect",
-    "features",
-    "hamming",
-    "load",
-    "matrices",
-    "matrix",
-    "open_store",
-    "penalty",
-    "register_rule",
-    "similarity",
-    "stats",
-    "studies",
-    "symmetry",
-]
+    "Centroids", "Inexact", "InvalidInput", "KnowledgeMatrix", "KnowmatError", "StoreError",
+    "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit", "class_region",
+    "compute", "counterfactual", "crossings", "detect", "displacement", "equivariance_defect",
+    "features", "hamming", "load", "matrices", "matrix", "open_store", "penalty", "register_rule",
+    "similarity", "stats", "studies", "symmetry",
+]  # fmt: skip
 
 _HOMES = {
     "Centroids": "analysis.regions",

@@ -13,14 +13,7 @@ from scipy.stats import rankdata
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 
-__all__ = [
-    "Estimate",
-    "Null",
-    "bootstrap",
-    "kendall_w",
-    "partial_spearman",
-    "permutation_null",
-]
+__all__ = ["Estimate", "Null", "bootstrap", "kendall_w", "partial_spearman", "permutation_null"]
 
 _BLOCK = 1 << 22
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 
 Groups = Literal["pixel", "patch", "token"] | Tensor | np.ndarray
@@ -30,8 +31,7 @@ def _named(by: str, shape: torch.Size, patch: int) -> Tensor:
     if by == "pixel" and len(shape) >= 3:
         return torch.arange(shape[2:].numel()).reshape(shape[2:])
     if by == "patch" and len(shape) == 4:
-        if not isinstance(patch, int) or patch < 1:
-            raise InvalidInput(f"patch is a side in pixels, 1 or more, not {patch!r}.")
+        patch = whole(patch, "patch", 1, allow_bool=True)
         down, across = (torch.arange(side) // patch for side in shape[2:])
         return down[:, None] * (across[-1] + 1) + across
     raise InvalidInput(

@@ -13,15 +13,6 @@ from knowmat.attacks._run import run
 from knowmat.attacks._square import Square
 
 __all__ = [
-    "APGD",
-    "CW",
-    "FGSM",
-    "NAMES",
-    "PGD",
-    "DeepFool",
-    "Result",
-    "Square",
-    "TorchAttack",
-    "named",
+    "APGD", "CW", "FGSM", "NAMES", "PGD", "DeepFool", "Result", "Square", "TorchAttack", "named",
     "run",
-]
+]  # fmt: skip

@@ -1,7 +1,6 @@
 """`knowmat study`: the options that all studies share, and each study's own."""
 
 import inspect
-import re
 from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
@@ -22,7 +21,6 @@ STUDIES = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
 )
-_MODEL_NAME = re.compile(r"(timm|torchvision|hf):.*|.*\.py(:[\w.]+)?|.*\.pt2", re.DOTALL)
 
 Checkpoints = Annotated[
     list[str] | None,
@@ -81,8 +79,9 @@ def study_command(own: Callable[..., None]) -> Callable[..., None]:
 
     def command(arguments: list[str], json: bool, out: Path | None, **given: Any) -> None:
         import knowmat.studies as studies
+        from knowmat.models.spec import is_model_name
 
-        count = len(list(takewhile(_MODEL_NAME.fullmatch, arguments)))
+        count = len(list(takewhile(is_model_name, arguments)))
         models, inputs = arguments[:count] or None, arguments[count:] or None
         out = out or Path(f"study-{own.__name__}")
         given = {name: value for name, value in given.items() if value is not None}

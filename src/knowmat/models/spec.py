@@ -167,3 +167,7 @@ def _numbers(
     if not 0 < len(numbers) <= most or not all(above < n < math.inf for n in numbers):
         raise InvalidInput(f"{usage}; not {value!r}.")
     return numbers
+
+
+def is_model_name(text: str) -> bool:
+    return any(re.search(pattern, text) for pattern, _ in SOURCES.values())

@@ -20,20 +20,7 @@ from knowmat.similarity._measures import (
 )
 
 __all__ = [
-    "MEASURES",
-    "Measure",
-    "Score",
-    "angular_cka",
-    "bures",
-    "cca",
-    "cka",
-    "distance_correlation",
-    "gromov_wasserstein",
-    "output_jsd",
-    "panel",
-    "procrustes",
-    "pwcca",
-    "rsa",
-    "soft_matching",
+    "MEASURES", "Measure", "Score", "angular_cka", "bures", "cca", "cka", "distance_correlation",
+    "gromov_wasserstein", "output_jsd", "panel", "procrustes", "pwcca", "rsa", "soft_matching",
     "svcca",
-]
+]  # fmt: skip

@@ -9,11 +9,6 @@ from knowmat.studies._mechanism import mechanism
 from knowmat.studies._result import Result
 
 __all__ = [
-    "Result",
-    "architectures",
-    "coherence",
-    "counterfactual",
-    "detection",
-    "invariance",
+    "Result", "architectures", "coherence", "counterfactual", "detection", "invariance",
     "mechanism",
-]
+]  # fmt: skip

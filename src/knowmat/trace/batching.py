@@ -2,22 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from torch import Tensor
 
 
-class Pass(Protocol):
-    """What a recorded pass must offer, to show whether its samples affected one another."""
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """What a recorded pass keeps, to show whether its samples affected one another.
 
-    @property
-    def output(self) -> Tensor: ...
-    @property
-    def eps(self) -> float: ...
-    @property
-    def branched(self) -> bool: ...
-    @property
-    def sizes(self) -> frozenset[int]: ...
+    Attributes:
+        eps: the precision of the narrowest dtype between the input and `output`.
+        branched: Python control flow depended on the input.
+        sizes: the sizes of all tensors computed from the input, frozen ones included.
+    """
+
+    output: Tensor
+    eps: float
+    branched: bool
+    sizes: frozenset[int]
 
 
 P = TypeVar("P", bound=Pass)

@@ -1,6 +1,5 @@
 """Penultimate features, found on the tape."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation, warn
 from knowmat.core.outputs import Model
-from knowmat.trace.batching import in_passes
+from knowmat.trace.batching import Pass, in_passes
 from knowmat.trace.record import record
 
 _WEIGHT_LAYERS = {
@@ -17,20 +16,12 @@ _WEIGHT_LAYERS = {
 _NUMBERS_AT_ONCE = 1 << 20
 
 
-@dataclass(frozen=True, eq=False)
-class _Features:
-    output: Tensor
-    eps: float
-    branched: bool
-    sizes: frozenset[int]
-
-
 def penultimate(model: Model, batch: Tensor) -> Tensor:
     """(N, p), several samples to a pass wherever that gives what one to a pass would."""
     run = partial(_last_weight_input, model)
     rows: list[Tensor] = []
 
-    def keep(found: _Features, part: slice) -> None:
+    def keep(found: Pass, part: slice) -> None:
         rows.extend(found.output.reshape(part.stop - part.start, -1))
 
     in_passes(batch, _NUMBERS_AT_ONCE // batch[0].numel(), run(batch[:1]), run, keep)
@@ -42,7 +33,7 @@ def penultimate(model: Model, batch: Tensor) -> Tensor:
     return torch.stack(rows)
 
 
-def _last_weight_input(model: Model, x: Tensor) -> _Features:
+def _last_weight_input(model: Model, x: Tensor) -> Pass:
     """What enters the last weight layer that feeds the output."""
     tape = record(model, x, hold=_WEIGHT_LAYERS)
     needed, last = {tape.output}, []
@@ -67,4 +58,4 @@ def _last_weight_input(model: Model, x: Tensor) -> _Features:
             f"input of the one that ran last, {place}. If that is a side branch or an adapter, "
             "merge it into the main layer, or take the features from the model yourself."
         )
-    return _Features(found.clone(), torch.finfo(found.dtype).eps, tape.branched, tape.sizes)
+    return Pass(found.clone(), torch.finfo(found.dtype).eps, tape.branched, tape.sizes)

@@ -14,6 +14,7 @@ from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Identity, Quiver, Shape
 from knowmat.trace import rules
+from knowmat.trace.batching import Pass
 from knowmat.trace.record import record
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
@@ -22,32 +23,25 @@ _STEEP = 1e6
 
 
 @dataclass(frozen=True, eq=False)
-class Trace:
+class Trace(Pass):
     """A model frozen at one input.
 
     Attributes:
         quiver: from the input's shape to the output's, in `x.dtype`.
         x, output: in float64 if the input is, and in float32 otherwise.
-        eps: the precision of the narrowest dtype between them.
         not_germ: why the linear part is not the Jacobian, if it is not.
         not_relu_like: the first operation that depends on the input in another way than a `Scale`
             with `sides` or a `Gather` with `windows` does.
         steepest: the layer with the largest chord slope near zero, and that slope.
         weights: the bytes of every tensor that existed before the pass and took part in it.
-        branched: Python control flow depended on the input.
-        sizes: the sizes of all tensors computed from the input, frozen ones included.
     """
 
     quiver: Quiver
     x: Tensor
-    output: Tensor
-    eps: float
     not_germ: str | None
     not_relu_like: Place | None
     steepest: tuple[Place, float] | None
     weights: list[Tensor]
-    branched: bool
-    sizes: frozenset[int]
 
 
 def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = False) -> Trace:
