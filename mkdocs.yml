@@ -49,7 +49,7 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start: [tutorial.md, ideas.md, knowledgematrix.md]
+  - Start: [tutorial.md, inside.md, ideas.md, knowledgematrix.md]
   - Computing:
       - models.md
       - inputs.md

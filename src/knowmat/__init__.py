@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from knowmat.api.functions import features, matrices, matrix
     from knowmat.api.matrix import KnowledgeMatrix
     from knowmat.claims.audit import audit
+    from knowmat.inside.patching import patching
     from knowmat.runs.compute import compute
     from knowmat.store.folder import open_store
     from knowmat.store.matrix_file import load
@@ -38,8 +39,8 @@ __all__ = [
     "Centroids", "Inexact", "InvalidInput", "KnowledgeMatrix", "KnowmatError", "StoreError",
     "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit", "class_region",
     "compute", "counterfactual", "crossings", "detect", "displacement", "equivariance_defect",
-    "features", "hamming", "load", "matrices", "matrix", "open_store", "penalty", "register_rule",
-    "similarity", "stats", "studies", "symmetry",
+    "features", "hamming", "load", "matrices", "matrix", "open_store", "patching", "penalty",
+    "register_rule", "similarity", "stats", "studies", "symmetry",
 ]  # fmt: skip
 
 _HOMES = {
@@ -58,6 +59,7 @@ _HOMES = {
     "matrices": "api.functions",
     "matrix": "api.functions",
     "open_store": "store.folder",
+    "patching": "inside.patching",
     "penalty": "analysis.penalty",
     "register_rule": "trace.custom",
 }

@@ -5,12 +5,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from knowmat.api.batch import fill_batch
-from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix
 from knowmat.api.slope import Held
-from knowmat.api.traced import Traced
 from knowmat.contract.backends import check_backend
 from knowmat.core.arguments import check_input, check_options
-from knowmat.core.classes import Classes, choose
+from knowmat.core.classes import Classes
 from knowmat.core.outputs import Model
 from knowmat.trace.features import penultimate
 from knowmat.trace.freeze import trace
@@ -31,7 +30,8 @@ def matrix(
             tuple that starts with one. Outputs are flattened.
         x: what the model takes: a batch of one, or a 1-D vector.
         classes: output indices, or "top5" and the like. By default all.
-        rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input.
+        rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input;
+            "hybrid" is chord, but follows queries and keys through the attention weights.
         backend: "auto", "dense" (PyTorch, any device) or "live" (CPU kernels, float32).
         max_memory: a budget for working memory, in bytes, beside the model and the result. The
             real peak can pass it by a few percent.
@@ -39,20 +39,9 @@ def matrix(
     check_input(x, single=True)
     max_memory = check_options(model, classes, rule, max_memory)
     check_backend(backend, x)
-    frozen = trace(model, x, rule)
-    chosen = choose(classes, frozen.output.numel(), frozen.output.flatten())
-    slope = Traced(frozen, chosen, backend, max_memory)
-    # Copies, so that editing an attribute in place cannot reach the self-check.
-    return KnowledgeMatrix(
-        slope,
-        input=x.detach().clone(),
-        logits=slope.check.logits[0].clone(),
-        bias=slope.check.bias[0].clone(),
-        classes=chosen,
-        rule=rule,
-        not_germ=frozen.not_germ,
-        provenance=_provenance(model, slope.fingerprint),
-    )
+    found = lazy_matrix(trace(model, x, rule), x, classes, rule, backend, max_memory)
+    found.provenance = _provenance(model, found.provenance["fingerprint"])
+    return found
 
 
 def matrices(

@@ -2,27 +2,47 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.api import layers, svd
+from knowmat.api.between import trace_between
+from knowmat.api.depth import depth_maps
 from knowmat.api.groups import Groups, group_columns
+from knowmat.api.heatmap import DepthMaps
+from knowmat.api.induced import InducedQuiver, induced_quiver
 from knowmat.api.slope import Held, Slope
-from knowmat.core.classes import Classes, output_indices
+from knowmat.api.traced import Traced
+from knowmat.core.arguments import whole
+from knowmat.core.classes import Classes, choose, output_indices
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
+from knowmat.trace.freeze import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BLOCK_BYTES = 1 << 28
+_OF_THE_MODEL = ("model", "fingerprint", "name")
+_OF_OUTPUTS = ("class_names", "label")
+_OF_INPUTS = ("preprocessing", "tokens", "columns")
 _WAYS_OUT = (
     "Choose rows with classes=[...] or classes='top5', sum columns with M.grouped(...), use the "
     "products M @ v and u @ M, or stream the matrix to disk with M.save(path)."
 )
+
+
+@dataclass(frozen=True, eq=False)
+class SavedInside:
+    """What a matrix with no model knows of the inside of it, for each of its rows."""
+
+    maps: DepthMaps
+    biases: dict[str, Tensor]
 
 
 class KnowledgeMatrix:
@@ -33,7 +53,7 @@ class KnowledgeMatrix:
         logits: (C,), the model's own outputs for `classes`. Each row sums to its logit.
         bias: (C,), the last column.
         classes: the output index of each row.
-        rule: "chord" or "tangent".
+        rule: "chord", "tangent" or "hybrid".
         provenance: where the matrix came from, as JSON values. Saved with it.
     """
 
@@ -50,8 +70,10 @@ class KnowledgeMatrix:
         rule: str,
         not_germ: str | None = None,
         provenance: Mapping[str, Any] | None = None,
+        inside: SavedInside | None = None,
     ) -> None:
         self._slope = slope
+        self._inside = inside
         self._not_germ = not_germ
         self.input = input
         self.logits = logits
@@ -114,6 +136,88 @@ class KnowledgeMatrix:
         if head is not None:
             out[:, :-1] = head @ sums
         return out
+
+    def svd(self, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The `k` largest singular values and their vectors: U (C, k), S (k,) and Vh (k, d + 1).
+
+        They come from products with the matrix, which is never held whole if it has many rows.
+        """
+        if whole(k, "k", 1) > min(self.shape):
+            raise InvalidInput(f"M of shape {self.shape} has {min(self.shape)} singular values.")
+        shape = svd.rows_held(k, self.shape[0]), self.shape[1]
+        if isinstance(self._slope, Traced):
+            self._slope.contributions.room_beside(2 * shape[0] * shape[1] * self.bias.itemsize)
+        room = allocate(shape, self.bias, "Choose a smaller k.")
+        return svd.largest_triplets(self.__rmatmul__, self.__matmul__, k, self.bias, room)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        """The modules whose output depends on the input, in the order in which they return.
+
+        Names are those of `named_modules()`. A module's second call is "name#2".
+        """
+        return traced_of(self, "M.layers").trace.layers.names
+
+    def through(self, *names: str) -> dict[str, Tensor]:
+        """Each unit's contribution to each output: {name: (C, *shape of the layer's output)}.
+
+        Args:
+            names: from `layers`. "*" matches one level, and "name:input" is a module's first input.
+        """
+        return layers.through(traced_of(self, "M.through"), names)
+
+    def heads(self) -> dict[str, Tensor]:
+        """Each attention head's contribution: {attention's name: (C, heads, query positions)}."""
+        return layers.heads(traced_of(self, "M.heads"))
+
+    def biases(self, located: bool = False) -> dict[str, Tensor]:
+        """The bias column, split by the layer that adds it: {name: (C,)}, summing to `bias`.
+
+        Args:
+            located: keep each unit's share, as {name: (C, *shape)}.
+        """
+        if self._inside is not None and not located:
+            return {name: share.clone() for name, share in self._inside.biases.items()}
+        what = "M.biases(located=True)" if located else "M.biases"
+        return layers.biases(traced_of(self, what, can_be_saved=not located), located)
+
+    def heatmap(self, classes: Classes | str | None = None) -> Tensor:
+        """Where each output comes from: (C, H, W) at the input's size, (C, tokens) or (C, time).
+
+        It is a weighted mean of the exact contributions at every depth, each scaled to ℓ1 norm 1.
+
+        Args:
+            classes: output indices, or "top5" and the like. By default all the matrix's rows.
+        """
+        return maps_by_depth(self, classes).heatmap()
+
+    def between(
+        self, start: str | None = None, end: str | None = None, classes: Classes | str | None = None
+    ) -> "KnowledgeMatrix":
+        """The knowledge matrix from one layer to another. Its rows sum to `end`'s activations.
+
+        Its bias column holds all that does not pass through `start`.
+
+        Args:
+            start: the layer whose units are the columns. By default the input.
+            end: the layer whose units are the rows. By default this matrix's outputs.
+            classes: which of those rows, as flat indices or "top5" and the like.
+        """
+        traced = traced_of(self, "M.between")
+        part = trace_between(traced, start, end)
+        about = {key: self.provenance[key] for key in _OF_THE_MODEL if key in self.provenance}
+        if end is None:
+            classes = self.classes if classes is None else classes
+            about |= {key: self.provenance[key] for key in _OF_OUTPUTS if key in self.provenance}
+        if start is None:
+            about |= {key: self.provenance[key] for key in _OF_INPUTS if key in self.provenance}
+        found = lazy_matrix(part, part.x, classes, self.rule, traced.backend, traced.max_memory)
+        found.provenance = about | {"between": [start, end]}
+        return found
+
+    def quiver(self) -> InducedQuiver:
+        """The induced representation, read-only: the model's graph, frozen at the input."""
+        return induced_quiver(traced_of(self, "M.quiver"))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the matrix to one file, atomically. `knowmat.load` reads it with no model."""
@@ -188,6 +292,56 @@ def _like(operand: Any, result: Tensor) -> Any:
 
 
 # The internal interface: what knowmat's other packages may ask of a matrix, beyond what users can.
+
+
+def lazy_matrix(
+    frozen: Trace,
+    x: Tensor,
+    classes: Classes | str | None,
+    rule: str,
+    backend: str,
+    max_memory: int | None,
+) -> KnowledgeMatrix:
+    """The matrix of a trace that was made at `x`."""
+    chosen = choose(classes, frozen.output.numel(), frozen.output.flatten())
+    slope = Traced(frozen, chosen, backend, max_memory)
+    # Copies, so that editing an attribute in place cannot reach the self-check.
+    return KnowledgeMatrix(
+        slope,
+        input=x.detach().clone(),
+        logits=slope.check.logits[0].clone(),
+        bias=slope.check.bias[0].clone(),
+        classes=chosen,
+        rule=rule,
+        not_germ=frozen.not_germ,
+        provenance={"fingerprint": slope.fingerprint},
+    )
+
+
+def traced_of(matrix: KnowledgeMatrix, what: str, can_be_saved: bool = False) -> Traced:
+    """The matrix's recorded pass, which `what` needs."""
+    if isinstance(matrix._slope, Traced):
+        return matrix._slope
+    fix = "Make it again with knowmat.matrix."
+    if can_be_saved:
+        fix = "Save it with M.save(path, inside=True), or pass --inside to `knowmat compute`."
+    raise InvalidInput(f"{what} looks inside the model, and this matrix has no model. {fix}")
+
+
+def knows_inside(matrix: KnowledgeMatrix) -> bool:
+    """Whether `heatmap` and `biases` can answer."""
+    return matrix._inside is not None or isinstance(matrix._slope, Traced)
+
+
+def maps_by_depth(matrix: KnowledgeMatrix, classes: Classes | str | None = None) -> DepthMaps:
+    """What the heat maps of these outputs are made from."""
+    if classes is None or isinstance(classes, str):
+        index = torch.tensor(choose(classes, matrix.shape[0], matrix.logits))
+    else:
+        index = row_positions(matrix, classes)
+    if matrix._inside is not None:
+        return matrix._inside.maps.rows(index)
+    return depth_maps(traced_of(matrix, "M.heatmap", can_be_saved=True), index)
 
 
 def slope_of(matrix: KnowledgeMatrix) -> Slope:

@@ -10,6 +10,7 @@ from torch import Tensor
 from knowmat.contract.backends import Chooser, Seeds
 from knowmat.contract.budget import Budget, push_rows
 from knowmat.contract.check import Check
+from knowmat.contract.contributions import Contributions
 from knowmat.contract.fingerprint import fingerprint
 from knowmat.contract.plan import Plan
 from knowmat.core.errors import InvalidInput
@@ -39,6 +40,7 @@ class Traced:
         repeats: float = 1,
     ) -> None:
         self.trace, self._device = trace, trace.x.device
+        self.backend, self.max_memory = backend, max_memory
         self.fingerprint = fingerprint(trace.weights)
         with exact(self._device):
             logits = trace.output.reshape(samples, -1)
@@ -66,19 +68,23 @@ class Traced:
     def residual(self) -> float | None:
         return None if self.check.residuals is None else float(self.check.residuals.max())
 
+    @property
+    def contributions(self) -> Contributions:
+        return Contributions(self.quiver, self.trace.x, self.check, self._budget)
+
     def head(self) -> Tensor | None:
-        with self._computing():
+        with self.computing():
             return None if self._plan.cut is None else self._plan.cut.head
 
     def body(self) -> Iterator[Tensor]:
-        with self._computing():
+        with self.computing():
             cut, x = self._plan.cut, self.check.x
         count = self.quiver.shapes[-1][1] if cut is None else cut.width
         fitting = max(1, min(_BLOCK_BYTES, self._budget.available() // 4) // x.nbytes)
         step = fitting // 64 * 64 if fitting >= 64 else fitting
         sums = []
         for index in torch.arange(count, device=self._device).split(step):
-            with self._computing():
+            with self.computing():
                 block = allocate((1, len(index), x.shape[1]), x, "Set a lower max_memory.")
                 if cut is None:
                     self._fill(index, block, None)
@@ -96,11 +102,11 @@ class Traced:
 
     def fill(self, index: Tensor, out: Tensor, scale: Tensor | None) -> None:
         """`rows` for every sample: `out` is (samples, len(index), d) and `scale` (samples, d)."""
-        with self._computing():
+        with self.computing():
             self._fill(index, out, scale)
 
     def pull(self, u: Tensor) -> Tensor:
-        with self._computing():
+        with self.computing():
             u, x = u.clone(), self.check.x
             out = allocate((1, len(u), x.shape[1]), x, "Multiply by fewer vectors at a time.")
             backend = self._chooser.pull_rows(self.quiver, lambda a, b: u[a:b, None], out, len(u))
@@ -108,11 +114,12 @@ class Traced:
             return out[0]
 
     def push(self, v: Tensor) -> Tensor:
-        with self._computing():
+        with self.computing():
             return push_rows(self.quiver, v, self._budget.available())
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def computing(self) -> Iterator[None]:
+        """The block for any work on the quiver, which shares the model's weights."""
         with exact(self._device):
             if fingerprint(self.trace.weights) != self.fingerprint:
                 raise InvalidInput(

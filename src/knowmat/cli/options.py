@@ -50,7 +50,7 @@ Layout = Annotated[
     ),
 ]
 Rule = Annotated[
-    str, Option("--rule", metavar="chord|tangent", help="How smooth operations are frozen.")
+    str, Option("--rule", metavar="chord|tangent|hybrid", help="How smooth operations are frozen.")
 ]
 Device = Annotated[
     str | None, Option("--device", metavar="NAME", help="cpu (the default), cuda, cuda:1, mps, ...")

@@ -19,6 +19,10 @@ from knowmat.trace.freeze import Trace
 _ROW_ROUNDINGS = 4
 _UNIT_ROUNDINGS = 32
 _LARGE = 1e-3
+_WHOSE_FAULT = (
+    "A rule given to register_rule may not match its operation; otherwise this is a fault in "
+    'knowmat: try backend="dense" and float64, and please report it.'
+)
 
 
 class Check:
@@ -47,12 +51,38 @@ class Check:
 
     def rows(self, sums: Tensor, index: Tensor) -> None:
         """Check the rows `index`, given their sums from `measure_and_scale`."""
-
-        def seed(row: int) -> Tensor:
-            return (torch.arange(self.logits.shape[1]).to(index) == index[row]).to(self.x)
-
         expected = [t[:, index] for t in (self.logits, self.bias, self._probed)]
-        error = self._verify(sums, expected, seed, lambda row: f"Row {int(index[row])}")
+        error = self._verify(
+            sums, expected, lambda row: self._seed(index[row]), lambda row: f"Row {int(index[row])}"
+        )
+        self._note_residuals(error)
+
+    def cuts(self, totals: Tensor, sizes: Tensor, index: Tensor) -> None:
+        """Check, for the rows `index` of one sample, that each cut gives the logit.
+
+        Args:
+            totals: (cuts, rows), the contributions of a cut's units and of the biases after it.
+            sizes: the same, in absolute values.
+        """
+        errors = (totals - self.logits[:, index]).abs()
+        allowed = _ROW_ROUNDINGS * self._trace.eps * sizes + torch.finfo(errors.dtype).tiny
+        doubtful = (~(errors <= allowed).all(0)).nonzero()[:, 0].tolist()
+        units = self._unit_sizes() if doubtful else {}
+        for row in doubtful:
+            spread = self._spread(self._seed(index[row]), units)[0]
+            excess = errors[:, row] - allowed[:, row] - _UNIT_ROUNDINGS * self._trace.eps * spread
+            if not (excess <= 0).all():
+                raise Inexact(
+                    f"A layer's contributions and the later biases miss the logit of row "
+                    f"{int(index[row])} by {errors[:, row].max():.3g}, which rounding does not "
+                    f"explain. {_WHOSE_FAULT}"
+                )
+        self._note_residuals(errors.amax(0, keepdim=True))
+
+    def _seed(self, row: Tensor) -> Tensor:
+        return (torch.arange(self.logits.shape[1]).to(row) == row).to(self.x)
+
+    def _note_residuals(self, error: Tensor) -> None:
         residuals = (error / self._largest).amax(1)
         seen = self.residuals
         self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
@@ -103,9 +133,7 @@ class Check:
                 what = ("misses its logit", "disagrees with the forward map on a random probe")
                 raise Inexact(
                     f"{name(row)} {what[test]} by {errors[test, sample, row]:.3g}, where rounding "
-                    f"explains {allowed[test, sample, row] + spread[test, 0]:.3g}. A rule given "
-                    "to register_rule may not match its operation; otherwise this is a fault in "
-                    'knowmat: try backend="dense" and float64, and please report it.'
+                    f"explains {allowed[test, sample, row] + spread[test, 0]:.3g}. {_WHOSE_FAULT}"
                 )
         return errors[0]
 

@@ -54,8 +54,7 @@ def check_options(
         )
     if classes is not None and not isinstance(classes, str):
         output_indices(classes)
-    if rule not in ("chord", "tangent"):
-        raise InvalidInput(f"There is no rule {rule!r}. Use 'chord' or 'tangent'.")
+    check_rule(rule)
     if max_memory is None:
         return None
     if not isinstance(max_memory, numbers.Real) or not 0 < max_memory < math.inf:
@@ -63,6 +62,11 @@ def check_options(
             f"max_memory is a positive number of bytes, such as 2 * 1024**3, not {max_memory!r}."
         )
     return int(max_memory)
+
+
+def check_rule(rule: str) -> None:
+    if rule not in ("chord", "tangent", "hybrid"):
+        raise InvalidInput(f"There is no rule {rule!r}. Use 'chord', 'tangent' or 'hybrid'.")
 
 
 def whole(

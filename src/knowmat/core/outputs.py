@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput
 
@@ -31,3 +31,9 @@ def logits_of(output: Any) -> Tensor:
             "matrix needs real-valued outputs. Return the logits, before any argmax."
         )
     return found
+
+
+class Wrapper(nn.Module):
+    """A module that knowmat puts around a user's own. Layers keep their names in `wrapped`."""
+
+    wrapped: Any

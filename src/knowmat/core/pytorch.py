@@ -77,6 +77,18 @@ def without_function_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """For knowmat's own work in the middle of a recorded pass."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def tensor_key(tensor: Tensor) -> int:
+    """The same while the tensor lives, also where Python and C++ hand it back and forth."""
+    return tensor._cdata
+
+
 def with_function_modes() -> Any:
     return torch._C._EnableTorchFunction()
 

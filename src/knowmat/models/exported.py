@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput
-from knowmat.core.outputs import logits_of
+from knowmat.core.outputs import Wrapper, logits_of
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.preprocessing import Preprocessing
 
 
-class _Exported(nn.Module):
+class _Exported(Wrapper):
     """An exported program, which has no eval mode and may take one batch size only."""
 
     def __init__(self, wrapped: nn.Module, batch: int | None) -> None:

@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.outputs import Wrapper
 from knowmat.core.sample import Content
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.preprocessing import Fit, Preprocessing
@@ -80,7 +81,7 @@ def _network(auto: Any, source: str, config: Any, pretrained: bool) -> nn.Module
     return network.eval()
 
 
-class _ImageClassifier(nn.Module):
+class _ImageClassifier(Wrapper):
     def __init__(self, wrapped: nn.Module) -> None:
         super().__init__()
         self.wrapped = wrapped
@@ -89,7 +90,7 @@ class _ImageClassifier(nn.Module):
         return self.wrapped(pixel_values=x).logits
 
 
-class _TextModel(nn.Module):
+class _TextModel(Wrapper):
     """From input embeddings, (N, tokens, width), to the labels' or the next token's logits."""
 
     def __init__(self, wrapped: Any, causal: bool, max_tokens: int) -> None:

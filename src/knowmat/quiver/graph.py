@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -54,6 +54,11 @@ class Quiver:
             incoming[edge.target].append(edge)
         return incoming
 
+    @cached_property
+    def last_reader(self) -> dict[int, int]:
+        """The highest vertex that each vertex has an edge to."""
+        return {edge.source: edge.target for edge in self.edges}
+
     def size(self, vertex: int) -> int:
         return math.prod(self.shapes[vertex])
 
@@ -88,18 +93,38 @@ class Quiver:
 
         `visit(vertex, stack)` sees each vertex that the output depends on, last to first.
         """
-        sums = _Sums({self.output: g}, in_place=visit is None and not torch.is_grad_enabled())
+        in_place = visit is None and not torch.is_grad_enabled()
+        for vertex, waiting in self.pull_steps(g, in_place):
+            if visit:
+                visit(vertex, waiting[vertex])
+            if vertex == 0:
+                return waiting[0]
+        return g.new_zeros(len(g), *self.shapes[0])
+
+    def pull_steps(self, g: Tensor, in_place: bool) -> Iterator[tuple[int, Mapping[int, Tensor]]]:
+        """Each vertex as a pull completes it, with the sums that wait there and at lower vertices.
+
+        If `in_place`, the next step may overwrite them.
+        """
+        sums = _Sums({self.output: g}, in_place)
         for vertex in range(self.output, -1, -1):
             if vertex not in sums.stacks:
                 continue
-            if visit:
-                visit(vertex, sums.stacks[vertex])
-            if vertex == 0:
-                return sums.stacks[0]
+            yield vertex, sums.stacks
             for edge in self.incoming[vertex]:
                 sums.carry(edge, pull=True, only_use=len(self.incoming[vertex]) == 1)
             del sums.stacks[vertex]
-        return g.new_zeros(len(g), *self.shapes[0])
+
+    def activations(self, x: Tensor, vertices: Collection[int]) -> dict[int, Tensor]:
+        """What these vertices hold when the input is x."""
+        found: dict[int, Tensor] = {}
+
+        def keep(vertex: int, stack: Tensor) -> None:
+            if vertex in vertices:
+                found[vertex] = stack[0]
+
+        self.push(x[None], affine=1, visit=keep)
+        return found
 
 
 @dataclass

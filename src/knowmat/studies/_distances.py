@@ -15,7 +15,7 @@ from torch import Tensor
 
 from knowmat.api.functions import matrix
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.core.arguments import whole
+from knowmat.core.arguments import check_rule, whole
 from knowmat.core.classes import choose, output_indices
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.sample import Sample
@@ -41,8 +41,7 @@ class MatrixMetric:
 
     @classmethod
     def checked(cls, rule: str, classes: Any, probes: Any) -> "MatrixMetric":
-        if rule not in ("chord", "tangent"):
-            raise InvalidInput(f"rule is 'chord' or 'tangent', not {rule!r}.")
+        check_rule(rule)
         everything = classes is None or (isinstance(classes, str) and classes == "all")
         return cls(
             rule, None if everything else output_indices(classes), whole(probes, "probes", 0)

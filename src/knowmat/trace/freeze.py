@@ -4,7 +4,9 @@ Only values that a frozen form asks for are frozen in turn. So whatever feeds no
 values (queries, keys, gates, statistics, unused branches) is pruned, and needs no rule.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,7 +16,9 @@ from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Identity, Quiver, Shape
 from knowmat.trace import rules
+from knowmat.trace.attention import Attention, attentions, through_weights
 from knowmat.trace.batching import Pass
+from knowmat.trace.layers import Heads, Layers, Site
 from knowmat.trace.record import record
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
@@ -34,6 +38,8 @@ class Trace(Pass):
             with `sides` or a `Gather` with `windows` does.
         steepest: the layer with the largest chord slope near zero, and that slope.
         weights: the bytes of every tensor that existed before the pass and took part in it.
+        layers: where the modules, attentions and biases are in the quiver.
+        again: records the same model at the same input once more, given `end=`.
     """
 
     quiver: Quiver
@@ -42,21 +48,35 @@ class Trace(Pass):
     not_relu_like: Place | None
     steepest: tuple[Place, float] | None
     weights: list[Tensor]
+    layers: Layers
+    again: Callable[..., "Trace"] | None
 
 
-def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = False) -> Trace:
-    """Record `model(x)` and freeze it. If `differentiable`, arrows keep gradients to weights."""
+def trace(
+    model: Model,
+    x: Tensor,
+    rule: str = "chord",
+    differentiable: bool = False,
+    end: int | None = None,
+) -> Trace:
+    """Record `model(x)` and freeze it. `differentiable` and `end` are those of `record`."""
     tangent = rule == "tangent"
-    tape = record(model, x, tangent=tangent, differentiable=differentiable)
+    tape = record(model, x, tangent=tangent, differentiable=differentiable, end=end)
+    given = x.detach().clone()
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     with exact(x.device, grad=differentiable):
         _check_finite(tape)
         context = Context(dtype, x.device, tangent)
         if differentiable:
             _replay(tape, x.detach().clone(), context)
-        forms = _forms(tape, context)
-        quiver = _quiver(tape, forms, context)
-        x, output = x.detach().to(dtype, copy=True), tape.output.tensor.to(dtype)
+        roles = rules.roles(tape.calls)
+        found = attentions(tape.calls, roles)
+        if not tangent:
+            context.roles = roles
+            rules.warn_of_final_softmax(tape.output)
+        forms = _forms(tape, context, through_weights(found, roles) if rule == "hybrid" else set())
+        quiver, vertices, places = _quiver(tape, forms, context)
+        x, output = given.to(dtype), tape.output.tensor.to(dtype)
     calls = [(call.place, form, call) for call, _, form in forms if call.place is not None]
     curved = next((place for place, form, _ in calls if form.curved), None)
     steep = [(place, form.steepness) for place, form, _ in calls if form.steepness]
@@ -80,21 +100,21 @@ def trace(model: Model, x: Tensor, rule: str = "chord", differentiable: bool = F
         weights=tape.weights,
         branched=tape.branched,
         sizes=tape.sizes,
+        layers=_layers(tape, found, vertices, places),
+        again=partial(trace, model, given, rule),
     )
 
 
-def _forms(tape: Tape, context: Context) -> list[tuple[Call, Value, Frozen]]:
+def _forms(tape: Tape, context: Context, by_tangent: set[Call]) -> list[tuple[Call, Value, Frozen]]:
     """The frozen form of each value that the output needs, in the order of the pass."""
-    if not context.tangent and context.attends:
-        context.roles.update(rules.roles(tape.calls))
-        rules.warn_of_final_softmax(tape.output)
+    tangent = replace(context, tangent=True, roles={})
     needed, forms = {tape.output}, []
     pending = list(tape.calls)
     while pending:
         call = pending.pop()
         for value in reversed(call.outputs):
             if value.varying and value in needed:
-                form = rules.freeze(call, value, context)
+                form = rules.freeze(call, value, tangent if call in by_tangent else context)
                 context.curved |= form.curved
                 needed.update(source for source, _ in form.terms)
                 forms.append((call, value, form))
@@ -102,23 +122,32 @@ def _forms(tape: Tape, context: Context) -> list[tuple[Call, Value, Frozen]]:
     if tape.output.varying and tape.input not in needed and context.attends:
         # With no way round it, such a softmax is an activation between two layers.
         context.attends = context.curved = False
-        return _forms(tape, context)
+        return _forms(tape, context, by_tangent)
     return forms[::-1]
 
 
-def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Context) -> Quiver:
+def _quiver(
+    tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Context
+) -> tuple[Quiver, dict[Value, int], dict[int, Place]]:
+    """The quiver, each value's vertex, and the place where each vertex was made."""
     shapes: list[Shape] = [tape.input.shape]
     edges: list[Edge] = []
     biases: dict[int, Tensor] = {}
     vertices = {tape.input: 0}
+    places: dict[int, Place] = {}
+    marked = {mark.value for mark in tape.marks}
+    place = None
 
     def new_vertex(shape: Shape) -> int:
+        if place is not None:
+            places[len(shapes)] = place
         shapes.append(shape)
         return len(shapes) - 1
 
     if not tape.output.varying:
         biases[new_vertex(tape.output.shape)] = context.numbers(tape.output)
     for call, value, form in forms:
+        place = call.place or place
         last_steps = []
         for source, path in form.terms:
             vertex = vertices[source]
@@ -132,7 +161,8 @@ def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Contex
                 f"operation returned {value.shape}. Make the rule return what the operation does."
             )
         copies = len(form.terms) == 1 and not form.terms[0][1] and form.bias is None
-        if copies and value is not tape.output:
+        # A module that returns a copy needs a vertex of its own: others may read the original.
+        if copies and value is not tape.output and value not in marked:
             vertices[value] = last_steps[0][0]
             continue
         target = vertices[value] = new_vertex(value.shape)
@@ -143,7 +173,30 @@ def _quiver(tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Contex
                 # The output is finite. So outside a weight layer such a constant is a mask, or
                 # memory that was never filled, and only ever meets a zero.
                 biases[target] = biases[target].nan_to_num(0.0, 0.0, 0.0)
-    return Quiver(tuple(shapes), tuple(edges), biases)
+    return Quiver(tuple(shapes), tuple(edges), biases), vertices, places
+
+
+def _layers(
+    tape: Tape, found: list[Attention], vertices: dict[Value, int], places: dict[int, Place]
+) -> Layers:
+    sites = [
+        Site(
+            call=mark.call,
+            is_input=mark.is_input,
+            mark=number,
+            shape=mark.shape,
+            varying=mark.value is not None,
+            vertex=None if mark.value is None else vertices.get(mark.value),
+            view=mark.view,
+        )
+        for number, mark in enumerate(tape.marks)
+    ]
+    heads = [
+        Heads(a.product.place.call, vertices.get(a.product.outputs[0]), a.layout, a.width_first)
+        for a in found
+        if a.product.place is not None
+    ]
+    return Layers(sites, heads, places)
 
 
 def _replay(tape: Tape, x: Tensor, context: Context) -> None:

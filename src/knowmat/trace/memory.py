@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import UnsupportedOperation
-from knowmat.core.pytorch import StorageWeakRef, storage_key, with_autograd
+from knowmat.core.pytorch import StorageWeakRef, storage_key, tensor_key, with_autograd
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
 from knowmat.quiver.moves import is_packed, memory_order
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
@@ -30,6 +30,7 @@ class _Storage:
         writer, slot: for each element, the write that it comes from (-1 for a constant) and its
             flat position there.
         holders: values whose `held` tensor lives here, to be copied before it is overwritten.
+        apart: views that are read through a value of their own, until the next write.
     """
 
     pin: StorageWeakRef
@@ -40,6 +41,11 @@ class _Storage:
     slot: Tensor | None = None
     reads: dict[tuple[Geometry, torch.dtype], Value] = field(default_factory=dict)
     holders: list[Value] = field(default_factory=list)
+    apart: dict[int, tuple[Tensor, "_Storage"]] = field(default_factory=dict)
+
+    def seen_through(self, tensor: Tensor) -> "_Storage":
+        found = self.apart.get(tensor_key(tensor)) if self.apart else None
+        return self if found is None else found[1]
 
 
 class Memory:
@@ -82,15 +88,38 @@ class Memory:
         if key is None:
             return Value(tuple(tensor.shape), tensor.dtype, False, held=tensor.clone())
         storage, where = self._storages[key], (_geometry(tensor), tensor.dtype)
-        if where not in storage.reads:
-            storage.reads[where] = self._resolve(storage, tensor)
-        value = storage.reads[where]
+        seen = storage.seen_through(tensor)
+        if where not in seen.reads:
+            seen.reads[where] = self._resolve(seen, tensor)
+        value = seen.reads[where]
         if value.held is None and (hold or not value.varying):
             # A detached alias keeps the old numbers when a parameter's `.data` is rebound.
             keep_graph = self._differentiable and not value.varying
             value.held = tensor if keep_graph else tensor.detach()
             storage.holders.append(value)
         return value
+
+    def set_apart(self, view: Tensor) -> Value:
+        """A new value that every later read of `view`, and of its own views, passes through."""
+        storage, geometry = self._storages[storage_key(view) or 0], _geometry(view)
+        value = self._resolve(storage.seen_through(view), view)
+        own = _Storage(storage.pin, writes=[(geometry, value)])
+        own.reads[geometry, view.dtype] = value
+        if not _fills(view):
+            size = view.untyped_storage().nbytes() // view.element_size()
+            places = torch.arange(size, device=view.device).as_strided(*geometry).flatten()
+            own.slot = places.new_zeros(size).index_copy_(
+                0, places, torch.arange(len(places)).to(places)
+            )
+            own.writer = torch.zeros_like(own.slot, dtype=torch.int32)
+        storage.apart[tensor_key(view)] = view, own
+        return value
+
+    def note_views(self, base: Tensor, views: list[Tensor]) -> None:
+        """Views of a tensor that was set apart are set apart with it."""
+        storage = self._storages.get(storage_key(base) or 0)
+        if storage is not None and (seen := storage.seen_through(base)) is not storage:
+            storage.apart.update((tensor_key(view), (view, seen)) for view in views)
 
     def before_write(self, tensor: Tensor) -> None:
         """Save whatever is about to be overwritten and is still needed."""
@@ -108,6 +137,7 @@ class Memory:
             self._storages[key] = _Storage(StorageWeakRef(tensor.untyped_storage()))
         storage, geometry = self._storages[key], _geometry(tensor)
         storage.decided |= value.decided
+        storage.apart.clear()
         storage.reads = {(geometry, tensor.dtype): value}
         if _fills(tensor):
             storage.writes = [(geometry, value)] if value.varying else []

@@ -12,8 +12,10 @@ from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation
 from knowmat.core.outputs import Model, logits_of
 from knowmat.trace.guards import Guard
+from knowmat.trace.marks import Marker
+from knowmat.trace.modules import call_model, watching
 from knowmat.trace.recorder import Recorder
-from knowmat.trace.tape import Tape, Value, call_model
+from knowmat.trace.tape import Tape, Value
 
 
 def record(
@@ -23,14 +25,17 @@ def record(
     tangent: bool = False,
     hold: Container[str] = (),
     differentiable: bool = False,
+    end: int | None = None,
 ) -> Tape:
     """The tape of `model(x)`.
 
     Args:
         hold: operations whose activations are kept, whether or not their rules need them.
         differentiable: keep the autograd history of the constants.
+        end: the number of a mark, to take as the output in place of what the model returns.
     """
-    tape, unrecorded = _record(model, x, Recorder(tangent, hold, differentiable), differentiable)
+    recorder = Recorder(tangent, hold, differentiable)
+    tape, unrecorded = _record(model, x, recorder, differentiable, end)
     if unrecorded:
         # Made during the pass, but out of sight. They are harmless only if the input did not
         # shape them, which a pass on another input shows.
@@ -47,8 +52,11 @@ def record(
     return tape
 
 
-def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Tape, list[Tensor]]:
+def _record(
+    model: Model, x: Tensor, recorder: Recorder, grad: bool, end: int | None = None
+) -> tuple[Tape, list[Tensor]]:
     memory = recorder.memory
+    marker = Marker(memory, end)
     with (
         torch.inference_mode(False),
         torch.set_grad_enabled(grad),
@@ -59,15 +67,23 @@ def _record(model: Model, x: Tensor, recorder: Recorder, grad: bool) -> tuple[Ta
         source = Value(tuple(x.shape), x.dtype, True)
         memory.write(given, source)
         try:
-            output = logits_of(_run_model(model, given, recorder))
+            with watching(marker):
+                output = logits_of(_run_model(model, given, recorder))
             memory.meet(output)
-            result = memory.read(output, hold=True)
+            result = marker.kept or memory.read(output, hold=True)
             result.held = result.tensor.clone()
             del output
         finally:
             memory.restore()
-    calls, weights = recorder.calls, memory.weights
-    tape = Tape(source, result, calls, weights, recorder.branched, recorder.decisions)
+    tape = Tape(
+        input=source,
+        output=result,
+        calls=recorder.calls,
+        weights=memory.weights,
+        branched=recorder.branched,
+        decisions=recorder.decisions,
+        marks=marker.marks,
+    )
     return tape, memory.unrecorded_tensors()
 
 

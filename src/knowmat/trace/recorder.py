@@ -128,7 +128,9 @@ class Recorder(DispatchMode):
         for tensor in tensors:
             memory.meet(tensor, literal=name.startswith("lift_fresh"))
         if op.is_view or torch.Tag.inplace_view in op.tags:
-            return op(*args, **kwargs)
+            views = op(*args, **kwargs)
+            memory.note_views(tensors[0], leaves(views, Tensor))
+            return views
         if error := training_error(op, name, named):
             raise error
 

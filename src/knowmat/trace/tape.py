@@ -1,17 +1,17 @@
 """The recorded forward pass, with views and in-place writes already resolved."""
 
 import math
-import sys
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from knowmat.quiver import Arrow, Shape
+from knowmat.quiver import Arrow, Shape, View
+from knowmat.trace.modules import ModuleCall, running, users_frames
 
 _SCALARS = {int, float, bool, type(None)}
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
@@ -61,40 +61,27 @@ class Frozen:
     inner: tuple["Call", ...] = ()
 
 
-def call_model(model: Callable[[Tensor], Any], x: Tensor) -> Any:
-    """`model(x)`. This frame marks where the user's code starts, for `Place.here`."""
-    return model(x)
-
-
 @dataclass(frozen=True)
 class Place:
     """Where in the user's code an operation ran."""
 
     operation: str
-    module: nn.Module | None
-    root: nn.Module | None
+    call: ModuleCall | None
     line: str
 
     @staticmethod
     def here(operation: str) -> "Place":
-        module = root = None
-        line = ""
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code is not call_model.__code__:
-            code = frame.f_code
-            if code is nn.Module._call_impl.__code__:
-                root = frame.f_locals["self"]
-                module = root if module is None else module
-            elif not line and module is None and not code.co_filename.startswith(_LIBRARIES):
-                line = f"{Path(code.co_filename).name}:{frame.f_lineno}"
-            frame = frame.f_back
-        return Place(operation, module, root, line)
+        for frame in users_frames():
+            if not (file := frame.f_code.co_filename).startswith(_LIBRARIES):
+                return Place(operation, running(), f"{os.path.basename(file)}:{frame.f_lineno}")
+        return Place(operation, running(), "")
 
     def __str__(self) -> str:
         text = f"`{self.operation}`"
-        if self.module is not None and self.root is not None:
-            path = next((n for n, m in self.root.named_modules() if m is self.module), "")
-            kind = type(self.module).__name__
+        if self.call is not None:
+            module, root = self.call.module, self.call.root
+            path = next((name for name, m in root.named_modules() if m is module), "")
+            kind = type(module).__name__
             text += f" in module '{path}' ({kind})" if path else f" in {kind}"
         return f"{text} at {self.line}" if self.line else text
 
@@ -136,6 +123,20 @@ class Call:
         return leaves(self.function(args), Tensor)
 
 
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """A module's first input or its output: `value`, or the part of it that `view` takes.
+
+    `shape` is the tensor's. A constant has no `value`.
+    """
+
+    call: ModuleCall
+    is_input: bool
+    shape: Shape
+    value: Value | None
+    view: View | None = None
+
+
 @dataclass(eq=False)
 class Tape:
     """What one forward pass did.
@@ -144,6 +145,7 @@ class Tape:
         weights: the tensors that existed before the pass and took part in it.
         branched: Python code read a decision that the input made, as in `if x.sum() > 0`.
         decisions: the sizes of the constants that the input chose.
+        marks: what went into and came out of each module, in the order of the pass.
     """
 
     input: Value
@@ -152,6 +154,7 @@ class Tape:
     weights: list[Tensor]
     branched: bool
     decisions: set[int]
+    marks: list[Mark]
 
     @property
     def sizes(self) -> frozenset[int]:

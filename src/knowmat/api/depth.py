@@ -1,0 +1,141 @@
+"""Where the contributions lie at each depth of a traced model, by position in the input."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from knowmat.api.heatmap import DepthMap, DepthMaps
+from knowmat.api.traced import Traced
+from knowmat.core.memory import allocate
+from knowmat.core.pytorch import widest
+from knowmat.quiver import Adjoint, Arrow, Gather, Identity, Quiver, Scale, View, positions
+from knowmat.quiver.parts import single_cuts
+
+# A finer map says nothing more to the eye, and every class would store one for each depth.
+_MOST_CELLS = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class _Grid:
+    """The cells of one cut.
+
+    Attributes:
+        centres: for each axis, where the cells' middles are in the input.
+        cells: each unit's flat cell. One past the last stands for no position.
+    """
+
+    centres: tuple[Tensor, ...]
+    cells: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.centres))
+
+
+def depth_maps(traced: Traced, index: Tensor) -> DepthMaps:
+    """The maps of the rows `index`, from one pull."""
+    quiver, x = traced.quiver, traced.trace.x
+    with traced.computing():
+        axes, has_positions = _position_axes(quiver, x)
+        lengths = [x.shape[axis] for axis in axes]
+        names = _cut_names(traced) if has_positions else {0: "input"}
+        grids, readout = _grids(
+            quiver, positions.own_boxes(x.shape, axes, x.device), lengths, names
+        )
+        sizes = [math.prod(grid.shape) + 1 for grid in grids.values()]
+        whole = allocate((len(index), sum(sizes)), x, "Choose fewer classes.").zero_()
+        sums = dict(zip(grids, whole.split(sizes, 1), strict=True))
+
+        def receive(vertex: int, rows: slice, units: Tensor) -> None:
+            if vertex in grids:
+                cells = grids[vertex].cells
+                units = units.sum_to_size(len(units), *cells.shape).reshape(len(units), -1)
+                total = units.new_zeros(len(units), sums[vertex].shape[1], dtype=widest(units))
+                sums[vertex][rows] = total.index_add_(1, cells.flatten(), units.to(total.dtype))
+
+        traced.contributions.sweep(index.to(x.device), grids, on_units=receive)
+        maps = [
+            DepthMap(
+                name=names[vertex],
+                centres=grid.centres,
+                cells=sums[vertex][:, :-1].reshape(len(index), *grid.shape),
+                unplaced=sums[vertex][:, -1],
+            )
+            for vertex, grid in grids.items()
+        ]
+        return DepthMaps(tuple(axes), tuple(lengths), tuple(maps), readout[index].to(x))
+
+
+def _position_axes(quiver: Quiver, x: Tensor) -> tuple[list[int], bool]:
+    """The input's axes that a heat map has, and whether any layer keeps them apart."""
+    axes = [axis for axis, size in enumerate(x.shape) if size > 1] or [x.ndim - 1]
+    lengths = [x.shape[axis] for axis in axes]
+    kept = positions.position_axes(quiver, positions.own_boxes(x.shape, axes, x.device), lengths)
+    if kept:
+        return [axes[number] for number in kept], True
+    # The first layer mixes everything, so only the input's own shape is left to go by.
+    if x.ndim == 4 and len(axes) == 3:
+        axes.remove(min(axes, key=x.size))
+    elif x.ndim == 3 and x.shape[:2] == (1, 1):
+        axes = [1]  # A text of one token.
+    return axes, False
+
+
+def _cut_names(traced: Traced) -> dict[int, str]:
+    """The input, and each cut that differs from the next by more than a move or a factor."""
+    quiver, layers = traced.trace.quiver, traced.trace.layers
+    layer_at = {vertex: name for name, vertex in layers.vertices.items()}
+    cuts = single_cuts(quiver)
+    names, name, is_input = {0: "input"}, "", True
+    for vertex, following in zip(cuts, [*cuts[1:], None], strict=True):
+        name = layer_at.get(vertex, name)
+        edges = [] if following is None else quiver.incoming[following]
+        if len(edges) == 1 and edges[0].source == vertex and _keeps_contributions(edges[0].arrow):
+            continue
+        if not is_input and (place := layers.places.get(vertex)):
+            names[vertex] = name or f"{layers.name_of(place.call)} ({place.operation})".lstrip()
+        name, is_input = "", False
+    return names
+
+
+def _keeps_contributions(arrow: Arrow) -> bool:
+    if isinstance(arrow, Adjoint):
+        return isinstance(arrow.arrow, View) and not (arrow.arrow.repeated or arrow.arrow.overlaps)
+    if isinstance(arrow, Gather):
+        return arrow.windows is None and math.prod(arrow.target) >= math.prod(arrow.source)
+    return isinstance(arrow, Identity | Scale) or (isinstance(arrow, View) and not arrow.partial)
+
+
+def _grids(
+    quiver: Quiver, start: Tensor, lengths: list[int], cuts: dict[int, str]
+) -> tuple[dict[int, _Grid], Tensor]:
+    """The cells of each cut that has positions, and each output's own position or else NaN."""
+    grids = {}
+    for vertex, boxes in positions.boxes_along(quiver, start, lengths):
+        if vertex in cuts and (grid := _grid(positions.compact(boxes), lengths, vertex == 0)):
+            grids[vertex] = grid
+    at_output = boxes.flatten(1)
+    readout = positions.centres(at_output, lengths)
+    return grids, readout.masked_fill(~positions.is_local(at_output, lengths), torch.nan).T
+
+
+def _grid(boxes: Tensor, lengths: list[int], is_input: bool) -> _Grid | None:
+    local = positions.is_local(boxes, lengths) | is_input
+    if not local.any():
+        return None
+    most = _MOST_CELLS if len(lengths) == 1 else round(_MOST_CELLS ** (1 / len(lengths)))
+    cells, centres = torch.zeros_like(local, dtype=torch.long), []
+    for along, length in zip(positions.centres(boxes, lengths), lengths, strict=True):
+        middles = along[local].unique()
+        too_many = len(middles) > most and not (is_input and len(lengths) == 1)
+        if too_many or (middles.diff() < 1).any():
+            width = math.ceil(length / most)
+            middles = (torch.arange(math.ceil(length / width)).to(along) + 0.5) * width
+        cells = cells * len(middles) + torch.bucketize(along, (middles[1:] + middles[:-1]) / 2)
+        centres.append(middles)
+    count = math.prod(map(len, centres))
+    return (
+        _Grid(tuple(centres), cells.masked_fill(~local, count)) if count > 1 or is_input else None
+    )

@@ -1,0 +1,1 @@
+"""Questions about the inside of a model that take more than one matrix."""

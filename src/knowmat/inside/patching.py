@@ -1,0 +1,61 @@
+"""`patching`: activation patching, estimated for every unit from two passes and one pull."""
+
+from torch import Tensor
+
+from knowmat.api.functions import matrix
+from knowmat.api.layers import all_rows, copier, zeros_for
+from knowmat.api.matrix import traced_of
+from knowmat.core.classes import Classes
+from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import Model
+
+
+def patching(
+    model: Model,
+    clean: Tensor,
+    corrupt: Tensor,
+    *layers: str,
+    classes: Classes | str | None = None,
+    rule: str = "hybrid",
+) -> dict[str, Tensor]:
+    """How the outputs at `corrupt` would change if a unit took the value that it has at `clean`.
+
+    The estimate is linear: the unit's change, times its slope in the model frozen at `corrupt`.
+    So the estimate for several units of one layer is the sum of theirs.
+
+    Args:
+        model: what `matrix` takes.
+        clean: the input that the values come from.
+        corrupt: the input that they are put into.
+        layers: names, as in `KnowledgeMatrix.through`.
+        classes: output indices, or "top5" and the like at `corrupt`. By default all.
+        rule: as in `matrix`.
+
+    Returns:
+        {name: (C, *shape of the layer's output)}.
+    """
+    if not layers:
+        raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
+    patched = traced_of(matrix(model, corrupt, classes, rule), "patching")
+    sites = patched.trace.layers.matching(layers)
+    results = zeros_for(patched, {name: site.shape for name, site in sites.items()})
+    donor = traced_of(matrix(model, clean, "top1", rule), "patching")
+    donor_sites = donor.trace.layers.matching(layers)
+    for name, site in sites.items():
+        other = donor_sites.get(name)
+        if other is None or other.shape != site.shape or bool(other.vertex) != bool(site.vertex):
+            raise InvalidInput(
+                f"The two inputs do not pass through {name} alike. They must have one shape, as "
+                "texts of equally many tokens do, and take the same branches of the model."
+            )
+    used = {name: site.vertex for name, site in sites.items() if site.vertex is not None}
+    theirs = {name: donor_sites[name].vertex or 0 for name in used}
+    with patched.computing():
+        given = donor.contributions.sweep(all_rows(donor), set(theirs.values()))
+        own = patched.contributions.sweep(
+            all_rows(patched), set(used.values()), on_slopes=copier(sites, results)
+        )
+        for name, vertex in used.items():
+            value = donor_sites[name].taken_from(given[theirs[name]][None])
+            results[name] *= value - sites[name].taken_from(own[vertex][None])
+    return results

@@ -1,0 +1,163 @@
+"""Which part of the input each unit stands for, found by following the arrows.
+
+A unit has a box: a range along each of some axes of the input. Moves carry it along, a convolution
+gives its output the box of the cell that the stride leaves to it, and a matrix product joins the
+boxes of all that it mixes. Where terms meet, a unit takes the smallest box, so a residual stream
+keeps its positions beside attention.
+
+Boxes are integer stacks, (2 × axes, *shape). Each axis has the distance from the box's start to
+the axis's end, and then the box's end. So a maximum joins two boxes, and zeros are the empty box.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from knowmat.quiver.arrow import Adjoint, Arrow, Identity, Scale
+from knowmat.quiver.graph import Quiver
+from knowmat.quiver.moves import Gather, View
+from knowmat.quiver.weights import Conv, MatMul
+
+
+def position_axes(quiver: Quiver, start: Tensor, lengths: Sequence[int]) -> list[int]:
+    """Which axes of the boxes `start` are not mixed by the first full weight layer they reach."""
+    for vertex, boxes in boxes_along(quiver, start, lengths):
+        arrows = [edge.arrow for edge in quiver.incoming[vertex]]
+        if any(map(_is_full_weight_layer, arrows)) and (boxes := compact(boxes)).any():
+            widest = extents(boxes, lengths).flatten(1).amax(1).tolist()
+            return [axis for axis, length in enumerate(lengths) if widest[axis] < length]
+    return list(range(len(lengths)))
+
+
+def own_boxes(shape: Sequence[int], axes: Sequence[int], device: torch.device) -> Tensor:
+    """Each entry of a tensor as the box of its own index along `axes`."""
+    rows = []
+    for axis in axes:
+        index = torch.arange(shape[axis], dtype=torch.int32, device=device)
+        index = index.view(-1, *(1,) * (len(shape) - axis - 1))
+        rows += [(shape[axis] - index).expand(*shape), (index + 1).expand(*shape)]
+    return torch.stack(rows)
+
+
+def boxes_along(
+    quiver: Quiver, start: Tensor, lengths: Sequence[int]
+) -> Iterator[tuple[int, Tensor]]:
+    """The boxes at each vertex in turn, given those at the input and the length of each axis."""
+    held = {0: start}
+    for vertex, edges in enumerate(quiver.incoming):
+        terms = [_carried(edge.arrow, held[edge.source]) for edge in edges]
+        if vertex:
+            empty = start.new_zeros(()).expand(len(start), *quiver.shapes[vertex])
+            held[vertex] = _smallest(terms, lengths) if terms else empty
+        yield vertex, held[vertex]
+        for edge in edges:
+            if quiver.last_reader[edge.source] == vertex:
+                held.pop(edge.source, None)
+
+
+def extents(boxes: Tensor, lengths: Sequence[int]) -> Tensor:
+    """(axes, *shape). It is negative for an empty box."""
+    return boxes[0::2] + boxes[1::2] - _along_first(lengths, boxes)
+
+
+def centres(boxes: Tensor, lengths: Sequence[int]) -> Tensor:
+    """(axes, *shape), where entry i of an axis reaches from i to i + 1."""
+    return (_along_first(lengths, boxes) - boxes[0::2] + boxes[1::2]) / 2
+
+
+def is_local(boxes: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Whether each box is neither empty nor the whole input."""
+    sides = extents(boxes, lengths)
+    return (sides > 0).all(0) & (sides < _along_first(lengths, boxes)).any(0)
+
+
+def compact(boxes: Tensor) -> Tensor:
+    """The boxes, with size 1 along each axis that only repeats them."""
+    return boxes[(slice(None), *(slice(None if step else 1) for step in boxes.stride()[1:]))]
+
+
+def _along_first(lengths: Sequence[int], boxes: Tensor) -> Tensor:
+    return boxes.new_tensor(lengths).view(-1, *(1,) * (boxes.ndim - 1))
+
+
+def _is_full_weight_layer(arrow: Arrow) -> bool:
+    if isinstance(arrow, MatMul):
+        return arrow.weight.ndim == 2 or arrow.weight.stride(0) == 0
+    return isinstance(arrow, Conv) and arrow.groups == 1
+
+
+def _smallest(terms: list[Tensor], lengths: Sequence[int]) -> Tensor:
+    def volume(boxes: Tensor) -> Tensor:
+        sides = extents(boxes, lengths)
+        return sides.float().prod(0).masked_fill(sides[0] <= 0, torch.inf)
+
+    best, *others = map(compact, terms)
+    for other in others:
+        best = torch.where(volume(other) < volume(best), other, best)
+    return best.expand_as(terms[0])
+
+
+def _carried(arrow: Arrow, boxes: Tensor) -> Tensor:
+    if isinstance(arrow, Scale):
+        # A boolean factor that is no activation says which of several sources fills a unit.
+        selects = arrow.factor.dtype is torch.bool and arrow.sides is None
+        return boxes * arrow.factor if selects else boxes
+    # A maximum stands for its whole window, wherever in it the winner was.
+    pools = isinstance(arrow, Gather) and arrow.windows is not None
+    if isinstance(arrow, Identity | View | Gather) and not pools:
+        return arrow.push(boxes)
+    if isinstance(arrow, Adjoint):
+        joined = _scattered(arrow.arrow, boxes)
+    elif isinstance(arrow, MatMul):
+        joined = compact(boxes).amax(-2 if arrow.left else -1, keepdim=True)
+    elif isinstance(arrow, Conv):
+        joined = _convolved(arrow, compact(boxes))
+    elif len(arrow.source) == len(arrow.target):
+        joined = compact(boxes)
+        for axis, size in enumerate(arrow.target, 1):
+            joined = _resized(joined, axis, size)
+    elif isinstance(arrow, Gather) and arrow.windows is not None:
+        joined = boxes.flatten(1)[:, arrow.windows()].amax(-1)
+    else:
+        joined = compact(boxes).flatten(1).amax(1).view(-1, *(1,) * len(arrow.target))
+    return joined.expand(len(boxes), *arrow.target)
+
+
+def _scattered(move: Arrow, boxes: Tensor) -> Tensor:
+    """Through the transpose of a move: a padding, or a sum."""
+    if isinstance(move, View) and not move.repeated and not move.overlaps:
+        return move.pull(boxes)
+    targets = torch.arange(torch.Size(move.source).numel(), device=boxes.device)
+    index = move.push(targets.view(1, *move.source)).reshape(1, -1).expand(len(boxes), -1)
+    joined = boxes.new_zeros(len(boxes), len(targets))
+    joined.scatter_reduce_(1, index, boxes.reshape(len(boxes), -1), "amax")
+    return joined.view(len(boxes), *move.source)
+
+
+def _convolved(conv: Conv, boxes: Tensor) -> Tensor:
+    if boxes.shape[2] > 1:
+        boxes = boxes.unflatten(2, (conv.groups, -1)).amax(3)
+        if conv.groups > 1:
+            boxes = boxes.repeat_interleave(conv.target[1] // conv.groups, 2)
+    for space, count in enumerate(conv.target[2:]):
+        axis, stride = 3 + space, conv.stride[space]
+        if conv.transposed or count == 1 or boxes.shape[axis] == 1:
+            boxes = _resized(boxes, axis, count)
+            continue
+        # The cell of one stride that lies in the middle of the kernel.
+        reach = (conv.weight.shape[2 + space] - 1) * conv.dilation[space] + 1
+        first = (reach - stride + 1) // 2 - conv.padding[space]
+        index = torch.arange(first, first + count * stride, device=boxes.device)
+        cells = boxes.index_select(axis, index.clamp(0, boxes.shape[axis] - 1))
+        boxes = cells.unflatten(axis, (count, stride)).amax(axis + 1)
+    return boxes
+
+
+def _resized(boxes: Tensor, axis: int, size: int) -> Tensor:
+    if boxes.shape[axis] in (1, size):
+        return boxes
+    lines = boxes.movedim(axis, -1)
+    pooled = F.adaptive_max_pool1d(lines.reshape(-1, 1, lines.shape[-1]).float(), size)
+    return pooled.view(*lines.shape[:-1], size).movedim(-1, axis).to(boxes.dtype)

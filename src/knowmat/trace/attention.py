@@ -1,0 +1,79 @@
+"""Attention, found on the tape: a matrix product with a softmax's weights as one factor."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from knowmat.quiver import Shape
+from knowmat.trace.rules.base import Role
+from knowmat.trace.rules.gates import is_softmax
+from knowmat.trace.tape import Call, Value
+
+_MATRIX_PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}
+# What may stand between the product of queries and keys and the weights: scales, masks, position
+# biases, a soft cap, and the steps of a softmax that is spelled out.
+_ON_SCORES = {
+    "view", "twin", "clone", "_to_copy", "copy", "cat", "add", "sub", "rsub", "neg", "mul", "div",
+    "where", "masked_fill", "maximum", "clamp", "clamp_min", "tanh", "exp", "sum", "reciprocal",
+    "max", "amax", "logsumexp", "_log_softmax", "_softmax", "_safe_softmax", "_masked_softmax",
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One product of weights and values.
+
+    Attributes:
+        layout: the product's output as (windows, heads, queries, width).
+        width_first: its last two axes are the other way round.
+    """
+
+    product: Call
+    weights: Value
+    layout: Shape
+    width_first: bool
+
+
+def attentions(calls: list[Call], roles: Mapping[Value, Role]) -> list[Attention]:
+    found = []
+    for call in calls:
+        if call.name in _MATRIX_PRODUCTS:
+            first, second = call.values[-2:]
+            weights = [v for v in (first, second) if v.varying and is_softmax(v, roles)]
+            if weights:
+                found.append(_attention(call, weights[0], weights[0] is not first))
+    return found
+
+
+def through_weights(found: list[Attention], roles: Mapping[Value, Role]) -> set[Call]:
+    """The calls from the product of queries and keys to that of weights and values."""
+    calls = {attention.product for attention in found}
+    waiting = [attention.weights for attention in found]
+    while waiting:
+        value = waiting.pop()
+        if (call := value.call) is None or call in calls:
+            continue
+        is_product = call.name in _MATRIX_PRODUCTS or call.name == "mul"
+        if is_product and not is_softmax(value, roles) and len(call.varying) > 1:
+            calls.add(call)
+        elif call.name in _ON_SCORES or is_softmax(value, roles):
+            calls.add(call)
+            waiting += call.varying
+    return calls
+
+
+def _attention(product: Call, weights: Value, width_first: bool) -> Attention:
+    shape = product.outputs[0].shape
+    *batch, rows, columns = (1, *shape, 1) if product.name == "mv" else (1, *shape)
+    queries, width = (columns, rows) if width_first else (rows, columns)
+    # The product has its leading axes merged. The softmax still shows the heads apart.
+    softmax = weights
+    while softmax.call is not None and softmax.call.name in ("view", "clone", "_to_copy"):
+        softmax = softmax.call.varying[0]
+    lines = math.prod(batch) * queries
+    heads = batch[-1]
+    if len(softmax.shape) > 2 and math.prod(softmax.shape[:-1]) == lines:
+        heads, queries = softmax.shape[-3:-1]
+    return Attention(
+        product, weights, (lines // (heads * queries), heads, queries, width), width_first
+    )

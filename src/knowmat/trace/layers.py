@@ -1,0 +1,190 @@
+"""Where the model's modules, attentions and biases are in its quiver, and what they are called."""
+
+import difflib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from knowmat.core.errors import InvalidInput
+from knowmat.quiver import Shape, View
+from knowmat.trace.modules import ModuleCall
+from knowmat.trace.tape import Place
+
+_INPUT = ":input"
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A module's first input or its output.
+
+    Attributes:
+        mark: its number among the tape's marks.
+        varying: it depends on the model's input.
+        vertex: None if it is not in the quiver, because it feeds only frozen values or nothing.
+        view: the part of the vertex that it is, if not the vertex as it stands.
+    """
+
+    call: ModuleCall
+    is_input: bool
+    mark: int
+    shape: Shape
+    varying: bool
+    vertex: int | None
+    view: View | None
+
+    def taken_from(self, stack: Tensor) -> Tensor:
+        """(R, *vertex's shape) -> (R, *shape)."""
+        return stack if self.view is None else self.view.push(stack)
+
+
+@dataclass(frozen=True, eq=False)
+class Heads:
+    """The output of an attention's heads, with the `layout` and `width_first` of `Attention`."""
+
+    call: ModuleCall | None
+    vertex: int | None
+    layout: Shape
+    width_first: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Layers:
+    """Names are worked out on first use.
+
+    Attributes:
+        places: the operation that made each vertex.
+    """
+
+    sites: Sequence[Site]
+    attentions: Sequence[Heads]
+    places: Mapping[int, Place]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The modules whose output depends on the input, in the order in which they return."""
+        return tuple(
+            n for n, site in self._sites.items() if n and site.varying and not site.is_input
+        )
+
+    @property
+    def vertices(self) -> dict[str, int]:
+        """Where each of `names` is, if it is in the quiver."""
+        found = ((name, self._sites[name].vertex) for name in self.names)
+        return {name: vertex for name, vertex in found if vertex is not None}
+
+    def name_of(self, call: ModuleCall | None) -> str:
+        """Empty for the outermost module, and outside any."""
+        return "" if call is None else self._calls.get(call) or self._path(call)
+
+    def output_of(self, call: ModuleCall | None) -> Site | None:
+        return None if call is None else self._sites.get(self.name_of(call))
+
+    def named_attentions(self) -> dict[str, Heads]:
+        names = numbered(self.name_of(heads.call) or "attention" for heads in self.attentions)
+        return dict(zip(names, self.attentions, strict=True))
+
+    def matching(self, patterns: Iterable[str]) -> dict[str, Site]:
+        """The sites that the patterns name. A pattern that names none is refused."""
+        found: dict[str, Site] = {}
+        for pattern in patterns:
+            if not isinstance(pattern, str):
+                raise InvalidInput(
+                    f"A layer is given by its name in M.layers, not as a {type(pattern).__name__}. "
+                    "Pass several names as separate arguments."
+                )
+            form = re.compile("[^.:]*".join(map(re.escape, pattern.split("*"))))
+            named = {n: s for n, s in self._sites.items() if form.fullmatch(n)}
+            # The outermost module has no name for a wildcard to match.
+            usable = {n: s for n, s in named.items() if s.varying and n[:1] not in ("", ":")}
+            if "*" not in pattern and named and named[pattern].varying:
+                usable = named
+            if not usable:
+                raise self._unknown(pattern, constant=bool(named))
+            found |= usable
+        return found
+
+    def one(self, pattern: str) -> Site:
+        first, *others = (found := self.matching([pattern])).values()
+        if others:
+            some = ", ".join(map(repr, list(found)[:3]))
+            raise InvalidInput(
+                f"{pattern!r} matches {len(found)} layers. Name one, such as {some}."
+            )
+        return first
+
+    def within(self, vertices: Mapping[int, int]) -> "Layers":
+        """The layers of a part of the quiver, given the new number of each vertex that it keeps."""
+        kept: dict[int | None, int] = dict(vertices.items())
+        return Layers(
+            [replace(s, vertex=kept.get(s.vertex), varying=s.vertex in kept) for s in self.sites],
+            [replace(h, vertex=kept[h.vertex]) for h in self.attentions if h.vertex in kept],
+            {kept[vertex]: place for vertex, place in self.places.items() if vertex in kept},
+        )
+
+    @cached_property
+    def _sites(self) -> dict[str, Site]:
+        return {self.name_of(s.call) + (_INPUT if s.is_input else ""): s for s in self.sites}
+
+    @cached_property
+    def _calls(self) -> dict[ModuleCall, str]:
+        calls = list(dict.fromkeys(site.call for site in self.sites))
+        return dict(zip(calls, numbered(map(self._path, calls)), strict=True))
+
+    @cached_property
+    def _paths(self) -> dict[nn.Module, str]:
+        """Of several outermost modules, all but the largest put their class before their names."""
+        roots = {
+            site.call.root: dict(site.call.root.named_modules()) for site in self._outer_sites()
+        }
+        main = max(roots, key=lambda root: len(roots[root]), default=None)
+        paths: dict[nn.Module, str] = {}
+        if main is not None and (len(roots) == 1 or len(roots[main]) > 1):
+            paths = {module: name for name, module in roots.pop(main).items()}
+        prefixes = numbered((type(root).__name__ for root in roots), "_")
+        for prefix, modules in zip(prefixes, roots.values(), strict=True):
+            for name, module in modules.items():
+                paths.setdefault(module, f"{prefix}.{name}" if name else prefix)
+        return paths
+
+    def _outer_sites(self) -> Iterable[Site]:
+        return {site.call.root: site for site in self.sites}.values()
+
+    def _path(self, call: ModuleCall) -> str:
+        if call.module in self._paths:
+            return self._paths[call.module]
+        if call.parent is None:
+            return ""
+        # It is not registered, as with a module in a plain list, or one that `forward` makes.
+        return f"{self._path(call.parent)}.{type(call.module).__name__}".lstrip(".")
+
+    def _unknown(self, pattern: str, constant: bool) -> InvalidInput:
+        if constant:
+            return InvalidInput(
+                f"{pattern!r} does not depend on the input, so it has no contributions of its own. "
+                "M.biases() shows what constants add."
+            )
+        if not self.names:
+            return InvalidInput(
+                f"There is no layer {pattern!r}: the pass calls no submodule. A scripted or "
+                "exported model hides them, so use the module that it was made from."
+            )
+        bare = pattern.removesuffix(_INPUT)
+        ending = re.compile(r".*\." + "[^.]*".join(map(re.escape, bare.split("*"))))
+        near = [name for name in self.names if ending.fullmatch(name)][:3]
+        near = near or difflib.get_close_matches(bare, self.names, 3, 0)
+        return InvalidInput(
+            f"No layer that this pass calls matches {pattern!r}. The nearest names are "
+            f"{', '.join(map(repr, near))}; M.layers lists them all."
+        )
+
+
+def numbered(names: Iterable[str], mark: str = "#") -> Iterator[str]:
+    """The names, with "#2", "#3" and so on after those that have come before."""
+    seen: Counter[str] = Counter()
+    for name in names:
+        seen[name] += 1
+        yield name if seen[name] == 1 or not name else f"{name}{mark}{seen[name]}"

@@ -1,0 +1,112 @@
+"""Which module is running. `nn.Module.__call__` is wrapped for as long as any thread records.
+
+Hooks would not do. Global ones miss keyword arguments and what the user's own hooks return, and
+a module's own cannot be set on a model behind a lambda.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+from torch import nn
+
+from knowmat.core.outputs import Wrapper
+
+
+@dataclass(frozen=True, eq=False)
+class ModuleCall:
+    """One call of a module. `root` is the outermost module that was running at the time."""
+
+    module: nn.Module
+    root: nn.Module
+    parent: "ModuleCall | None"
+
+
+class Watcher(Protocol):
+    def entering(self, call: ModuleCall, arguments: tuple[Any, ...]) -> None: ...
+    def leaving(self, call: ModuleCall, output: Any) -> None: ...
+
+
+class _Thread(threading.local):
+    watcher: Watcher | None = None
+    call: ModuleCall | None = None
+
+
+class _Wrapping:
+    lock = threading.Lock()
+    users = 0
+    original: Callable[..., Any] = nn.Module.__call__
+
+
+_thread = _Thread()
+
+
+def running() -> ModuleCall | None:
+    """The innermost module call of the pass that this thread is recording."""
+    return _thread.call
+
+
+def users_frames() -> Iterator[FrameType]:
+    """The stack from here up to the innermost module call, or else up to the model's own call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code not in _MARKERS:
+        yield frame
+        frame = frame.f_back
+
+
+def call_model(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call the model. This frame marks where the user's code starts."""
+    return model(*args, **kwargs)
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    """Tell `watcher` of every module call in this thread."""
+    before = _thread.watcher, _thread.call
+    _thread.watcher, _thread.call = watcher, None
+    with _Wrapping.lock:
+        if not _Wrapping.users:
+            _Wrapping.original = nn.Module.__call__
+            nn.Module.__call__ = _watched_call  # type: ignore[method-assign]
+        _Wrapping.users += 1
+    try:
+        yield
+    finally:
+        _thread.watcher, _thread.call = before
+        with _Wrapping.lock:
+            _Wrapping.users -= 1
+            if not _Wrapping.users:
+                nn.Module.__call__ = _Wrapping.original  # type: ignore[method-assign]
+
+
+def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    watcher, parent = _thread.watcher, _thread.call
+    if watcher is None:
+        return _Wrapping.original(module, *args, **kwargs)
+    root = _outermost(module) if parent is None else parent.root
+    call = _thread.call = ModuleCall(module, root, parent)
+    try:
+        watcher.entering(call, (*args, *kwargs.values()))
+        output = _Wrapping.original(module, *args, **kwargs)
+        watcher.leaving(call, output)
+    finally:
+        _thread.call = parent
+    return output
+
+
+def _outermost(module: nn.Module) -> nn.Module:
+    """The module itself, or the one whose method called it, as `model.forward_features` does."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        if "self" in frame.f_code.co_varnames[:1]:
+            owner = frame.f_locals.get("self")
+            module = owner if isinstance(owner, nn.Module) else module
+        frame = frame.f_back
+    return module.wrapped if isinstance(module, Wrapper) else module
+
+
+_MARKERS = (call_model.__code__, _watched_call.__code__)

@@ -1,0 +1,64 @@
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import knowmat as km
+from tests.inside.models import Transformer, by_autograd, case
+from tests.support import autograd_matrix, randomised
+
+EXACT = {"rtol": 1e-10, "atol": 1e-12}
+
+
+def with_chords(model):
+    """The same function, on which autograd gives chords for activations and holds 1/σ."""
+
+    def activation(module, arguments, output):
+        return arguments[0] * (output / arguments[0]).detach()
+
+    def norm(module, arguments, output):
+        centred = arguments[0] - arguments[0].mean(-1, keepdim=True)
+        scale = (centred.square().mean(-1, keepdim=True) + module.eps).rsqrt()
+        return centred * scale.detach() * module.weight + module.bias
+
+    for module in model.modules():
+        if isinstance(module, nn.GELU | nn.LayerNorm):
+            module.register_forward_hook(activation if isinstance(module, nn.GELU) else norm)
+    return model
+
+
+@pytest.mark.parametrize("spelling", ["fused", "plain", "transposed", "exp"])
+def test_hybrid_is_chord_with_the_tangent_through_attention(spelling):
+    model, x = randomised(Transformer(spelling)).double(), torch.randn(1, 7, 6).double()
+    found = km.matrix(model, x, rule="hybrid").dense()
+    assert_close(km.matrices(model, x.repeat(3, 1, 1), rule="hybrid")[1], found, **EXACT)
+    assert_close(found, autograd_matrix(with_chords(model), x), **EXACT)
+
+
+@pytest.mark.parametrize("name", ["residual", "recurrent", "views"])
+def test_without_attention_hybrid_is_chord(name):
+    model, x = case(name)
+    assert km.matrix(model, x, rule="hybrid").dense().equal(km.matrix(model, x).dense())
+
+
+@pytest.mark.parametrize("rule", ["tangent", "hybrid"])
+def test_patching_is_the_slope_at_corrupt_times_the_change(rule):
+    (model, corrupt), clean = case("transformer"), torch.randn(1, 7, 6).double()
+    found = km.patching(model, clean, corrupt, "h.*", "h.0.attn.k", classes=[2, 0], rule=rule)
+    assert list(found) == ["h.0", "h.1", "h.0.attn.k"]
+    oracle = with_chords(model) if rule == "hybrid" else model
+    there, here = by_autograd(oracle, clean), by_autograd(oracle, corrupt)
+    for name, estimate in found.items():
+        assert_close(estimate, here[name][1][[2, 0]] * (there[name][0] - here[name][0]), **EXACT)
+
+
+def test_patching_is_exact_where_the_rest_is_linear():
+    (model, corrupt), clean = case("residual"), torch.randn(1, 3, 16, 12).double()
+    found = km.patching(model, clean, corrupt, "blocks")["blocks"]
+    assert_close(found.flatten(1).sum(1), (model(clean) - model(corrupt))[0], **EXACT)
+
+
+def test_patching_refuses_inputs_of_two_lengths():
+    model, x = case("transformer")
+    with pytest.raises(km.InvalidInput, match="equally many tokens"):
+        km.patching(model, x[:, :5], x, "h.0")
