@@ -2,11 +2,14 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import knowmat as km
 from knowmat.contract.backends import BACKENDS
+from knowmat.quiver import Operator
 from tests.contract.test_live import wide_network
+from tests.support import autograd_matrix, relative
 
 
 def swap_columns(out):
@@ -97,3 +100,43 @@ def test_the_most_negative_float_as_a_mask(seed):
         torch.randn(1, 4, 6),
     )
     assert not M.grouped("token")[:, [1, 3]].any()
+
+
+def ill_rounded(name, size):
+    """Operations in which PyTorch's derivatives round far worse than their outputs' size says."""
+    x = torch.rand(1, size, 3, 2, dtype=torch.float64)
+    other = torch.rand_like(x)
+    return x, {
+        "grid": lambda g: F.grid_sample(other, 4 * g - 2, "bicubic", "border", False)[:, :2],
+        "image": lambda z: F.grid_sample(z, 4 * other - 2, "bicubic", "reflection", False)[:, :2],
+        "running": lambda z: (30 * z + 500).logcumsumexp(1),
+    }[name]
+
+
+@pytest.mark.parametrize("size", [3, 50])
+@pytest.mark.parametrize("name", ["grid", "image", "running"])
+def test_rounding_inside_an_operation_is_no_false_alarm(name, size):
+    for _ in range(3):
+        x, model = ill_rounded(name, size)
+        M = km.matrix(model, x, rule="tangent").dense()
+        assert relative(M, autograd_matrix(model, x)) < 1e-11
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-7), (torch.float32, 1e-2)])
+def test_an_operator_whose_push_is_not_its_pull_is_caught(dtype, error, monkeypatch):
+    real, x = Operator.push, torch.randn(300, dtype=dtype)
+    km.matrix(lambda z: z.logcumsumexp(0), x, rule="tangent").dense()
+    monkeypatch.setattr(Operator, "push", lambda self, v: real(self, v) * (1 + error))
+    with pytest.raises(km.Inexact):
+        km.matrix(lambda z: z.logcumsumexp(0), x, rule="tangent").dense()
+
+
+@torch.library.custom_op("knowmat_check::running", mutates_args=())
+def running(z: torch.Tensor) -> torch.Tensor:
+    return z.logcumsumexp(0)
+
+
+def test_a_slightly_wrong_rule_is_caught_behind_an_operator():
+    km.register_rule(running)(lambda freeze, z: z.logcumsumexp(0) * (1 + 1e-10))
+    with pytest.raises(km.Inexact, match="misses its logit"):
+        km.matrix(running, torch.randn(300, dtype=torch.float64), rule="tangent").dense()

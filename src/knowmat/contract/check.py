@@ -150,6 +150,9 @@ class Check:
                 (_pool_size(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1
             )
             units[vertex] = (size * max(1, window / _UNIT_ROUNDINGS)).nan_to_num()
+            for edge in self._quiver.incoming[vertex]:
+                if isinstance(edge.arrow, Operator):
+                    units[vertex] = units[vertex].maximum(_hidden_sizes(edge.arrow, size))
 
         self._quiver.push(self._stack(self.x, torch.zeros_like(self.x), self.probe), 2, note)
         return units
@@ -195,3 +198,21 @@ def _pool_size(arrow: Arrow) -> float:
     if isinstance(arrow, Adjoint | Operator):
         return math.prod(arrow.source) / math.prod(arrow.target)
     return 1
+
+
+def _hidden_sizes(operator: Operator, size: Tensor) -> Tensor:
+    """The size of what cancels inside an operator, whose outputs have this `size` in two passes.
+
+    An FFT or a solve errs in each output by a share of all of them. How many roundings that is
+    shows in how far its push is from its pull's transpose. More than a third of the digits is a
+    fault, and is not excused.
+    """
+    generator, eps = torch.Generator().manual_seed(0), torch.finfo(size.dtype).eps
+    v = torch.randn(4, *operator.source, generator=generator).to(size)
+    g = torch.randn(4, *operator.target, generator=generator).to(size)
+    pushed = (g * operator.push(v)).reshape(4, -1).cpu().double()
+    pulled = (v * operator.pull(g)).reshape(4, -1).cpu().double()
+    roundings = (pushed.sum(1) - pulled.sum(1)).norm() / (eps * pushed.norm())
+    typical = size.reshape(2, -1).square().mean(1).sqrt().view(2, *(1,) * len(operator.target))
+    factor = float(roundings.nan_to_num().clamp(1, eps ** (-1 / 3)))
+    return (size.maximum(typical) * factor).nan_to_num(posinf=0.0)
