@@ -219,11 +219,15 @@ class KnowledgeMatrix:
         """The induced representation, read-only: the model's graph, frozen at the input."""
         return induced_quiver(traced_of(self, "M.quiver"))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the matrix to one file, atomically. `knowmat.load` reads it with no model."""
+    def save(self, path: str | os.PathLike[str], *, inside: bool = False) -> None:
+        """Write the matrix to one file, atomically. `knowmat.load` reads it with no model.
+
+        Args:
+            inside: also keep what `heatmap`, `biases` and `plot` need, at two more passes a row.
+        """
         from knowmat.store.matrix_file import save
 
-        save(self, path)
+        save(self, path, inside)
 
     def plot(
         self,
@@ -233,18 +237,24 @@ class KnowledgeMatrix:
         names: Sequence[str] | Mapping[int, str] | None = None,
         labels: Sequence[str] | None = None,
         patch: int | None = None,
+        columns: bool = False,
     ) -> "Figure":
-        """Draw chosen rows as heat maps, tokens or bars; by default those of the top logits.
+        """Draw the heat maps of chosen outputs; by default those of the top logits.
+
+        A vector, and a matrix that was saved without its inside, show the input columns.
 
         Args:
             against: a class whose row is subtracted from each.
             names: the names of the classes.
             labels: the tokens of a text, or the names of a table's columns.
             patch: the side of the squares that an image is summed over.
+            columns: draw the matrix's own input columns in place of the heat map.
         """
         from knowmat.report.plot import plot_matrix
 
-        return plot_matrix(self, classes, against=against, names=names, labels=labels, patch=patch)
+        return plot_matrix(
+            self, classes, against=against, names=names, labels=labels, patch=patch, columns=columns
+        )
 
     def __matmul__(self, other: Any) -> Any:
         v = self._operand(other, "M @ v", 0, self.shape[1])

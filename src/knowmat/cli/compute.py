@@ -32,6 +32,9 @@ def compute(
         int | None, Option(metavar="N", min=1, help="The side for --group patch. Default: 16.")
     ] = None,
     half: Annotated[bool, Option("--half", help="Store float16: half the disk.")] = False,
+    inside: Annotated[
+        bool, Option("--inside", help="Also keep heat maps and the bias by layer, for `show`.")
+    ] = False,
     weights: options.Weights = None,
     size: options.Size = None,
     mean: options.Mean = None,
@@ -59,7 +62,7 @@ def compute(
 
     where = RunOptions(device, workers, scheduler, shard)
     # Recipe checks the group's name.
-    recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half, layout)
+    recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half, layout, inside=inside)
     samples = open_inputs(inputs or (), text=text or (), layout=layout)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:

@@ -53,6 +53,7 @@ def plot_matrix(
     names: Names | None = None,
     labels: Sequence[str] | None = None,
     patch: int | None = None,
+    columns: bool = False,
 ) -> Figure:
     """One panel for each class. Only those rows are computed.
 

@@ -44,6 +44,7 @@ def compute(
     group: Groups | None = None,
     patch: int = 16,
     half: bool = False,
+    inside: bool = False,
     text: str | Sequence[str] = (),
     layout: str | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -67,6 +68,7 @@ def compute(
             five for a language model.
         group, patch: store sums of columns, as `KnowledgeMatrix.grouped` gives them.
         half: store slopes in float16, with a scale for each row.
+        inside: also keep the heat maps and the bias column by layer, at two more passes a row.
         text: texts for a language model, beside or in place of `inputs`.
         layout: the axes of arrays, such as "NHWC"; "raw" skips all preprocessing.
         weights: a checkpoint for a model that is given by name.
@@ -86,7 +88,15 @@ def compute(
     samples = open_inputs(inputs, text=text, layout=layout)
     chosen = classes if classes is None or isinstance(classes, str) else output_indices(classes)
     recipe = Recipe(
-        chosen, rule, group, patch, half, layout, backend=backend, max_memory=max_memory
+        chosen,
+        rule,
+        group,
+        patch,
+        half,
+        layout,
+        backend=backend,
+        max_memory=max_memory,
+        inside=bool(inside),
     )
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     outcome = fill_store(source, samples, Path(out), recipe, options)
@@ -139,6 +149,7 @@ class _StoreWriter:
         self.samples = own_labels(self.model, inputs.samples)
         self.share = dict(options.share(list(enumerate(self.samples))))
         self.manifest = resume.manifest_of(self.model, self.recipe)
+        self.recipe.check_inside(self.folder)
         self.manifest.check(self.folder)
         self.index = Index(self.folder, self.manifest.identity).read()
         self.finished = self.index.finished()
@@ -228,6 +239,8 @@ def _check_cost(cost: Cost, folder: Path, todo: int, lacking: int, options: RunO
             line += f" and {duration(cost.seconds(todo))} of computing"
             if options.uses_dask:
                 line += " on this machine alone"
+            if cost.recipe.inside:
+                line += ", and more to look inside"
         say(f"{line}.")
 
 

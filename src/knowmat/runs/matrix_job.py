@@ -13,6 +13,7 @@ from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, is_small
 from knowmat.runs.tasks import Failure, attempt
 from knowmat.store.index import FILES, Item, file_name
+from knowmat.store.inside_file import inside_size
 from knowmat.store.matrix_file import write_matrices
 
 
@@ -53,7 +54,7 @@ class MatrixJob:
                 written.failures[item.name] = outcome.reason
             else:
                 bundle[item] = matrix
-                size += dense_size(matrix)
+                size += dense_size(matrix) + (inside_size(matrix) if self.recipe.inside else 0)
             if size > 2 * BUNDLE_BYTES:  # These inputs are larger than the task was sized for.
                 self._write(bundle, written)
                 bundle, size = {}, 0
@@ -71,7 +72,8 @@ class MatrixJob:
                 written.failures[self.samples[position].name] = read.reason
                 continue
             item, sample = read
-            if sample.x.shape == self.batch_shape:
+            # Matrices that are computed together keep no pass to look inside.
+            if sample.x.shape == self.batch_shape and not self.recipe.inside:
                 batch[item] = sample
             else:
                 yield from self._singly(model, {item: sample}, written)
@@ -86,13 +88,13 @@ class MatrixJob:
         return Item(sample.name, position, sample.digest()), model.prepare(sample)
 
     def _together(self, model: LoadedModel, samples: list[Prepared]) -> list[KnowledgeMatrix]:
-        return [self.recipe.summed(matrix) for matrix in self.recipe.together(model, samples)]
+        return [self.recipe.to_store(matrix) for matrix in self.recipe.together(model, samples)]
 
     def _singly(
         self, model: LoadedModel, samples: Mapping[Item, Prepared], written: Written
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         for item, sample in samples.items():
-            matrix = attempt(lambda s: self.recipe.summed(self.recipe.trace(model, s)), sample)
+            matrix = attempt(lambda s: self.recipe.to_store(self.recipe.trace(model, s)), sample)
             if isinstance(matrix, Failure):
                 written.failures[item.name] = matrix.reason
             else:
@@ -102,13 +104,14 @@ class MatrixJob:
         items = list(bundle)
         name, notes = file_name(items), {"run": self.run, "items": items}
         path, matrices = self.folder / FILES / name, list(bundle.values())
+        half, inside = self.recipe.half, self.recipe.inside
         outcome = attempt(
-            lambda: write_matrices(path, matrices, half=self.recipe.half, notes=notes)
+            lambda: write_matrices(path, matrices, half=half, inside=inside, notes=notes)
         )
         if not isinstance(outcome, Failure):
             written.files[name] = items
         elif len(items) == 1:
             written.failures[items[0].name] = outcome.reason
         else:  # One bad matrix must not cost the others in its bundle.
-            for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                self._write({item: bundle[item] for item in half}, written)
+            for part in (items[: len(items) // 2], items[len(items) // 2 :]):
+                self._write({item: bundle[item] for item in part}, written)

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,15 @@ from torch import Tensor
 
 from knowmat.api import functions
 from knowmat.api.groups import Groups, group_columns
-from knowmat.api.matrix import KnowledgeMatrix, why_not_germ
+from knowmat.api.matrix import KnowledgeMatrix, SavedInside, maps_by_depth, slope_of, why_not_germ
 from knowmat.api.slope import Held
-from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import readable
 from knowmat.models import LoadedModel, Prepared
-from knowmat.store.matrix_file import stored_size
+from knowmat.store.inside_file import inside_size
+from knowmat.store.manifest import Manifest
+from knowmat.store.matrix_file import KIND, stored_size
 
 MAX_MATRIX_BYTES = 10**12
 BUNDLE_BYTES = 1 << 24
@@ -40,6 +43,7 @@ class Recipe:
     layout: str | None = None
     backend: str = "auto"
     max_memory: int | None = None
+    inside: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.classes, str) and not re.fullmatch(r"all|top[1-9]\d*", self.classes):
@@ -56,12 +60,24 @@ class Recipe:
             group = f"labels {digest_tensors(torch.as_tensor(group).long())}"
         patch = {"patch": self.patch} if group == "patch" else {}
         classes = "all" if self.classes is None else self.classes
-        return {"rule": self.rule, "classes": classes, "group": group, **patch, "half": self.half}
+        stored = {"half": self.half, "inside": True} if self.inside else {"half": self.half}
+        return {"rule": self.rule, "classes": classes, "group": group, **patch, **stored}
+
+    def check_inside(self, folder: Path) -> None:
+        """Refuse a store whose matrices would differ in whether they keep their inside."""
+        held = Manifest.read(folder)
+        if held is None or held.kind != KIND or ("inside" in held.settings) == self.inside:
+            return
+        was, fix = ("without", "Leave it out") if self.inside else ("with", "Give it again")
+        raise StoreError(
+            f"{folder} was computed {was} --inside (inside=True in Python). Nothing was "
+            f"overwritten. {fix} to resume, or choose another folder."
+        )
 
     def trace(self, model: LoadedModel, sample: Prepared) -> KnowledgeMatrix:
         """The sample's whole matrix, with no row computed yet."""
         matrix = functions.matrix(model.module, sample.x, classes=self.classes, **self._engine)
-        if (size := self.stored_size(matrix)) > MAX_MATRIX_BYTES:
+        if (size := self._matrix_size(matrix)) > MAX_MATRIX_BYTES:
             rows, columns = matrix.shape
             raise TooLarge(
                 f"A matrix of {rows:,} × {columns:,} takes {readable(size)}; the limit for one "
@@ -86,13 +102,33 @@ class Recipe:
 
     def stored_size(self, matrix: KnowledgeMatrix) -> int:
         """The bytes that the result takes in a file."""
+        return self._matrix_size(matrix) + (inside_size(matrix) if self.inside else 0)
+
+    def to_store(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
+        """The matrix as it is stored: summed by group, and with its inside, if those are asked."""
+        stored = self._summed(matrix)
+        if not self.inside:
+            return stored
+        return KnowledgeMatrix(
+            slope_of(stored),
+            input=stored.input,
+            logits=stored.logits,
+            bias=stored.bias,
+            classes=stored.classes,
+            rule=stored.rule,
+            not_germ=why_not_germ(stored),
+            provenance=stored.provenance,
+            inside=SavedInside(maps_by_depth(matrix), matrix.biases()),
+        )
+
+    def _matrix_size(self, matrix: KnowledgeMatrix) -> int:
         if self.group is None:
             return stored_size(matrix, self.half, factored=not is_small(matrix))
         groups = math.prod(self._group_shape(matrix.input))
         rows, width = matrix.shape[0], matrix.bias.element_size()
         return rows * groups * (2 if self.half else width) + (groups + 5 * rows) * width
 
-    def summed(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
+    def _summed(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
         """The matrix with its columns summed by group. Its input is a one for each group."""
         if self.group is None:
             return matrix

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import KnowledgeMatrix, flat_input, row_blocks, slope_of, why_not_germ
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    flat_input,
+    knows_inside,
+    row_blocks,
+    slope_of,
+    why_not_germ,
+)
 from knowmat.core.about import MANIFEST_NAME, __version__
 from knowmat.core.atomic import remove_abandoned
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import readable
 from knowmat.store import tensor_file
 from knowmat.store.file_slope import FileSlope
+from knowmat.store.inside_file import inside_size, packed, read_inside
 from knowmat.store.tensor_file import Layout, TensorFile
 
 KIND = "knowledge matrices"
@@ -27,17 +35,23 @@ _VERIFIED_AT_ONCE = 1 << 25
 _HALF_ERROR = 1e-3  # Twice float16's rounding error, so only underflow can exceed it.
 
 
-def save(matrix: KnowledgeMatrix, path: str | os.PathLike[str]) -> None:
+def save(matrix: KnowledgeMatrix, path: str | os.PathLike[str], inside: bool = False) -> None:
     """Write one matrix to `path`, atomically, holding one block of rows in memory at a time."""
     path = Path(path).expanduser()
-    size, free = stored_size(matrix), free_disk(path.parent)
+    if inside and not knows_inside(matrix):
+        raise InvalidInput(
+            "inside=True looks inside the model, and this matrix has none and was saved without "
+            "its inside. Make it again with knowmat.matrix, or leave inside=True out."
+        )
+    size = stored_size(matrix) + (inside_size(matrix) if inside else 0)
+    free = free_disk(path.parent)
     if size > free:
         raise TooLarge(
             f"{path} would take {readable(size)}, and {readable(free)} of disk is free. Choose "
             "rows with classes=[...] or classes='top5', or keep only M.grouped(...)."
         )
     remove_abandoned(path.parent)
-    write_matrices(path, [matrix])
+    write_matrices(path, [matrix], inside=inside)
 
 
 def load(path: str | os.PathLike[str]) -> KnowledgeMatrix:
@@ -73,8 +87,10 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
     if f"{number}.scale" in file:
         provenance["half"] = True
     slope = FileSlope(file, f"{number}.", bias.dtype)
+    inside = read_inside(file, f"{number}.", record["inside"]) if "inside" in record else None
+    rule, not_germ = record["rule"], record["not_germ"]
     return KnowledgeMatrix(
-        slope, x, logits, bias, classes.tolist(), record["rule"], record["not_germ"], provenance
+        slope, x, logits, bias, classes.tolist(), rule, not_germ, provenance, inside
     )
 
 
@@ -83,6 +99,7 @@ def write_matrices(
     matrices: Sequence[KnowledgeMatrix],
     *,
     half: bool = False,
+    inside: bool = False,
     notes: Mapping[str, Any] | None = None,
 ) -> None:
     """Write matrices to one file. `notes` are further JSON fields for its header."""
@@ -92,7 +109,8 @@ def write_matrices(
         for key, value in provenances[0].items()
         if all(key in other and other[key] == value for other in provenances[1:])
     }
-    records, blocks = [], []
+    records: list[dict[str, Any]] = []
+    blocks: list[Iterable[Tensor]] = []
     layout: dict[str, Any] = {}
     for number, (matrix, provenance) in enumerate(zip(matrices, provenances, strict=True)):
         own = {key: value for key, value in provenance.items() if key not in shared}
@@ -100,6 +118,10 @@ def write_matrices(
         head = _useful_head(matrix)
         layout |= {f"{number}.{name}": spec for name, spec in _layout(matrix, head, half).items()}
         blocks.append(_blocks(matrix, head, half))
+        if inside:
+            records[-1]["inside"], tensors = packed(matrix)
+            layout |= tensor_file.layout_of({f"{number}.{name}": t for name, t in tensors.items()})
+            blocks.append(tensors.values())
     writer = {"knowmat": __version__, "torch": str(torch.__version__)}
     content = {"writer": writer, "provenance": shared, "matrices": records, **(notes or {})}
     tensor_file.write(path, KIND, content, layout, chain.from_iterable(blocks))

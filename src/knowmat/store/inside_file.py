@@ -1,0 +1,77 @@
+"""What a file keeps of a model's inside: the maps at each depth, and the bias column by layer."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowmat.api.heatmap import DepthMap, DepthMaps
+from knowmat.api.matrix import KnowledgeMatrix, SavedInside, maps_by_depth
+from knowmat.store.tensor_file import TensorFile
+
+_HELD_CELLS = 1 << 20
+
+
+def inside_size(matrix: KnowledgeMatrix) -> int:
+    """The bytes of the maps in a file, from one row's. The biases are far smaller."""
+    maps = maps_by_depth(matrix, matrix.classes[:1]).maps
+    return matrix.shape[0] * sum(m.cells.numel() + 1 for m in maps) * matrix.bias.element_size()
+
+
+def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The matrix's inside as a field of the header, and tensors by name."""
+    depths, biases = maps_by_depth(matrix), matrix.biases()
+    record = {
+        "axes": depths.axes,
+        "lengths": depths.lengths,
+        "cuts": [{"name": m.name, "shape": m.cells.shape[1:]} for m in depths.maps],
+        "biases": list(biases),
+    }
+    no_biases = matrix.bias.new_empty(matrix.shape[0], 0)
+    return record, {
+        "inside.cells": torch.cat([m.cells.flatten(1) for m in depths.maps], 1),
+        "inside.unplaced": torch.stack([m.unplaced for m in depths.maps], 1),
+        "inside.centres": torch.cat([along for m in depths.maps for along in m.centres]),
+        "inside.readout": depths.readout,
+        "inside.biases": torch.stack(list(biases.values()), 1) if biases else no_biases,
+    }
+
+
+def read_inside(file: TensorFile, prefix: str, record: Mapping[str, Any]) -> SavedInside:
+    """Small maps are read now. Large ones wait until they are asked for."""
+    inside = _FileInside(file, f"{prefix}inside.", record)
+    if math.prod(file.shape(f"{prefix}inside.cells")) <= _HELD_CELLS:
+        return SavedInside(inside.maps, inside.biases)
+    return inside
+
+
+class _FileInside(SavedInside):
+    def __init__(self, file: TensorFile, prefix: str, record: Mapping[str, Any]) -> None:
+        self._file, self._prefix, self._record = file, prefix, record
+
+    @cached_property
+    def maps(self) -> DepthMaps:
+        cuts = self._record["cuts"]
+        cells = self._read("cells").split([math.prod(cut["shape"]) for cut in cuts], 1)
+        centres = iter(self._read("centres").split([n for cut in cuts for n in cut["shape"]]))
+        maps = tuple(
+            DepthMap(
+                name=cut["name"],
+                centres=tuple(next(centres) for _ in cut["shape"]),
+                cells=flat.unflatten(1, cut["shape"]),
+                unplaced=unplaced,
+            )
+            for cut, flat, unplaced in zip(cuts, cells, self._read("unplaced").T, strict=True)
+        )
+        axes, lengths = tuple(self._record["axes"]), tuple(self._record["lengths"])
+        return DepthMaps(axes, lengths, maps, self._read("readout"))
+
+    @cached_property
+    def biases(self) -> dict[str, Tensor]:
+        return dict(zip(self._record["biases"], self._read("biases").T, strict=True))
+
+    def _read(self, name: str) -> Tensor:
+        return self._file.read(self._prefix + name)
