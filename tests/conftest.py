@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from knowmat.contract import probed
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -23,8 +25,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _fresh_start():
     torch.manual_seed(0)
+    probed.forget()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ from torch import nn
 
 import knowmat as km
 from knowmat.contract.backends import BACKENDS
-from knowmat.quiver import Operator
+from knowmat.quiver import Operator, Quiver
 from tests.contract.test_live import wide_network
 from tests.support import autograd_matrix, relative
 
@@ -140,3 +140,65 @@ def test_a_slightly_wrong_rule_is_caught_behind_an_operator():
     km.register_rule(running)(lambda freeze, z: z.logcumsumexp(0) * (1 + 1e-10))
     with pytest.raises(km.Inexact, match="misses its logit"):
         km.matrix(running, torch.randn(300, dtype=torch.float64), rule="tangent").dense()
+
+
+@pytest.fixture
+def pushes(monkeypatch):
+    """The number of vectors in each push."""
+    counts, real = [], Quiver.push
+
+    def counted(self, v, *rest, **options):
+        counts.append(len(v))
+        return real(self, v, *rest, **options)
+
+    monkeypatch.setattr(Quiver, "push", counted)
+    return counts
+
+
+def test_few_rows_need_no_push_once_their_structure_has_been_probed(pushes):
+    model, (x, y) = wide_network().double(), torch.randn(2, 1, 3, 20, 21).double()
+    km.matrix(model, x, [0, 7]).dense()
+    assert pushes == [1], "the probe"
+    M = km.matrix(model, y, [3, 4])
+    assert relative(M.dense(), autograd_matrix(model, y, [3, 4])) < 1e-12
+    assert M.bias.equal(M.dense()[:, -1])
+    assert pushes == [1]
+    km.matrix(model, y, [3, 4, 5]).dense()
+    assert pushes == [1, 1], "another job"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("corrupt", [swap_columns, nudge, poison])
+def test_rows_without_the_probe_are_still_checked(backend, corrupt, monkeypatch):
+    model, (x, y) = wide_network(), torch.randn(2, 1, 3, 20, 21)
+    km.matrix(model, x, [0, 1], backend=backend).dense()
+    real = BACKENDS[backend].pull_rows
+
+    def corrupted(self, quiver, seeds, out):
+        bias = real(self, quiver, seeds, out)
+        corrupt(out)
+        return bias
+
+    monkeypatch.setattr(BACKENDS[backend], "pull_rows", corrupted)
+    with pytest.raises(km.Inexact, match="misses its logit"):
+        km.matrix(model, y, [0, 1], backend=backend).dense()
+
+
+def test_a_row_keeps_its_bias_and_never_takes_one_from_changed_weights():
+    model, x = wide_network(), torch.randn(1, 3, 20, 21)
+    M = km.matrix(model, x)
+    rows = M.rows([5, 2])
+    assert M.bias[[5, 2]].equal(rows[:, -1])
+
+    few, unused = km.matrix(model, x, [5, 2]), km.matrix(model, x, [5, 2])
+    few.dense()
+    next(model.parameters()).data.mul_(2)
+    assert few.bias.equal(rows[:, -1])
+    with pytest.raises(km.InvalidInput, match="weights have changed"):
+        _ = unused.bias
+
+
+def test_a_few_outputs_of_a_vocabulary():
+    model = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 5000)).double()
+    x, rows = torch.randn(1, 3, 6).double(), [17, 4999, 12_345]
+    assert relative(km.matrix(model, x, rows).dense(), autograd_matrix(model, x, rows)) < 1e-12

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from knowmat.analysis.arguments import check_ends, check_seed
 from knowmat.api.traced import Traced
-from knowmat.contract.check import measure_and_scale
+from knowmat.contract.sums import measure_and_scale
 from knowmat.core.arguments import check_options, whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import free_memory, readable
@@ -78,7 +78,8 @@ def _rows(frozen: Trace, chosen: list[int], effective: bool, grad: bool) -> Tens
         )
     with exact(frozen.x.device):
         sums = measure_and_scale(pulled.detach(), check.x, check.probe, None)
-        check.rows(sums, torch.arange(count, device=frozen.x.device))
+        found = torch.stack([bias, bias.abs()])
+        check.rows(sums, torch.arange(count, device=frozen.x.device), found)
     return matrices
 
 

@@ -68,7 +68,8 @@ def fill_batch(
         check = slope.check
         slope.fill(index, out[part, :, :-1], check.x if scaled else None)
         assert check.residuals is not None
-        out[part, :, -1], logits[part], residuals[part] = check.bias, check.logits, check.residuals
+        out[part, :, -1] = slope.bias()
+        logits[part], residuals[part] = check.logits, check.residuals
         not_germ[part] = [frozen.not_germ] * samples
         fingerprints.append(slope.fingerprint)
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -51,7 +52,6 @@ class KnowledgeMatrix:
     Attributes:
         input: x, in the shape that the model took. Columns follow `input.flatten()`.
         logits: (C,), the model's own outputs for `classes`. Each row sums to its logit.
-        bias: (C,), the last column.
         classes: the output index of each row.
         rule: "chord", "tangent" or "hybrid".
         provenance: where the matrix came from, as JSON values. Saved with it.
@@ -65,7 +65,7 @@ class KnowledgeMatrix:
         slope: Slope,
         input: Tensor,
         logits: Tensor,
-        bias: Tensor,
+        bias: Tensor | None,
         classes: Sequence[int],
         rule: str,
         not_germ: str | None = None,
@@ -77,10 +77,16 @@ class KnowledgeMatrix:
         self._not_germ = not_germ
         self.input = input
         self.logits = logits
-        self.bias = bias
+        if bias is not None:
+            self.bias = bias
         self.classes = tuple(classes)
         self.rule = rule
         self.provenance = dict(provenance or {})
+
+    @cached_property
+    def bias(self) -> Tensor:
+        """(C,), the last column. Like the rows, it is computed on first use."""
+        return traced_of(self, "M.bias").bias()[0]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -122,8 +128,7 @@ class KnowledgeMatrix:
                 (over the last axis), or integer labels 0..G-1 that broadcast against the input.
         """
         labels, count = group_columns(by, self.input, patch)
-        out = allocate((self.shape[0], count + 1), self.bias, "Choose fewer classes or groups.")
-        out[:, -1] = self.bias
+        out = allocate((self.shape[0], count + 1), self.logits, "Choose fewer classes or groups.")
         head, x = self._slope.head(), flat_input(self)
         sums = out[:, :-1] if head is None else out.new_empty(head.shape[1], count)
         first = 0
@@ -135,6 +140,7 @@ class KnowledgeMatrix:
                 first += len(part)
         if head is not None:
             out[:, :-1] = head @ sums
+        out[:, -1] = self.bias
         return out
 
     def svd(self, k: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -146,9 +152,9 @@ class KnowledgeMatrix:
             raise InvalidInput(f"M of shape {self.shape} has {min(self.shape)} singular values.")
         shape = svd.rows_held(k, self.shape[0]), self.shape[1]
         if isinstance(self._slope, Traced):
-            self._slope.contributions.room_beside(2 * shape[0] * shape[1] * self.bias.itemsize)
-        room = allocate(shape, self.bias, "Choose a smaller k.")
-        return svd.largest_triplets(self.__rmatmul__, self.__matmul__, k, self.bias, room)
+            self._slope.contributions.room_beside(2 * shape[0] * shape[1] * self.logits.itemsize)
+        room = allocate(shape, self.logits, "Choose a smaller k.")
+        return svd.largest_triplets(self.__rmatmul__, self.__matmul__, k, self.logits, room)
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -294,7 +300,7 @@ class KnowledgeMatrix:
             )
         if tensor.is_complex() or not tensor.isfinite().all():
             raise InvalidInput(f"{product} needs real, finite numbers; check the operand.")
-        return tensor.to(self.bias)
+        return tensor.to(self.logits)
 
 
 def _like(operand: Any, result: Tensor) -> Any:
@@ -320,7 +326,7 @@ def lazy_matrix(
         slope,
         input=x.detach().clone(),
         logits=slope.check.logits[0].clone(),
-        bias=slope.check.bias[0].clone(),
+        bias=None,
         classes=chosen,
         rule=rule,
         not_germ=frozen.not_germ,
@@ -364,21 +370,24 @@ def why_not_germ(matrix: KnowledgeMatrix) -> str | None:
 
 def flat_input(matrix: KnowledgeMatrix) -> Tensor:
     """x as a vector, in the matrix's dtype."""
-    return matrix.input.flatten().to(matrix.bias.dtype)
+    return matrix.input.flatten().to(matrix.logits.dtype)
 
 
 def rows_at(matrix: KnowledgeMatrix, index: Tensor, effective: bool = False) -> Tensor:
     """The rows in these positions, of M or of [J | c]."""
-    out = allocate((len(index), matrix.shape[1]), matrix.bias, _WAYS_OUT)
+    out = allocate((len(index), matrix.shape[1]), matrix.logits, _WAYS_OUT)
     index = index.to(out.device)
     matrix._slope.rows(index, out[:, :-1], None if effective else flat_input(matrix))
-    out[:, -1] = matrix.bias[index]
+    if "bias" in vars(matrix):
+        out[:, -1] = matrix.bias[index]
+    else:  # These rows have theirs by now. The whole column might cost a push.
+        out[:, -1] = traced_of(matrix, "M.bias").bias(index)[0]
     return out
 
 
 def row_blocks(matrix: KnowledgeMatrix, effective: bool = False) -> Iterator[Tensor]:
     """The matrix from top to bottom, in blocks of bounded size."""
-    step = max(1, _BLOCK_BYTES // (matrix.shape[1] * matrix.bias.element_size()))
+    step = max(1, _BLOCK_BYTES // (matrix.shape[1] * matrix.logits.element_size()))
     for index in torch.arange(matrix.shape[0]).split(step):
         yield rows_at(matrix, index, effective)
 
@@ -399,4 +408,5 @@ def row_positions(matrix: KnowledgeMatrix, classes: Classes) -> Tensor:
 def hold_in_memory(matrix: KnowledgeMatrix) -> None:
     """Compute every row now, and let go of the model."""
     if not isinstance(matrix._slope, Held):
-        matrix._slope = Held(matrix.effective()[:, :-1], matrix.residual)
+        rows = matrix.effective()
+        matrix._slope, matrix.bias = Held(rows[:, :-1], matrix.residual), rows[:, -1].clone()

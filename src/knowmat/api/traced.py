@@ -7,6 +7,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from knowmat.contract import probed
 from knowmat.contract.backends import Chooser, Seeds
 from knowmat.contract.budget import Budget, push_rows
 from knowmat.contract.check import Check
@@ -51,7 +52,7 @@ class Traced:
                 quiver = quiver.then(Gather(quiver.shapes[-1], tuple(index.shape), index))
             self.quiver = quiver
             self._budget = Budget(quiver, trace.x, max_memory)
-            self._plan = Plan(quiver, trace.x)
+            self._plan = Plan(quiver, trace.x, self.fingerprint)
             self._chooser = Chooser(backend, self._plan, self._budget, repeats)
             self.check = Check(trace, quiver, logits)
 
@@ -72,6 +73,11 @@ class Traced:
     def contributions(self) -> Contributions:
         return Contributions(self.quiver, self.trace.x, self.check, self._budget)
 
+    def bias(self, index: Tensor | slice = slice(None)) -> Tensor:
+        """The bias column of these rows, (samples, rows). Rows that were computed have theirs."""
+        with exact(self._device) if self.check.has_bias(index) else self.computing():
+            return self.check.bias(index).clone()
+
     def head(self) -> Tensor | None:
         with self.computing():
             return None if self._plan.cut is None else self._plan.cut.head
@@ -90,7 +96,7 @@ class Traced:
                     self._fill(index, block, None)
                 else:
                     seeds = self._basis(cut.body, index)
-                    backend = self._chooser.pull_rows(cut.body, seeds, block, count)
+                    backend, _ = self._chooser.pull_rows(cut.body, seeds, block, count)
                     sums.append(backend.measure_and_scale(block, x, self.check.probe, None))
                     # Before the last block leaves, since a caller need not ask for more.
                     if index[-1] == count - 1:
@@ -109,7 +115,9 @@ class Traced:
         with self.computing():
             u, x = u.clone(), self.check.x
             out = allocate((1, len(u), x.shape[1]), x, "Multiply by fewer vectors at a time.")
-            backend = self._chooser.pull_rows(self.quiver, lambda a, b: u[a:b, None], out, len(u))
+            backend, _ = self._chooser.pull_rows(
+                self.quiver, lambda a, b: u[a:b, None], out, len(u)
+            )
             self.check.products(backend.measure_and_scale(out, x, self.check.probe, None), u)
             return out[0]
 
@@ -130,18 +138,20 @@ class Traced:
             yield
 
     def _fill(self, index: Tensor, out: Tensor, scale: Tensor | None) -> None:
-        rows, chooser = len(index), self._chooser
+        rows, chooser, check = len(index), self._chooser, self.check
         cut = self._plan.cut_for(rows, chooser.ranked(rows)[0].row_cost, self._budget.available())
         if cut is None:
-            backend = chooser.pull_rows(self.quiver, self._basis(self.quiver, index), out, rows)
+            seeds = self._basis(self.quiver, index)
+            backend, bias = chooser.pull_rows(self.quiver, seeds, out, rows)
         else:
             # The right factor is built in the result's first rows, and multiplied out in place.
             seeds = self._basis(cut.body, torch.arange(cut.width, device=self._device))
-            backend = chooser.pull_rows(cut.body, seeds, out[:, : cut.width], rows)
+            backend, bias = chooser.pull_rows(cut.body, seeds, out[:, : cut.width], rows)[0], None
             backend.expand_in_place(cut.head[index], out[0])
-        self.check.rows(
-            backend.measure_and_scale(out, self.check.x, self.check.probe, scale), index
-        )
+        key = probed.job_key(self.quiver, backend, rows)
+        probe = None if probed.has_passed(key) and not check.is_probe_pushed else check.probe
+        check.rows(backend.measure_and_scale(out, check.x, probe, scale), index, bias)
+        probed.note_passed(key)
 
     def _check_factors(self, head: Tensor, sums: Tensor) -> None:
         factors = torch.stack([head, head.abs()] * 2)

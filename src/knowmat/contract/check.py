@@ -1,11 +1,12 @@
 """The self-check, which every computed row passes before a user sees it.
 
 A row must sum to the logit that the user's own model gave. Sums cannot see a misplaced column, so
-the row must also agree, on a random probe, with the quiver run forwards.
+rows must also agree, on a random probe, with the quiver run forwards. `probed.py` says which do.
 """
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,33 +30,83 @@ class Check:
     """The expected values for a quiver whose output is (samples, C).
 
     Attributes:
-        x, probe: (samples, d).
-        logits, bias: (samples, C). The bias is the image of a zero input, never a remainder.
+        x: (samples, d).
+        logits: (samples, C).
     """
 
     def __init__(self, trace: Trace, quiver: Quiver, logits: Tensor) -> None:
         self._trace, self._quiver = trace, quiver
         self.x, self.logits = trace.x.reshape(len(logits), -1), logits
-        noise = torch.rand(self.x.shape, generator=torch.Generator().manual_seed(0))
-        self.probe = (2 * noise - 1).to(self.x)
-        pushed = quiver.push(self._stack(torch.zeros_like(self.x), self.probe), affine=1)
-        self.bias, self._probed = pushed[0].clone(), pushed[1].clone()
-        if not pushed.isfinite().all():
-            raise InvalidInput(
-                "The frozen model gives NaN or infinity, though the model's own output is finite. "
-                "Look for NaN or infinity in the weights of units that are off at this input."
-            )
+        # A row keeps the first bias that it gets, from its own pull or from a push of zero. It is
+        # never a remainder.
+        self._bias, self._bias_size = logits.new_zeros(2, *logits.shape)
+        self._has_bias = logits.new_zeros(logits.shape[1], dtype=torch.bool)
+        self._probed: Tensor | None = None
         largest = trace.output.reshape(len(logits), -1).abs().amax(1, keepdim=True)
         self._largest = torch.where(largest > 0, largest, 1)
         self.residuals: Tensor | None = None
 
-    def rows(self, sums: Tensor, index: Tensor) -> None:
-        """Check the rows `index`, given their sums from `measure_and_scale`."""
-        expected = [t[:, index] for t in (self.logits, self.bias, self._probed)]
+    @cached_property
+    def probe(self) -> Tensor:
+        """(samples, d)."""
+        noise = torch.rand(self.x.shape, generator=torch.Generator().manual_seed(0))
+        return (2 * noise - 1).to(self.x)
+
+    @property
+    def is_probe_pushed(self) -> bool:
+        return self._probed is not None
+
+    def has_bias(self, index: Tensor | slice) -> bool:
+        return bool(self._has_bias[index].all())
+
+    def bias(self, index: Tensor | slice = slice(None)) -> Tensor:
+        """The bias column, (samples, rows). It takes a push, unless these rows have theirs."""
+        if not self.has_bias(index):
+            self._push(with_probe=False)
+        return self._bias[:, index]
+
+    def rows(self, sums: Tensor, index: Tensor, pulled_bias: Tensor | None = None) -> None:
+        """Check the rows `index`.
+
+        Args:
+            sums: from `measure_and_scale`, with or without the probe's.
+            pulled_bias: what the back end's `pull_rows` returned.
+        """
+        if pulled_bias is not None and pulled_bias.isfinite().all():
+            self._keep_bias(index, *pulled_bias)
+        probed = self._pushed_probe()[:, index] if len(sums) == 4 else None
+        bias = self.bias(index)
+        sums[1] += self._bias_size[:, index]
         error = self._verify(
-            sums, expected, lambda row: self._seed(index[row]), lambda row: f"Row {int(index[row])}"
+            sums,
+            (self.logits[:, index] - bias, probed),
+            lambda row: self._seed(index[row]),
+            lambda row: f"Row {int(index[row])}",
         )
         self._note_residuals(error)
+
+    def _pushed_probe(self) -> Tensor:
+        if self._probed is None:
+            self._push(with_probe=True)
+        assert self._probed is not None
+        return self._probed
+
+    def _push(self, with_probe: bool) -> None:
+        """Push zero through the affine map if any row lacks its bias, and the probe if wanted."""
+        zeros = [] if self.has_bias(slice(None)) else [torch.zeros_like(self.x)]
+        stack = self._stack(*zeros, self.probe) if with_probe else self._stack(*zeros)
+        pushed = self._quiver.push(stack, affine=len(zeros))
+        _check_finite(pushed)
+        if zeros:
+            self._keep_bias(slice(None), pushed[0], pushed[0].abs())
+        if with_probe:
+            self._probed = pushed[-1].clone()
+
+    def _keep_bias(self, index: Tensor | slice, bias: Tensor, size: Tensor) -> None:
+        had = self._has_bias[index]
+        self._bias[:, index] = torch.where(had, self._bias[:, index], bias)
+        self._bias_size[:, index] = torch.where(had, self._bias_size[:, index], size)
+        self._has_bias[index] = True
 
     def cuts(self, totals: Tensor, sizes: Tensor, index: Tensor) -> None:
         """Check, for the rows `index` of one sample, that each cut gives the logit.
@@ -104,29 +155,32 @@ class Check:
 
     def products(self, sums: Tensor, u: Tensor) -> None:
         """Check the rows of `u @ J`."""
-        expected = [t @ u.T for t in (self.logits, self.bias, self._probed)]
-        sums[1] += (self.logits.abs() + self.bias.abs()) @ u.abs().T
-        sums[3] += self._probed.abs() @ u.abs().T
+        probed, bias = self._pushed_probe(), self.bias()
+        sums[1] += (self.logits.abs() + bias.abs() + self._bias_size) @ u.abs().T
+        sums[3] += probed.abs() @ u.abs().T
+        expected = (self.logits - bias) @ u.T, probed @ u.T
         self._verify(sums, expected, u.__getitem__, lambda _: "A combination of rows")
 
     def _verify(
         self,
         sums: Tensor,
-        expected: list[Tensor],
+        expected: tuple[Tensor, Tensor | None],
         seed: Callable[[int], Tensor],
         name: Callable[[int], str],
     ) -> Tensor:
-        logits, bias, probed = expected
-        errors = torch.stack([sums[0] + bias - logits, sums[2] - probed]).abs()
-        sizes = torch.stack([sums[1] + bias.abs(), sums[3]])
+        """Compare J·x, and J·probe if it was taken, with what they should be."""
+        tests = len(sums) // 2
+        errors = (sums[::2] - torch.stack([e for e in expected if e is not None])).abs()
         # The model may round more coarsely than the quiver, which alone takes part in the probe.
-        eps = errors.new_tensor([self._trace.eps, torch.finfo(errors.dtype).eps]).view(2, 1, 1)
-        allowed = _ROW_ROUNDINGS * eps * sizes + torch.finfo(errors.dtype).tiny
+        eps = errors.new_tensor([self._trace.eps, torch.finfo(errors.dtype).eps])[
+            :tests, None, None
+        ]
+        allowed = _ROW_ROUNDINGS * eps * sums[1::2] + torch.finfo(errors.dtype).tiny
         passed = (errors <= allowed).flatten(0, 1).all(0)  # NaN does not pass.
         doubtful = (~passed).nonzero()[:, 0].tolist()
         units = self._unit_sizes() if doubtful else {}
         for row in doubtful:
-            spread = _UNIT_ROUNDINGS * eps[:, 0] * self._spread(seed(row), units)[:, None]
+            spread = _UNIT_ROUNDINGS * eps[:, 0] * self._spread(seed(row), units)[:tests, None]
             failed = ~(errors[:, :, row] <= allowed[:, :, row] + spread)
             if failed.any():
                 test, sample = failed.nonzero()[0].tolist()
@@ -154,7 +208,8 @@ class Check:
                 if isinstance(edge.arrow, Operator):
                     units[vertex] = units[vertex].maximum(_hidden_sizes(edge.arrow, size))
 
-        self._quiver.push(self._stack(self.x, torch.zeros_like(self.x), self.probe), 2, note)
+        stack = self._stack(self.x, torch.zeros_like(self.x), self.probe)
+        _check_finite(self._quiver.push(stack, 2, note)[1:])
         return units
 
     def _spread(self, seed: Tensor, units: dict[int, Tensor]) -> Tensor:
@@ -168,27 +223,12 @@ class Check:
         return total.sqrt().to(self.x)
 
 
-def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:
-    """Σ J·x, Σ|J·x|, Σ J·probe and Σ|J·probe|, as (4, samples, rows); then J is scaled in place.
-
-    `rows` is (samples, rows, d), and the vectors are (samples, d).
-    """
-    sums = rows.new_empty(4, *rows.shape[:2])
-    room = (1 << 18) if rows.device.type == "cpu" else (1 << 24)
-    count = max(1, room // rows.shape[2])
-    group = max(1, count // rows.shape[1])
-    for sample in range(0, len(rows), group):
-        some = slice(sample, sample + group)
-        for first in range(0, rows.shape[1], count):
-            part = some, slice(first, first + count)
-            for slot, vector in ((0, x), (2, probe)):
-                # `sum` adds pairwise, so its error does not grow with d as a dot product's does.
-                terms = rows[part] * vector[some, None]
-                torch.sum(terms, -1, out=sums[slot][part])
-                torch.sum(terms.abs_(), -1, out=sums[slot + 1][part])
-            if scale is not None:
-                rows[part].mul_(scale[some, None])
-    return sums
+def _check_finite(pushed: Tensor) -> None:
+    if not pushed.isfinite().all():
+        raise InvalidInput(
+            "The frozen model gives NaN or infinity, though the model's own output is finite. "
+            "Look for NaN or infinity in the weights of units that are off at this input."
+        )
 
 
 def _pool_size(arrow: Arrow) -> float:

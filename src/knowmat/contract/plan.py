@@ -83,10 +83,15 @@ class Cut:
 
 
 class Plan:
-    """The masks, cut and costs of a quiver with output (samples, C), each found on first use."""
+    """The masks, cut and costs of a quiver with output (samples, C), each found on first use.
 
-    def __init__(self, quiver: Quiver, x: Tensor) -> None:
-        self.quiver, self.x = quiver, x
+    Attributes:
+        weights_key: a digest of the contents of the model's weights. What is made from the weights
+            alone may be kept for another plan with the same key.
+    """
+
+    def __init__(self, quiver: Quiver, x: Tensor, weights_key: str) -> None:
+        self.quiver, self.x, self.weights_key = quiver, x, weights_key
 
     def masks_of(self, part: Quiver) -> Masks:
         """The masks of the quiver, or of its cut's body, whose added last vertices have none."""

@@ -9,6 +9,8 @@ from torch import Tensor
 from knowmat.core.pytorch import matmul
 from knowmat.quiver.arrow import Arrow, Shape
 
+_WIDE_HEAD = 4096
+
 
 @dataclass(frozen=True, eq=False)
 class MatMul(Arrow):
@@ -21,7 +23,19 @@ class MatMul(Arrow):
         return self._times(self.weight.to(v.dtype), v)
 
     def pull(self, g: Tensor) -> Tensor:
-        return self._times(self.weight.to(g.dtype).mT, g)
+        weight = self.weight
+        if self._is_wide_head and g.device.type == "cpu" and not torch.is_grad_enabled():
+            # A row reads few of a vocabulary's outputs, and needs only their weights.
+            used = g.flatten(0, -2).abs().amax(0).nonzero()[:, 0]
+            if 0 < 8 * len(used) < weight.shape[1]:
+                weight, g = weight[:, used], g[..., used]
+        return self._times(weight.to(g.dtype).mT, g)
+
+    @property
+    def _is_wide_head(self) -> bool:
+        if self.left or self.weight.ndim != 2:
+            return False
+        return self.weight.shape[1] >= max(8 * self.weight.shape[0], _WIDE_HEAD)
 
     def _times(self, weight: Tensor, v: Tensor) -> Tensor:
         if self.left:

@@ -42,12 +42,12 @@ class Chooser:
         """The back ends for a job of `rows` rows, best first."""
         return [b for b in self._backends if not self._auto or b.pays_off(rows, self._repeats)]
 
-    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor, rows: int) -> Backend:
-        """Fill `out` as part of a job of `rows` rows. Returns the back end that did it."""
+    def pull_rows(
+        self, quiver: Quiver, seeds: Seeds, out: Tensor, rows: int
+    ) -> tuple[Backend, Tensor | None]:
+        """Fill `out` as part of a job of `rows` rows. Returns the back end, and what that did."""
         *preferred, last = self.ranked(rows)
         for backend in preferred:
             with suppress(TooLarge):
-                backend.pull_rows(quiver, seeds, out)
-                return backend
-        last.pull_rows(quiver, seeds, out)
-        return last
+                return backend, backend.pull_rows(quiver, seeds, out)
+        return last, last.pull_rows(quiver, seeds, out)

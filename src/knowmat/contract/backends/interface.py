@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from knowmat.contract import check
+from knowmat.contract import sums
 from knowmat.contract.budget import Budget
 from knowmat.contract.plan import Cut, Plan
 from knowmat.core.pytorch import matmul
@@ -19,7 +19,7 @@ Seeds = Callable[[int, int], Tensor]
 class Backend(ABC):
     """One way to compute the rows of `plan.quiver`. Making one does no work, and loads nothing."""
 
-    measure_and_scale = staticmethod(check.measure_and_scale)
+    measure_and_scale = staticmethod(sums.measure_and_scale)
 
     def __init__(self, plan: Plan, budget: Budget) -> None:
         self.plan, self.budget = plan, budget
@@ -43,8 +43,12 @@ class Backend(ABC):
         """Multiply-adds to pull one row from the cut, or from the output if there is none."""
 
     @abstractmethod
-    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
-        """Fill `out`, (samples, rows, d), through the quiver or its cut's body; or `TooLarge`."""
+    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> Tensor | None:
+        """Fill `out`, (samples, rows, d), through the quiver or its cut's body; or `TooLarge`.
+
+        Where it costs less than a push, also return (2, samples, rows): the bias column, as
+        Σ g·b over the quiver's biases, and the same sum with each vertex's term made positive.
+        """
 
     def expand_in_place(self, head: Tensor, out: Tensor) -> None:
         """Multiply out a cut: out = head @ out[:k], for a head of shape (rows, k)."""

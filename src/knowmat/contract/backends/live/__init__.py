@@ -61,7 +61,11 @@ class Live(Backend):
         finish.expand_in_place(head, out)
 
     @staticmethod
-    def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:
+    def measure_and_scale(
+        rows: Tensor, x: Tensor, probe: Tensor | None, scale: Tensor | None
+    ) -> Tensor:
         from knowmat.contract.backends.live import finish
 
+        if probe is None:
+            return finish.measure_and_scale(rows, x, x, scale)[:2]
         return finish.measure_and_scale(rows, x, probe, scale)
