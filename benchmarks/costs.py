@@ -11,7 +11,7 @@ import torchvision
 
 import knowmat as km
 from benchmarks import models
-from benchmarks.measure import measure
+from benchmarks.measure import measure, run_parts
 from tests.support import randomised
 
 CPU = torch.device("cpu")
@@ -97,8 +97,4 @@ def scaling() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
-    parts = {part.__name__: part for part in (start, row, memory, scaling)}
-    if unknown := set(sys.argv[1:]) - set(parts):
-        sys.exit(f"No part {unknown.pop()}; choose from {' '.join(parts)}.")
-    for chosen in sys.argv[1:] or parts:
-        parts[chosen]()
+    run_parts(start, row, memory, scaling)

@@ -60,3 +60,12 @@ def product_peak(device: torch.device) -> float:
         image, kernel = a.view(1, size, 1, size).permute(0, 3, 1, 2), a.view(size, size, 1, 1)
         products += [lambda: torch.conv2d(image, kernel), lambda: np.matmul(a.numpy(), a.numpy())]
     return size**3 / min(measure(call, device).seconds for call in products for _ in range(4))
+
+
+def run_parts(*functions: Callable[[], None]) -> None:
+    """Run the functions that the command line names, or all of them."""
+    parts = {function.__name__: function for function in functions}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"No part {unknown.pop()}; choose from {' '.join(parts)}.")
+    for chosen in sys.argv[1:] or parts:
+        parts[chosen]()

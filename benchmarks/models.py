@@ -7,6 +7,7 @@ import numpy as np
 import timm
 import torch
 import torchvision
+import transformers
 from PIL import Image
 from torch import nn
 
@@ -17,6 +18,13 @@ RANDOM = [
     "resnet152", "densenet121", "googlenet", "vgg11", "alexnet",
     "vit_b_16", "convnext_tiny", "mobilenet_v3_large",
 ]  # fmt: skip
+LANGUAGE = {"gpt2": "openai-community/gpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+TOKENS = 32
+TEXT = (
+    "The lighthouse keeper climbed the stairs every evening, trimmed the wick, wiped the salt from "
+    "the glass, and wrote in the log which ships had passed, what the wind had done, and how much "
+    "oil was left in the"
+)
 BATCHED = ["cifar_cnn3", "cifar_cnn6", "mlp"]
 NAMES = [*PRETRAINED, *RANDOM, *BATCHED]
 SAMPLES = 512
@@ -48,6 +56,17 @@ def cifar_cnn(depth: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 16, 10))
 
 
+class NextToken(nn.Module):
+    """From a text's embeddings to the next token's logits."""
+
+    def __init__(self, lm: nn.Module) -> None:
+        super().__init__()
+        self.lm = lm
+
+    def forward(self, embeddings: torch.Tensor) -> torch.Tensor:
+        return self.lm(inputs_embeds=embeddings, logits_to_keep=1, use_cache=False).logits[:, -1]
+
+
 def load(name: str, count: int) -> tuple[nn.Module, list[torch.Tensor]]:
     """The model, and `count` inputs for it."""
     torch.manual_seed(0)
@@ -55,6 +74,14 @@ def load(name: str, count: int) -> tuple[nn.Module, list[torch.Tensor]]:
         model = timm.create_model(PRETRAINED[name], pretrained=True).eval()
         transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
         inputs = photographs(count, transform)
+    elif name in LANGUAGE:
+        lm = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE[name], dtype=torch.float32)
+        ids = transformers.AutoTokenizer.from_pretrained(LANGUAGE[name])(TEXT).input_ids
+        texts = torch.tensor([ids[first : first + TOKENS] for first in range(count)])
+        model, inputs = (
+            NextToken(lm).eval(),
+            list(lm.get_input_embeddings()(texts).detach().split(1)),
+        )
     elif name.startswith("cifar_cnn"):
         images = np.load(data_folder() / "cifar10" / "train.npz")["images"][: count * SAMPLES]
         pixels = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255

@@ -56,3 +56,10 @@ def randomised(model, shape=None, seed=0, like=None):
             if norm.running_var is not None:
                 norm.running_var.clamp_(min=0.2 * float(norm.running_var.mean()))
     return model
+
+
+def assert_every_cut_gives_the_logits(M, tolerance):
+    """`residual` takes in the cut at each layer that `through` returns."""
+    assert len(M.through(*M.layers)) > 1
+    assert M.residual < tolerance
+    assert (sum(M.biases().values()) - M.bias).abs().max() < tolerance * M.logits.abs().max()

@@ -9,7 +9,13 @@ import transformers
 from torch import nn
 
 import knowmat as km
-from tests.support import autograd_matrix, logits_of, randomised, relative
+from tests.support import (
+    assert_every_cut_gives_the_logits,
+    autograd_matrix,
+    logits_of,
+    randomised,
+    relative,
+)
 
 
 class UNet(nn.Module):
@@ -125,8 +131,8 @@ def test_piecewise_linear_models_equal_jacrev_times_input(name):
     M = km.matrix(model, x, ROWS)
     jacobian = torch.func.jacrev(lambda z: model(z).flatten()[ROWS])(x)
     assert relative(M.dense()[:, :-1], (jacobian * x).flatten(1)) < 1e-10
-    assert M.residual < 1e-10
     assert M.is_germ
+    assert_every_cut_gives_the_logits(M, 1e-10)
 
 
 @pytest.mark.parametrize("name", SMOOTH)
@@ -136,10 +142,11 @@ def test_any_architecture(name):
     M = km.matrix(model, x, ROWS)
     assert relative(M.dense().sum(1), model(x)[0, ROWS]) < tolerance
     assert M.dense()[:, :-1].any()
-    tangent, expected = (
-        km.matrix(model, x, ROWS, "tangent").dense(),
-        autograd_matrix(model, x, ROWS),
-    )
+    by_tangent = km.matrix(model, x, ROWS, "tangent")
+    tangent, expected = by_tangent.dense(), autograd_matrix(model, x, ROWS)
+    for found in (M, by_tangent, *([km.matrix(model, x, ROWS, "hybrid")] if M.heads() else [])):
+        assert_every_cut_gives_the_logits(found, tolerance)
+    assert bool(M.heads()) == (name in ("vit", "swin", "gpt2", "llama", "bert"))
     assert relative(tangent[:, :-1], expected[:, :-1]) < tolerance
     assert relative(tangent, expected) < tolerance
 

@@ -8,7 +8,9 @@ from matplotlib import cbook
 from PIL import Image
 
 import knowmat as km
-from tests.support import autograd_matrix, relative
+from benchmarks import inside
+from knowmat.contract.backends.live import Live
+from tests.support import assert_every_cut_gives_the_logits, autograd_matrix, relative
 
 pytestmark = pytest.mark.usefixtures("hub")
 
@@ -25,7 +27,7 @@ def test_resnet18_whole_matrix(portrait):
     rows = [0, 457, 652, 999]
     assert relative(M.dense()[rows], autograd_matrix(model, portrait, rows)) < 1e-5
     assert M.residual < 1e-5
-    assert M._slope._program is not None, "auto chose the live kernels"
+    assert isinstance(M._slope._chooser.ranked(1000)[0], Live), "auto chose the live kernels"
     assert M._slope.head().shape[1] < 512
 
 
@@ -35,13 +37,14 @@ def test_resnet50_on_a_photograph(photos):
     M = km.matrix(model, x, "top16")
     assert relative(M.dense()[:2], autograd_matrix(model, x, M.classes[:2])) < 1e-5
     assert M.residual < 1e-5
+    assert_every_cut_gives_the_logits(km.matrix(model, x, "top1"), 1e-4)
 
 
 def test_vit(portrait):
     model = transformers.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224")
     M = km.matrix(model.eval(), portrait, "top2")
     assert M.grouped("patch").shape == (2, 197)
-    assert M.residual < 1e-4
+    assert_every_cut_gives_the_logits(M, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -63,4 +66,19 @@ def test_language_models(name, kind):
 
     M = km.matrix(model, lm.get_input_embeddings()(ids), "top2")
     assert M.grouped("token")[:, :-1].abs().min() > 0
-    assert M.residual < 1e-4
+    assert_every_cut_gives_the_logits(M, 1e-4)
+
+
+def test_gpt2s_name_movers_and_patching():
+    """The heads are those of Wang et al. 2022, "Interpretability in the Wild"."""
+    task = inside.NameTask.load()
+    model, clean, corrupt = task.case(*inside.PROMPTS[0])
+    heads = torch.cat(list(km.matrix(model, clean).heads().values()))
+    ranked = [divmod(head, 12) for head in heads[:, :, -1].flatten().argsort().tolist()]
+    assert ranked[-2:] == [(10, 0), (9, 6)], "name movers"
+    assert {(10, 7), (11, 10)} <= set(ranked[:3]), "negative name movers"
+
+    layers = [f"transformer.h.{number}" for number in (0, 4, 8, 10)]
+    estimated = inside.estimated(model, clean, corrupt, layers, "hybrid")
+    real = task.real(model, clean, corrupt, layers)
+    assert torch.corrcoef(torch.stack([estimated, real]))[0, 1] > 0.95
