@@ -25,6 +25,17 @@ PROMPTS = [
     ("After {0} and {1} left the restaurant, {2} gave a ring to", " Kate", " Peter"),
     ("When {1} and {0} arrived at the house, {2} passed a key to", " Dan", " Laura"),
 ]
+# How the slopes of both inputs are combined was chosen on the prompts above, and not on these.
+OTHER_PROMPTS = [
+    ("When {0} and {1} went to the beach, {2} gave a towel to", " Lisa", " Kevin"),
+    ("After {1} and {0} finished the lesson, {2} gave a pencil to", " Adam", " Rachel"),
+    ("While {0} and {1} were at the market, {2} handed an apple to", " Jane", " Eric"),
+    ("When {1} and {0} reached the hotel, {2} passed a bag to", " Sam", " Amy"),
+    ("As {0} and {1} sat in the kitchen, {2} offered a cookie to", " Michael", " Susan"),
+    ("When {1} and {0} visited the museum, {2} gave a map to", " Helen", " George"),
+    ("After {0} and {1} had lunch, {2} gave a napkin to", " Ryan", " Jessica"),
+    ("Then {1} and {0} drove to the hospital, and {2} gave a card to", " Nancy", " Steve"),
+]
 SITES = {"residual stream": "", "attention output": ".attn", "MLP output": ".mlp"}
 
 
@@ -86,14 +97,19 @@ def estimated(model, clean, corrupt, layers, rule) -> Tensor:
 
 def patching() -> None:
     task = NameTask.load()
+    _correlations(task, PROMPTS)
+    _correlations(task, OTHER_PROMPTS)
+
+
+def _correlations(task: NameTask, prompts) -> None:
     layers = [f"transformer.h.{n}{ending}" for ending in SITES.values() for n in range(12)]
     found: dict[str, list[Tensor]] = {name: [] for name in ("real", *RULES)}
-    for prompt in PROMPTS:
+    for prompt in prompts:
         case = *task.case(*prompt), layers
         found["real"].append(task.real(*case))
         for rule in RULES:
             found[rule].append(estimated(*case, rule))
-    print(f"Pearson's r with real patching over {len(PROMPTS)} prompts (lowest for one prompt)")
+    print(f"Pearson's r with real patching over {len(prompts)} prompts (lowest for one prompt)")
     by_site = {name: torch.stack(rows).chunk(len(SITES), 1) for name, rows in found.items()}
     for rule in RULES:
         for site, ours, real in zip(SITES, by_site[rule], by_site["real"], strict=True):

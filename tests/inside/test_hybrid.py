@@ -42,14 +42,22 @@ def test_without_attention_hybrid_is_chord(name):
 
 
 @pytest.mark.parametrize("rule", ["tangent", "hybrid"])
-def test_patching_is_the_slope_at_corrupt_times_the_change(rule):
+def test_patching_is_the_slope_times_the_change(rule):
     (model, corrupt), clean = case("transformer"), torch.randn(1, 7, 6).double()
     found = km.patching(model, clean, corrupt, "h.*", "h.0.attn.k", classes=[2, 0], rule=rule)
     assert list(found) == ["h.0", "h.1", "h.0.attn.k"]
     oracle = with_chords(model) if rule == "hybrid" else model
     there, here = by_autograd(oracle, clean), by_autograd(oracle, corrupt)
     for name, estimate in found.items():
-        assert_close(estimate, here[name][1][[2, 0]] * (there[name][0] - here[name][0]), **EXACT)
+        slope = (here[name][1] + there[name][1]) / 2 if rule == "hybrid" else here[name][1]
+        assert_close(estimate, slope[[2, 0]] * (there[name][0] - here[name][0]), **EXACT)
+
+
+def test_without_attention_patching_takes_the_slope_at_corrupt():
+    (model, corrupt), clean = case("residual"), torch.randn(1, 3, 16, 12).double()
+    found = km.patching(model, clean, corrupt, "blocks.0")["blocks.0"]
+    there, here = (by_autograd(model, x)["blocks.0"] for x in (clean, corrupt))
+    assert_close(found, here[1] * (there[0] - here[0]), **EXACT)
 
 
 def test_patching_is_exact_where_the_rest_is_linear():

@@ -24,7 +24,7 @@ def through(traced: Traced, patterns: Iterable[str]) -> dict[str, Tensor]:
     with traced.computing():
         results = zeros_for(traced, {name: site.shape for name, site in sites.items()})
         vertices = {site.vertex for site in sites.values() if site.vertex is not None}
-        traced.contributions.sweep(all_rows(traced), vertices, on_units=copier(sites, results))
+        traced.contributions.sweep(all_rows(traced), vertices, on_units=adder(sites, results))
     return results
 
 
@@ -75,15 +75,15 @@ def zeros_for(traced: Traced, shapes: Mapping[str, Shape]) -> dict[str, Tensor]:
     return {name: part.view(rows, *shapes[name]) for name, part in zip(shapes, parts, strict=True)}
 
 
-def copier(sites: Mapping[str, Site], results: Mapping[str, Tensor]) -> Receiver:
-    """Copies each stack into the results of the sites at its vertex."""
+def adder(sites: Mapping[str, Site], results: Mapping[str, Tensor]) -> Receiver:
+    """Adds each stack to the results of the sites at its vertex."""
     named_at: dict[int | None, list[str]] = {}
     for name, site in sites.items():
         named_at.setdefault(site.vertex, []).append(name)
 
     def receive(vertex: int, rows: slice, stack: Tensor) -> None:
         for name in named_at.get(vertex, ()):
-            results[name][rows] = sites[name].taken_from(stack)
+            results[name][rows] += sites[name].taken_from(stack)
 
     return receive
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from knowmat.api.functions import matrix
-from knowmat.api.layers import all_rows, copier, zeros_for
+from knowmat.api.layers import adder, all_rows, zeros_for
 from knowmat.api.matrix import traced_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
@@ -21,7 +21,8 @@ def patching(
     """How the outputs at `corrupt` would change if a unit took the value that it has at `clean`.
 
     The estimate is linear: the unit's change, times its slope in the model frozen at `corrupt`.
-    So the estimate for several units of one layer is the sum of theirs.
+    So the estimate for several units of one layer is the sum of theirs. Under the hybrid rule, a
+    model with attention takes the mean of its slopes at both inputs.
 
     Args:
         model: what `matrix` takes.
@@ -36,10 +37,14 @@ def patching(
     """
     if not layers:
         raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
-    patched = traced_of(matrix(model, corrupt, classes, rule), "patching")
+    at_corrupt = matrix(model, corrupt, classes, rule)
+    patched = traced_of(at_corrupt, "patching")
     sites = patched.trace.layers.matching(layers)
     results = zeros_for(patched, {name: site.shape for name, site in sites.items()})
-    donor = traced_of(matrix(model, clean, "top1", rule), "patching")
+    # A head that ignores a token at one input has no slope there, whatever it does at the other.
+    both_ends = rule == "hybrid" and bool(patched.trace.layers.attentions)
+    at_clean = matrix(model, clean, at_corrupt.classes if both_ends else "top1", rule)
+    donor = traced_of(at_clean, "patching")
     donor_sites = donor.trace.layers.matching(layers)
     for name, site in sites.items():
         other = donor_sites.get(name)
@@ -51,11 +56,13 @@ def patching(
     used = {name: site.vertex for name, site in sites.items() if site.vertex is not None}
     theirs = {name: donor_sites[name].vertex or 0 for name in used}
     with patched.computing():
-        given = donor.contributions.sweep(all_rows(donor), set(theirs.values()))
+        receive = adder({name: donor_sites[name] for name in sites}, results) if both_ends else None
+        given = donor.contributions.sweep(all_rows(donor), set(theirs.values()), on_slopes=receive)
         own = patched.contributions.sweep(
-            all_rows(patched), set(used.values()), on_slopes=copier(sites, results)
+            all_rows(patched), set(used.values()), on_slopes=adder(sites, results)
         )
         for name, vertex in used.items():
             value = donor_sites[name].taken_from(given[theirs[name]][None])
-            results[name] *= value - sites[name].taken_from(own[vertex][None])
+            change = value - sites[name].taken_from(own[vertex][None])
+            results[name] *= change / 2 if both_ends else change
     return results
