@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from knowmat.api.functions import features, matrices, matrix
     from knowmat.api.matrix import KnowledgeMatrix
     from knowmat.claims.audit import audit
+    from knowmat.inside.faithfulness import faithfulness
     from knowmat.inside.patching import patching
     from knowmat.runs.compute import compute
     from knowmat.store.folder import open_store
@@ -39,8 +40,8 @@ __all__ = [
     "Centroids", "Inexact", "InvalidInput", "KnowledgeMatrix", "KnowmatError", "StoreError",
     "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit", "class_region",
     "compute", "counterfactual", "crossings", "detect", "displacement", "equivariance_defect",
-    "features", "hamming", "load", "matrices", "matrix", "open_store", "patching", "penalty",
-    "register_rule", "similarity", "stats", "studies", "symmetry",
+    "faithfulness", "features", "hamming", "load", "matrices", "matrix", "open_store", "patching",
+    "penalty", "register_rule", "similarity", "stats", "studies", "symmetry",
 ]  # fmt: skip
 
 _HOMES = {
@@ -53,6 +54,7 @@ _HOMES = {
     "crossings": "analysis.crossings",
     "displacement": "analysis.displacement",
     "equivariance_defect": "analysis.equivariance",
+    "faithfulness": "inside.faithfulness",
     "features": "api.functions",
     "hamming": "analysis.pattern",
     "load": "store.matrix_file",

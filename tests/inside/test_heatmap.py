@@ -102,6 +102,27 @@ def test_the_axes_that_are_positions(layers, shape, expected):
     assert_close(heat.flatten(1).sum(1), (maps.shares() * placed).sum(1))
 
 
+def test_a_recurrent_state_stands_for_the_step_that_it_has_just_read():
+    lstm, head = nn.LSTM(3, 4, batch_first=True).double(), nn.Linear(4, 2).double()
+    M = km.matrix(lambda x: head(lstm(x)[0].mean(1)), torch.randn(1, 6, 3).double())
+    assert M.heatmap().shape == (2, 6)
+    assert (maps_by_depth(M).maps[-1].cells != 0).all()
+
+
+def test_a_pooled_feature_beside_the_positions_does_not_blur_them():
+    first, mix = nn.Conv2d(3, 4, 3, padding=1).double(), nn.Conv2d(8, 2, 1).double()
+
+    def model(x):
+        h = first(x).relu()
+        return mix(torch.cat([h, h.mean((2, 3), keepdim=True).expand_as(h)], 1)).relu().sum((2, 3))
+
+    x = torch.randn(1, 3, 6, 5).double()
+    M = km.matrix(model, x)
+    last = maps_by_depth(M).maps[-1]
+    assert last.cells.shape == (2, 6, 5)
+    assert_close(last.total, M.logits, **EXACT)
+
+
 def test_a_matrix_with_no_model_says_how_to_get_one(tmp_path):
     km.matrix(*case("residual")).save(tmp_path / "m")
     loaded = km.load(tmp_path / "m")

@@ -38,7 +38,7 @@ def depth_maps(traced: Traced, index: Tensor) -> DepthMaps:
     """The maps of the rows `index`, from one pull."""
     quiver, x = traced.quiver, traced.trace.x
     with traced.computing():
-        axes, has_positions = _position_axes(quiver, x)
+        axes, has_positions = position_axes(quiver, x)
         lengths = [x.shape[axis] for axis in axes]
         names = _cut_names(traced) if has_positions else {0: "input"}
         grids, readout = _grids(
@@ -68,19 +68,28 @@ def depth_maps(traced: Traced, index: Tensor) -> DepthMaps:
         return DepthMaps(tuple(axes), tuple(lengths), tuple(maps), readout[index].to(x))
 
 
-def _position_axes(quiver: Quiver, x: Tensor) -> tuple[list[int], bool]:
+def position_axes(quiver: Quiver, x: Tensor) -> tuple[list[int], bool]:
     """The input's axes that a heat map has, and whether any layer keeps them apart."""
-    axes = [axis for axis, size in enumerate(x.shape) if size > 1] or [x.ndim - 1]
+    axes = _long_axes(x)
     lengths = [x.shape[axis] for axis in axes]
     kept = positions.position_axes(quiver, positions.own_boxes(x.shape, axes, x.device), lengths)
     if kept:
         return [axes[number] for number in kept], True
-    # The first layer mixes everything, so only the input's own shape is left to go by.
+    return axes_by_shape(x), False
+
+
+def axes_by_shape(x: Tensor) -> list[int]:
+    """The axes to take as positions where the graph does not tell: all but an image's channels."""
+    axes = _long_axes(x)
     if x.ndim == 4 and len(axes) == 3:
         axes.remove(min(axes, key=x.size))
     elif x.ndim == 3 and x.shape[:2] == (1, 1):
         axes = [1]  # A text of one token.
-    return axes, False
+    return axes
+
+
+def _long_axes(x: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size > 1] or [x.ndim - 1]
 
 
 def _cut_names(traced: Traced) -> dict[int, str]:
@@ -127,15 +136,28 @@ def _grid(boxes: Tensor, lengths: list[int], is_input: bool) -> _Grid | None:
         return None
     most = _MOST_CELLS if len(lengths) == 1 else round(_MOST_CELLS ** (1 / len(lengths)))
     cells, centres = torch.zeros_like(local, dtype=torch.long), []
-    for along, length in zip(positions.centres(boxes, lengths), lengths, strict=True):
-        middles = along[local].unique()
-        too_many = len(middles) > most and not (is_input and len(lengths) == 1)
-        if too_many or (middles.diff() < 1).any():
-            width = math.ceil(length / most)
-            middles = (torch.arange(math.ceil(length / width)).to(along) + 0.5) * width
-        cells = cells * len(middles) + torch.bucketize(along, (middles[1:] + middles[:-1]) / 2)
-        centres.append(middles)
+    middles = positions.centres(boxes, lengths)
+    for axis, length in enumerate(lengths):
+        starts, ends = _outermost(boxes[2 * axis : 2 * axis + 2, local], length)
+        # A table's columns stay apart, however many there are.
+        step = 1 if is_input and len(lengths) == 1 else math.ceil(len(starts) / most)
+        last = torch.arange(step - 1, len(ends) + step - 1, step).clamp(max=len(ends) - 1)
+        starts, ends = starts[::step], ends[last]
+        borders = (ends[:-1] + starts[1:]) / 2
+        cells = cells * len(starts) + torch.bucketize(middles[axis].contiguous(), borders)
+        centres.append((starts + ends) / 2)
     count = math.prod(map(len, centres))
     return (
         _Grid(tuple(centres), cells.masked_fill(~local, count)) if count > 1 or is_input else None
     )
+
+
+def _outermost(ranges: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """The starts and ends, in order, of the boxes along one axis that lie in no other.
+
+    So a cut that holds fine and coarse units, as in a U-Net, has the coarse cells.
+    """
+    starts = torch.arange(length, device=ranges.device)
+    ends = ranges.new_zeros(length).scatter_reduce_(0, length - ranges[0].long(), ranges[1], "amax")
+    reaches_further = ends.cummax(0).values.diff(prepend=ends.new_zeros(1)) > 0
+    return starts[reaches_further], ends[reaches_further]

@@ -3,7 +3,8 @@
 A unit has a box: a range along each of some axes of the input. Moves carry it along, a convolution
 gives its output the box of the cell that the stride leaves to it, and a matrix product joins the
 boxes of all that it mixes. Where terms meet, a unit takes the smallest box, so a residual stream
-keeps its positions beside attention.
+keeps its positions beside attention. Of equal ones it takes that nearest to the input, so a
+recurrent state stands for the step that it has just read.
 
 Boxes are integer stacks, (2 × axes, *shape). Each axis has the distance from the box's start to
 the axis's end, and then the box's end. So a maximum joins two boxes, and zeros are the empty box.
@@ -45,10 +46,12 @@ def boxes_along(
     quiver: Quiver, start: Tensor, lengths: Sequence[int]
 ) -> Iterator[tuple[int, Tensor]]:
     """The boxes at each vertex in turn, given those at the input and the length of each axis."""
-    held = {0: start}
-    for vertex, edges in enumerate(quiver.incoming):
-        terms = [_carried(edge.arrow, held[edge.source]) for edge in edges]
+    held, steps = {0: start}, {0: 0.0}
+    for vertex, incoming in enumerate(quiver.incoming):
+        edges = sorted(incoming, key=lambda edge: steps[edge.source])
+        terms = [_carried(edge.arrow, held[edge.source], lengths) for edge in edges]
         if vertex:
+            steps[vertex] = steps[edges[0].source] + 1 if edges else torch.inf
             empty = start.new_zeros(()).expand(len(start), *quiver.shapes[vertex])
             held[vertex] = _smallest(terms, lengths) if terms else empty
         yield vertex, held[vertex]
@@ -88,18 +91,31 @@ def _is_full_weight_layer(arrow: Arrow) -> bool:
     return isinstance(arrow, Conv) and arrow.groups == 1
 
 
-def _smallest(terms: list[Tensor], lengths: Sequence[int]) -> Tensor:
-    def volume(boxes: Tensor) -> Tensor:
-        sides = extents(boxes, lengths)
-        return sides.float().prod(0).masked_fill(sides[0] <= 0, torch.inf)
+def _volume(boxes: Tensor, lengths: Sequence[int]) -> Tensor:
+    """It is infinite for an empty box."""
+    sides = extents(boxes, lengths)
+    return sides.float().prod(0).masked_fill(sides[0] <= 0, torch.inf)
 
+
+def _smallest(terms: list[Tensor], lengths: Sequence[int]) -> Tensor:
     best, *others = map(compact, terms)
     for other in others:
-        best = torch.where(volume(other) < volume(best), other, best)
+        best = torch.where(_volume(other, lengths) < _volume(best, lengths), other, best)
     return best.expand_as(terms[0])
 
 
-def _carried(arrow: Arrow, boxes: Tensor) -> Tensor:
+def _joined(boxes: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
+    """One box for all along `axis`, less those around the smallest, such as a pooled feature's."""
+    around_all = boxes.amax(axis, keepdim=True)
+    if torch.equal(around_all, boxes.amin(axis, keepdim=True)):
+        return around_all
+    where = _volume(boxes, lengths)[None].min(axis, keepdim=True).indices
+    smallest = boxes.take_along_dim(where, axis)
+    beside = (boxes < smallest).any(0)
+    return torch.maximum(smallest, (boxes * beside).amax(axis, keepdim=True))
+
+
+def _carried(arrow: Arrow, boxes: Tensor, lengths: Sequence[int]) -> Tensor:
     if isinstance(arrow, Scale):
         # A boolean factor that is no activation says which of several sources fills a unit.
         selects = arrow.factor.dtype is torch.bool and arrow.sides is None
@@ -109,11 +125,14 @@ def _carried(arrow: Arrow, boxes: Tensor) -> Tensor:
     if isinstance(arrow, Identity | View | Gather) and not pools:
         return arrow.push(boxes)
     if isinstance(arrow, Adjoint):
-        joined = _scattered(arrow.arrow, boxes)
+        move = arrow.arrow
+        if isinstance(move, View) and not move.repeated and not move.overlaps:
+            return move.pull(boxes)
+        joined = _scattered(move, boxes)
     elif isinstance(arrow, MatMul):
-        joined = compact(boxes).amax(-2 if arrow.left else -1, keepdim=True)
+        joined = _joined(compact(boxes), -2 if arrow.left else -1, lengths)
     elif isinstance(arrow, Conv):
-        joined = _convolved(arrow, compact(boxes))
+        joined = _convolved(arrow, compact(boxes), lengths)
     elif len(arrow.source) == len(arrow.target):
         joined = compact(boxes)
         for axis, size in enumerate(arrow.target, 1):
@@ -122,13 +141,29 @@ def _carried(arrow: Arrow, boxes: Tensor) -> Tensor:
         joined = boxes.flatten(1)[:, arrow.windows()].amax(-1)
     else:
         joined = compact(boxes).flatten(1).amax(1).view(-1, *(1,) * len(arrow.target))
-    return joined.expand(len(boxes), *arrow.target)
+    return _whole_if_merged(joined, boxes, lengths).expand(len(boxes), *arrow.target)
+
+
+def _whole_if_merged(joined: Tensor, before: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Where all boxes have merged into one along an axis, it takes in the margins too.
+
+    Unpadded convolutions leave margins, and a mean of all the rest stands for no position.
+    """
+    flat = joined.flatten(1)
+    common = flat.amin(1) * (flat.amin(1) == flat.amax(1))
+    for axis, length in enumerate(lengths):
+        rows = slice(2 * axis, 2 * axis + 2)
+        side = int(common[rows].sum()) - length
+        if 0 < side < length:
+            sides = extents(compact(before[rows]), [length])
+            if ((sides > 0) & (sides < side)).any():
+                joined = joined.clone()
+                joined[rows] = length
+    return joined
 
 
 def _scattered(move: Arrow, boxes: Tensor) -> Tensor:
-    """Through the transpose of a move: a padding, or a sum."""
-    if isinstance(move, View) and not move.repeated and not move.overlaps:
-        return move.pull(boxes)
+    """Through the transpose of a move: a sum."""
     targets = torch.arange(torch.Size(move.source).numel(), device=boxes.device)
     index = move.push(targets.view(1, *move.source)).reshape(1, -1).expand(len(boxes), -1)
     joined = boxes.new_zeros(len(boxes), len(targets))
@@ -136,9 +171,9 @@ def _scattered(move: Arrow, boxes: Tensor) -> Tensor:
     return joined.view(len(boxes), *move.source)
 
 
-def _convolved(conv: Conv, boxes: Tensor) -> Tensor:
+def _convolved(conv: Conv, boxes: Tensor, lengths: Sequence[int]) -> Tensor:
     if boxes.shape[2] > 1:
-        boxes = boxes.unflatten(2, (conv.groups, -1)).amax(3)
+        boxes = _joined(boxes.unflatten(2, (conv.groups, -1)), 3, lengths).squeeze(3)
         if conv.groups > 1:
             boxes = boxes.repeat_interleave(conv.target[1] // conv.groups, 2)
     for space, count in enumerate(conv.target[2:]):
