@@ -155,8 +155,8 @@ def test_a_model_with_no_matrix_does_not_pass_on_the_witnesses_alone():
     edge = Custom(lambda m, x: m.net((1 - x).sqrt()), net=mlp()).eval()
     with pytest.raises(km.InvalidInput, match="domain"):
         km.audit(edge, torch.full((6,), 1 - 1e-6))
-    no_chord = Custom(lambda m, x: m.net(x.cumprod(-1)), net=mlp()).eval()
-    with pytest.raises(km.UnsupportedOperation, match="cumprod"):
+    no_chord = Custom(lambda m, x: m.net(torch.unique(x).view_as(x)), net=mlp()).eval()
+    with pytest.raises(km.UnsupportedOperation, match="unique"):
         km.audit(no_chord, torch.randn(6))
 
 

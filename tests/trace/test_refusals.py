@@ -73,7 +73,7 @@ def test_constants_and_decisions_may_leave():
 
 class Odd(nn.Module):
     def forward(self, z):
-        return z.cumprod(-1)
+        return torch.unique(z)
 
 
 def test_an_operation_with_no_rule_is_refused_by_name_and_place():
@@ -81,11 +81,8 @@ def test_an_operation_with_no_rule_is_refused_by_name_and_place():
         nn.Sequential(nn.Linear(3, 3), nn.Sequential(Odd())).double(),
         torch.randn(3).double(),
     )
-    with pytest.raises(km.UnsupportedOperation, match=r"`cumprod` in module '1.0'.*register_rule"):
+    with pytest.raises(km.UnsupportedOperation, match=r"`_unique2` in module '1.0'.*register_rule"):
         km.matrix(model, x)
-    assert relative(km.matrix(model, x, rule="tangent").dense(), autograd_matrix(model, x)) < 1e-12
-    with pytest.raises(km.UnsupportedOperation, match="complex"):
-        km.matrix(lambda z: torch.fft.irfft(torch.fft.rfft(z)), x)
 
 
 def network():
@@ -213,7 +210,7 @@ def test_bad_weights(bad, name):
         ({"classes": [0.5]}, "output indices"),
         ({"classes": [True, False]}, "output indices"),
         ({"classes": "best"}, "output indices"),
-        ({"rule": "secant"}, "'chord' or 'tangent'"),
+        ({"rule": "secant"}, "'chord', 'tangent' or 'hybrid'"),
         ({"backend": "gpu"}, "'dense' or 'live'"),
         ({"max_memory": "2GB"}, "number of bytes"),
     ],

@@ -1,13 +1,18 @@
 """What an arrow is, and the arrows that need no indexing and no weights."""
 
 import math
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+
+# Batching an operator's rows pays from this many, and while a batch has at most this many numbers.
+_FEWEST_ROWS = 8
+_BATCH = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +92,21 @@ class Operator(Arrow):
 
     forward: Callable[[Tensor], Tensor]
     backward: Callable[[Tensor], Tensor]
+    _unbatchable: set[Callable[[Tensor], Tensor]] = field(default_factory=set, init=False)
 
     def push(self, v: Tensor) -> Tensor:
-        return torch.stack([self.forward(row) for row in v])
+        return self._on_rows(self.forward, v)
 
     def pull(self, g: Tensor) -> Tensor:
-        return torch.stack([self.backward(row) for row in g])
+        return self._on_rows(self.backward, g)
+
+    def _on_rows(self, action: Callable[[Tensor], Tensor], stack: Tensor) -> Tensor:
+        rows = min(len(stack), _BATCH // max(1, math.prod(self.source), math.prod(self.target)))
+        if rows >= _FEWEST_ROWS and action not in self._unbatchable:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "There is a performance drop")
+                    return torch.vmap(action, chunk_size=rows)(stack)
+            except Exception:  # PyTorch cannot batch it. Any real fault shows again below.
+                self._unbatchable.add(action)
+        return torch.stack([action(row) for row in stack])

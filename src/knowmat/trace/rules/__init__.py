@@ -6,9 +6,21 @@ from typing import Any
 from torch import Tensor
 
 from knowmat.quiver import Gather, Scale
-from knowmat.trace.rules import affine, movement, norms, pooling, products, selection  # noqa: F401
+from knowmat.trace.rules import (  # noqa: F401
+    affine,
+    distances,
+    losses,
+    movement,
+    norms,
+    pooling,
+    products,
+    reductions,
+    sampling,
+    selection,
+    solves,
+)
 from knowmat.trace.rules.base import RULES, Context, refusal
-from knowmat.trace.rules.derivative import derivative
+from knowmat.trace.rules.derivative import by_tangent
 from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.rules.fused import SPELLINGS, log_add_exp
 from knowmat.trace.rules.gates import roles
@@ -28,9 +40,7 @@ def freeze(call: Call, out: Value, context: Context) -> Frozen:
         return RULES[call.name][0](call, out, context)
     if call.pointwise and len(call.varying) == 1:
         return elementwise(call, out, context)
-    if context.tangent:
-        return derivative(call, out, context)
-    raise refusal(call.place)
+    return by_tangent(call, out, context)
 
 
 def is_masked(name: str) -> bool:

@@ -18,7 +18,7 @@ from knowmat.trace.rules.base import (
     summed,
     varies,
 )
-from knowmat.trace.rules.derivative import derivative, vjp_of
+from knowmat.trace.rules.derivative import held_argument, vjp_of
 from knowmat.trace.tape import Call, Frozen, Term, Value
 
 
@@ -70,37 +70,19 @@ def _sum(call: Call, out: Value, context: Context) -> Frozen:
 )
 def linear(call: Call, out: Value, context: Context) -> Frozen:
     """An operation that is linear in all its floating-point tensors together."""
-    return _linear(call, out, context, [v for v in call.values if v.dtype.is_floating_point])
-
-
-@rule("nonlinear", "grid_sampler_2d grid_sampler_3d cudnn_grid_sampler")
-def _grid_sample(call: Call, out: Value, context: Context) -> Frozen:
-    image, grid = call.values
-    if grid.varying and context.tangent:
-        return derivative(call, out, context)
-    if not image.varying:
-        raise refusal(call.place, " of a constant image")
-    # A grid that follows the input selects among pixels, like attention weights.
-    return Frozen(_linear(call, out, context, [image]).terms, curved=grid.varying)
+    return linear_in(call, out, context, [v for v in call.values if v.dtype.is_floating_point])
 
 
 @rule("affine", "nll_loss_forward nll_loss2d_forward")
 def _pick_labels(call: Call, out: Value, context: Context) -> Frozen:
     if call.varying != [call["self"]] or out is not call.outputs[0]:
         raise refusal(call.place, " with input-dependent weights")
-    return _linear(call, out, context, call.varying)
+    return linear_in(call, out, context, call.varying)
 
 
-@rule("nonlinear", "torchvision::roi_align")
-def _linear_by_autograd(call: Call, out: Value, context: Context) -> Frozen:
-    if call.varying != [call["input"]] and not context.tangent:
-        raise refusal(call.place, " with input-dependent boxes")
-    return derivative(call, out, context)
-
-
-def _linear(call: Call, out: Value, context: Context, data: list[Value]) -> Frozen:
-    def other(value: Value) -> Tensor:
-        return context.numbers(value) if value.dtype.is_floating_point else value.tensor
+def linear_in(call: Call, out: Value, context: Context, data: list[Value]) -> Frozen:
+    """An operation that is linear in the tensors `data` together, with all others held."""
+    other = partial(held_argument, context=context)
 
     def on(source: Value, tensor: Tensor) -> Tensor:
         def pick(value: Value) -> Tensor:
@@ -117,5 +99,5 @@ def _linear(call: Call, out: Value, context: Context, data: list[Value]) -> Froz
         terms.append((source, [Operator(source.shape, out.shape, forward, backward)]))
     if all(varies(value) for value in data):
         return Frozen(terms)
-    bias = call.run(lambda v: context.zeros(v.shape) if v.varying else other(v))[0]
+    bias = call.run(lambda v: context.zeros(v.shape) if v.varying and v in data else other(v))[0]
     return Frozen(terms, bias)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import UnsupportedOperation
+from knowmat.core.errors import UnsupportedOperation, warn
 from knowmat.quiver import Adjoint, Arrow, Scale, Shape, View
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
 
@@ -36,6 +36,7 @@ class Context:
     Attributes:
         curved: J is already not the Jacobian.
         attends: a softmax that multiplies a constant matrix is frozen, as attention weights are.
+        warned: what `warn_once` has warned of.
     """
 
     dtype: torch.dtype
@@ -44,6 +45,12 @@ class Context:
     curved: bool = False
     attends: bool = True
     roles: dict[Value, Role] = field(default_factory=dict)
+    warned: set[str] = field(default_factory=set)
+
+    def warn_once(self, subject: str, message: str) -> None:
+        if subject not in self.warned:
+            self.warned.add(subject)
+            warn(message)
 
     def numbers(self, item: Value | float) -> Tensor:
         """A value's or a scalar's numbers, in the quiver's dtype."""
@@ -79,8 +86,35 @@ def rule(kind: Kind, names: str) -> Callable[[Freezer], Freezer]:
 def refusal(place: Place | None, why: str = "") -> UnsupportedOperation:
     return UnsupportedOperation(
         f"There is no rule for {place}{why}, and the output depends on the input through it. "
-        'Give it one with knowmat.register_rule; rule="tangent" needs none for a real '
-        "operation that autograd can differentiate twice."
+        "Give it one with knowmat.register_rule."
+    )
+
+
+def infinite_slope(place: Place | None) -> UnsupportedOperation:
+    return UnsupportedOperation(
+        f"{place} has an infinite slope at this input, on the way to the output. Add a "
+        "small constant to its argument, or move the input off that point."
+    )
+
+
+def without_masked_units(call: Call, factor: Tensor, y: Tensor) -> Tensor:
+    """Zero the slopes of units whose own output is not finite; refuse any other such slope.
+
+    The model's output is finite, so those units are selected away later, as in
+    `where(z > 0, log(z), z)`.
+    """
+    factor = torch.where(y.isfinite(), factor, 0)
+    if not factor.isfinite().all():
+        raise infinite_slope(call.place)
+    return factor
+
+
+def warn_of_straight_through(call: Call, context: Context) -> None:
+    context.warn_once(
+        "straight through",
+        f'{call.place} is a straight-through step. rule="tangent" takes its true derivative, which '
+        "is zero for rounding, while autograd passes the gradient on, so the two differ. Use "
+        'rule="chord" to follow the rounded values.',
     )
 
 

@@ -8,8 +8,15 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Scale
-from knowmat.trace.rules.base import Context, refusal, rule, spread, times
-from knowmat.trace.rules.derivative import vjp_of, with_argument
+from knowmat.trace.rules.base import (
+    Context,
+    rule,
+    spread,
+    times,
+    warn_of_straight_through,
+    without_masked_units,
+)
+from knowmat.trace.rules.derivative import by_tangent, unit_slopes
 from knowmat.trace.tape import Call, Frozen, Value
 
 _NEAR_ZERO = 1e-3
@@ -24,21 +31,18 @@ def _relu(call: Call, out: Value, context: Context) -> Frozen:
     return Frozen([(call["self"], [Scale(out.shape, out.shape, call["on"], sides, call["on"])])])
 
 
-@rule("nonlinear", "hardswish log_sigmoid_forward _prelu_kernel rrelu_with_noise floor_divide")
+@rule(
+    "nonlinear",
+    """hardswish log_sigmoid_forward _prelu_kernel rrelu_with_noise floor_divide huber_loss
+    smooth_l1_loss soft_margin_loss binary_cross_entropy binary_cross_entropy_with_logits""",
+)
 def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     """f(z) for one varying z; any other arguments are constants."""
     if len(call.varying) > 1:
-        raise refusal(call.place, " of two input-dependent tensors")
+        return by_tangent(call, out, context)
     (source,) = call.varying
     z = context.numbers(source).expand(out.shape)
-
-    def slope() -> Tensor:
-        function = partial(with_argument, call, out, context, source)
-        try:
-            return vjp_of(function, z)(torch.ones_like(z))
-        except RuntimeError as error:
-            raise refusal(call.place, f" (autograd says: {str(error).splitlines()[0]})") from error
-
+    slope = partial(unit_slopes, call, out, context, source)
     if (sides := _sides(call, context)) is None:
         return frozen_unit(call, source, z, context.numbers(out), slope, context)
     # Chord and tangent coincide. The derivative is free of rounding, and settles z = 0.
@@ -61,6 +65,8 @@ def _staircase(call: Call, out: Value, context: Context) -> Frozen:
             f"{call.place} takes its scale from the input. Switch the observers off, with "
             "model.apply(torch.ao.quantization.disable_observer)."
         )
+    if context.tangent:
+        warn_of_straight_through(call, context)
     z = context.numbers(source)
     return frozen_unit(call, source, z, context.numbers(out), lambda: torch.zeros_like(z), context)
 
@@ -81,30 +87,20 @@ def frozen_unit(
             bias = torch.where(level, y, 0)
         else:
             factor = y / z
-        if not context.curved:
-            eps = 4 * torch.finfo(context.dtype).eps
-            curved = not torch.allclose(factor, slope(), rtol=eps, atol=0)
+        curved = not context.curved and not _is_derivative(factor, slope)
         if call.name not in _THROUGH_ORIGIN:
             steepness = float((factor.detach().abs() * (z.abs() < _NEAR_ZERO)).max())
     if not factor.isfinite().all():
-        factor = _without_masked_units(call, factor, y)
+        factor = without_masked_units(call, factor, y)
         bias = None if bias is None else bias.nan_to_num(0.0, 0.0, 0.0)
     return Frozen([times(source, factor, shape)], bias, curved, steepness)
 
 
-def _without_masked_units(call: Call, factor: Tensor, y: Tensor) -> Tensor:
-    """Zero the slopes of units whose own output is not finite; refuse any other such slope.
-
-    The model's output is finite, so those units are selected away later, as in
-    `where(z > 0, log(z), z)`.
-    """
-    factor = torch.where(y.isfinite(), factor, 0)
-    if not factor.isfinite().all():
-        raise UnsupportedOperation(
-            f"{call.place} has an infinite slope at this input, on the way to the output. Add a "
-            "small constant to its argument, or move the input off that point."
-        )
-    return factor
+def _is_derivative(factor: Tensor, slope: Callable[[], Tensor]) -> bool:
+    try:
+        return torch.allclose(factor, slope(), rtol=4 * torch.finfo(factor.dtype).eps, atol=0)
+    except UnsupportedOperation:  # A chord needs no derivative.
+        return False
 
 
 def _sides(call: Call, context: Context) -> tuple[Tensor, Tensor] | None:

@@ -16,7 +16,7 @@ Spelling = Callable[[Arguments], Any]
 SPELLINGS: dict[str, Spelling] = {}
 
 
-def _spells(names: str) -> Callable[[Spelling], Spelling]:
+def spells(names: str) -> Callable[[Spelling], Spelling]:
     def register(spelling: Spelling) -> Spelling:
         SPELLINGS.update(dict.fromkeys(names.split(), spelling))
         return spelling
@@ -38,7 +38,7 @@ def _weights(query: Tensor, key: Tensor, scale: float | None, mask: Tensor | Non
     return torch.ops.aten._safe_softmax(scores, -1)
 
 
-@_spells(
+@spells(
     """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
     _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
     _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps"""
@@ -57,7 +57,7 @@ def _attention(args: Arguments) -> Tensor:
     return _weights(query, key, args["scale"], mask) @ _wide(value)
 
 
-@_spells("_native_multi_head_attention")
+@spells("_native_multi_head_attention")
 def _multi_head(args: Arguments) -> tuple[Tensor, Tensor]:
     inputs = args["query"], args["key"], args["value"]
     layers = zip(inputs, args["qkv_weight"].chunk(3), args["qkv_bias"].chunk(3), strict=True)
@@ -73,7 +73,7 @@ def _multi_head(args: Arguments) -> tuple[Tensor, Tensor]:
     return out, weights.mean(1) if args["average_attn_weights"] else weights
 
 
-@_spells("_transformer_encoder_layer_fwd")
+@spells("_transformer_encoder_layer_fwd")
 def _encoder_layer(args: Arguments) -> Tensor:
     def attend(h: Tensor) -> Tensor:
         more = {"num_head": args["num_heads"], "average_attn_weights": False}
@@ -100,7 +100,7 @@ def _lstm_step(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     return read.sigmoid() * cell.tanh(), cell
 
 
-@_spells("mkldnn_rnn_layer")
+@spells("mkldnn_rnn_layer")
 def _lstm_layer(args: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     """One direction of one LSTM layer. The sequence always arrives time first."""
     biases = (args["weight2"], args["weight3"]) if args["has_biases"] else (None, None)
@@ -117,12 +117,12 @@ def _biased_gates(args: Arguments) -> list[Tensor]:
     return [gates if bias is None else gates + bias for gates, bias in pairs]
 
 
-@_spells("_thnn_fused_lstm_cell")
+@spells("_thnn_fused_lstm_cell")
 def _lstm_cell(args: Arguments) -> tuple[Tensor, Tensor]:
     return _lstm_step(torch.add(*_biased_gates(args)), args["cx"])
 
 
-@_spells("_thnn_fused_gru_cell")
+@spells("_thnn_fused_gru_cell")
 def _gru_cell(args: Arguments) -> Tensor:
     given, hidden = (gates.chunk(3, -1) for gates in _biased_gates(args))
     reset, keep = (given[0] + hidden[0]).sigmoid(), (given[1] + hidden[1]).sigmoid()
@@ -130,7 +130,7 @@ def _gru_cell(args: Arguments) -> Tensor:
     return new + keep * (args["hx"] - new)
 
 
-@_spells("_fused_rms_norm")
+@spells("_fused_rms_norm")
 def _rms_norm(args: Arguments) -> Tensor:
     z = _wide(args["input"])
     eps = torch.finfo(z.dtype).eps if args["eps"] is None else args["eps"]
@@ -139,28 +139,28 @@ def _rms_norm(args: Arguments) -> Tensor:
     return z if args["weight"] is None else z * args["weight"]
 
 
-@_spells("glu")
+@spells("glu")
 def _glu(args: Arguments) -> Tensor:
     value, gate = args["self"].chunk(2, args["dim"])
     return value * gate.sigmoid()
 
 
-@_spells("addcmul")
+@spells("addcmul")
 def _add_product(args: Arguments) -> Tensor:
     return args["self"].add(args["tensor1"] * args["tensor2"], alpha=args["value"])
 
 
-@_spells("addcdiv")
+@spells("addcdiv")
 def _add_quotient(args: Arguments) -> Tensor:
     return args["self"].add(args["tensor1"] / args["tensor2"], alpha=args["value"])
 
 
-@_spells("lerp")
+@spells("lerp")
 def _lerp(args: Arguments) -> Tensor:
     return args["self"] + args["weight"] * (args["end"] - args["self"])
 
 
-@_spells("_addmm_activation")
+@spells("_addmm_activation")
 def _linear_activation(args: Arguments) -> Tensor:
     z = torch.addmm(
         args["self"], args["mat1"], args["mat2"], beta=args["beta"], alpha=args["alpha"]
@@ -168,7 +168,7 @@ def _linear_activation(args: Arguments) -> Tensor:
     return F.gelu(z, approximate="tanh" if z.is_cuda else "none") if args["use_gelu"] else z.relu()
 
 
-@_spells("_trilinear")
+@spells("_trilinear")
 def _trilinear(args: Arguments) -> Tensor:
     """What `nn.Bilinear` runs."""
     factors = []
@@ -180,7 +180,7 @@ def _trilinear(args: Arguments) -> Tensor:
     return (factors[0] * factors[1] * factors[2]).sum(args["sumdim"])
 
 
-@_spells("_grouped_mm")
+@spells("_grouped_mm")
 def _experts(args: Arguments) -> Tensor | None:
     """Consecutive groups of tokens, each through its own expert's weights."""
     tokens, weights = args["self"], args["mat2"]
@@ -191,21 +191,21 @@ def _experts(args: Arguments) -> Tensor | None:
     return torch.cat([*parts, rest.new_zeros(len(rest), weights.shape[-1])])
 
 
-@_spells("mse_loss")
-def _squared_error(args: Arguments) -> Tensor:
-    squares = (args["self"] - args["target"]).square()
-    return (squares, squares.mean(), squares.sum())[args["reduction"]]
-
-
 def log_add_exp(args: Arguments) -> Tensor:
     return torch.stack(torch.broadcast_tensors(args["self"], args["other"])).logsumexp(0)
 
 
-@_spells("addr")
+@spells("addr")
 def _add_outer_product(args: Arguments) -> Tensor:
     return args["beta"] * args["self"] + args["alpha"] * args["vec1"].outer(args["vec2"])
 
 
-@_spells("addbmm")
+@spells("addbmm")
 def _add_summed_products(args: Arguments) -> Tensor:
     return args["beta"] * args["self"] + args["alpha"] * (args["batch1"] @ args["batch2"]).sum(0)
+
+
+@spells("linalg_cross")
+def _cross(args: Arguments) -> Tensor:
+    a, b, axis = args["self"], args["other"], args["dim"]
+    return a.roll(-1, axis) * b.roll(1, axis) - a.roll(1, axis) * b.roll(-1, axis)

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 from knowmat.trace.rules.base import RULES, Role, varies
 from knowmat.trace.rules.movement import moved
+from knowmat.trace.rules.solves import RIGHT_SIDES
 from knowmat.trace.tape import Call, Value
 
 STATISTIC, GATE, ACTIVATION, OTHER = range(4)
 
 _GATES = {"sigmoid", "hardsigmoid", "sign", "sgn", "heaviside"}
 _SOFTMAXES = {"_softmax", "_safe_softmax", "_masked_softmax"}
+_INVERSES = {"linalg_inv_ex", "linalg_pinv", "cholesky_inverse"}
 _ACTIVATIONS = {"hardswish", "log_sigmoid_forward", "_prelu_kernel", "rrelu_with_noise"}
 _ARITHMETIC = {
     "add", "sub", "rsub", "neg", "mul", "div", "clone", "_to_copy", "copy", "where", "masked_fill",
@@ -53,6 +55,8 @@ def _role_of_output(call: Call, known: Mapping[Value, Role]) -> Role:
     inputs = [_role(value, known) for value in call.values if value.varying]
     if name in _SOFTMAXES:
         return Role(GATE, out, softmax=True)
+    if name in _INVERSES or (name in RIGHT_SIDES and not call[RIGHT_SIDES[name]].varying):
+        return Role(STATISTIC, out)
     if name in _MOVES:
         return Role(max(r.rank for r in inputs), out, softmax=all(r.softmax for r in inputs))
     if not (call.pointwise or name in _ACTIVATIONS or name in _ARITHMETIC):

@@ -18,7 +18,7 @@ from knowmat.trace.rules.base import (
     summed,
     tangent_to,
 )
-from knowmat.trace.rules.derivative import derivative, vjp_of, with_argument
+from knowmat.trace.rules.derivative import by_tangent, vjp_of, with_argument
 from knowmat.trace.tape import Call, Frozen, Term, Value
 
 
@@ -75,9 +75,9 @@ def _group_norm(call: Call, out: Value, context: Context) -> Frozen:
 
 
 def _unusual(call: Call, out: Value, context: Context) -> Frozen:
-    if context.tangent and out is call.outputs[0]:
-        return derivative(call, out, context)
-    raise refusal(call.place, " with input-dependent parameters, or for its statistics")
+    if out is not call.outputs[0]:
+        raise refusal(call.place, " where its statistics are used")
+    return by_tangent(call, out, context)
 
 
 def _normalised(

@@ -6,20 +6,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.quiver import Arrow, Conv, MatMul, Operator, Shape
+from knowmat.quiver import Arrow, Conv, Shape
 from knowmat.trace.rules.affine import combination
 from knowmat.trace.rules.base import (
     RULES,
     Context,
     applied,
-    refusal,
     reshaped,
     rule,
     scaled,
     times,
     varies,
 )
-from knowmat.trace.rules.derivative import derivative
+from knowmat.trace.rules.derivative import by_tangent, derivative, matrix_arrow
 from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.rules.gates import is_softmax, shares
 from knowmat.trace.rules.pooling import per_axis
@@ -72,7 +71,7 @@ def _factor(item: Value | float, context: Context) -> Tensor:
 @rule("product", "div")
 def _divide(call: Call, out: Value, context: Context) -> Frozen:
     top, bottom = call["self"], call["other"]
-    if call.args.get("rounding_mode"):
+    if call.args.get("rounding_mode") or not (varies(top) or context.tangent):
         return elementwise(call, out, context)
     inverse = 1 / context.numbers(bottom)
     if not inverse.isfinite().all():
@@ -85,7 +84,7 @@ def _divide(call: Call, out: Value, context: Context) -> Frozen:
     if context.tangent:
         terms.append(times(bottom, -quotient * inverse, out.shape))
         return Frozen(terms, quotient if varies(top) else 2 * quotient)
-    return Frozen(terms, None if varies(top) else quotient, curved=True)
+    return Frozen(terms, curved=True)
 
 
 @rule("product", "mm bmm mv dot vdot addmm _sparse_addmm baddbmm addmv")
@@ -97,7 +96,7 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
     alpha = call.args.get("alpha", 1)
 
     def through(source: Value, seen: Shape, weight: Tensor, left: bool) -> Term:
-        path = [*reshaped(source.shape, seen), _matrix(seen, shape, weight, left)]
+        path = [*reshaped(source.shape, seen), matrix_arrow(seen, shape, weight, left)]
         path += reshaped(shape, out.shape)
         return source, path + ([] if alpha == 1 else scaled(out.shape, context.numbers(alpha)))
 
@@ -131,17 +130,6 @@ def _as(weight: Tensor, shape: Shape) -> Tensor:
     return weight if weight.shape == shape else weight.reshape(shape)
 
 
-def _matrix(source: Shape, target: Shape, weight: Tensor, left: bool) -> Arrow:
-    if weight.layout == torch.strided:
-        return MatMul(source, target, weight, left)
-    sparse = weight.to_sparse_coo()
-
-    def product(matrix: Tensor, v: Tensor) -> Tensor:
-        return matrix.to(v.dtype) @ v if left else (matrix.to(v.dtype).t() @ v.t()).t()
-
-    return Operator(source, target, partial(product, sparse), partial(product, sparse.t()))
-
-
 @rule("product", "convolution _convolution")
 def _convolution(call: Call, out: Value, context: Context) -> Frozen:
     source, weight, bias = call["input"], call["weight"], call["bias"]
@@ -149,7 +137,7 @@ def _convolution(call: Call, out: Value, context: Context) -> Frozen:
         if context.tangent or not source.varying:
             return derivative(call, out, context)
         if varies(bias):
-            raise refusal(call.place, " with an input-dependent bias")
+            return by_tangent(call, out, context)
     axes = len(out.shape) - 2
     stride, padding, dilation, extra = (
         per_axis(call[name], axes) for name in ("stride", "padding", "dilation", "output_padding")

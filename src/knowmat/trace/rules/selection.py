@@ -15,7 +15,6 @@ from knowmat.trace.rules.base import (
     Context,
     kept,
     reduced_axes,
-    refusal,
     reshaped,
     rule,
     scaled,
@@ -23,7 +22,7 @@ from knowmat.trace.rules.base import (
     times,
     varies,
 )
-from knowmat.trace.rules.derivative import derivative
+from knowmat.trace.rules.derivative import by_tangent, derivative
 from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.tape import Call, Frozen, Term, Value
 
@@ -98,6 +97,4 @@ def _windows(source: Shape, axis: int, target: Shape, device: torch.device) -> T
 
 @rule("nonlinear", "scatter_reduce index_reduce")
 def _reduce_by_index(call: Call, out: Value, context: Context) -> Frozen:
-    if call["reduce"] == "prod" and not context.tangent:
-        raise refusal(call.place, " with reduce='prod'")
-    return derivative(call, out, context)
+    return (by_tangent if call["reduce"] == "prod" else derivative)(call, out, context)
