@@ -84,6 +84,11 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def negated_view(tensor: Tensor) -> Tensor:
+    """A view with the flag turned over that `is_neg` reports."""
+    return torch._neg_view(tensor)
+
+
 def tensor_key(tensor: Tensor) -> int:
     """The same while the tensor lives, also where Python and C++ hand it back and forth."""
     return tensor._cdata

@@ -208,8 +208,6 @@ def _replay(tape: Tape, x: Tensor, context: Context) -> None:
             total = applied(call.frozen.terms, context.numbers, value.shape, context)
             bias = 0 if call.frozen.bias is None else call.frozen.bias
             value.held = (total + bias).to(value.dtype)
-        elif call.function is None:
-            raise rules.refusal(call.place)
         elif any(value.varying for value in call.outputs):
             outputs = rules.rerun(call)
             for value, tensor in zip(call.outputs, outputs, strict=False):

@@ -15,6 +15,7 @@ from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.pytorch import StorageWeakRef, storage_key, tensor_key, with_autograd
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
 from knowmat.quiver.moves import is_packed, memory_order
+from knowmat.trace.pairs import lazy_signs, stored_pairs
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
 
 Geometry = tuple[Shape, Shape, int]
@@ -87,8 +88,12 @@ class Memory:
         key = storage_key(tensor)
         if key is None:
             return Value(tuple(tensor.shape), tensor.dtype, False, held=tensor.clone())
-        storage, where = self._storages[key], (_geometry(tensor), tensor.dtype)
-        seen = storage.seen_through(tensor)
+        storage = self._storages[key]
+        seen, signs = storage.seen_through(tensor), lazy_signs(tensor)
+        if tensor.is_complex() or signs is not None:
+            with with_autograd(self._differentiable):
+                tensor = stored_pairs(tensor)
+        where = _geometry(tensor), tensor.dtype
         if where not in seen.reads:
             seen.reads[where] = self._resolve(seen, tensor)
         value = seen.reads[where]
@@ -97,7 +102,17 @@ class Memory:
             keep_graph = self._differentiable and not value.varying
             value.held = tensor if keep_graph else tensor.detach()
             storage.holders.append(value)
-        return value
+        return value if signs is None else self._signed(tensor, value, signs)
+
+    def _signed(self, tensor: Tensor, value: Value, signs: Tensor) -> Value:
+        signed = Value(value.shape, value.dtype, False, value.decided)
+        if value.varying:
+            frozen = Frozen([(value, [Scale(value.shape, value.shape, signs)])])
+            signed = self._derived(tensor, Call("neg", {"self": value}, None, frozen=frozen))
+        if value.held is not None:
+            with with_autograd(self._differentiable):
+                signed.held = value.held * signs
+        return signed
 
     def set_apart(self, view: Tensor) -> Value:
         """A new value that every later read of `view`, and of its own views, passes through."""
@@ -176,10 +191,7 @@ class Memory:
             return constant
         first = storage.writes[0][1]
         if first.dtype != tensor.dtype:
-            if not (first.dtype.is_complex or tensor.is_complex()):
-                raise _reinterpreted(first.dtype, tensor.dtype)
-            name = "view_as_complex" if tensor.is_complex() else "view_as_real"
-            return self._derived(tensor, Call(name, {"self": first}, Place.here(name)))
+            raise _reinterpreted(first.dtype, tensor.dtype)
         bias = None
         terms: list[Term] = []
         if storage.writer is None or storage.slot is None:

@@ -16,6 +16,7 @@ from knowmat.trace import rules
 from knowmat.trace.custom import custom_rules
 from knowmat.trace.guards import Guard, escape_error, training_error
 from knowmat.trace.memory import Memory
+from knowmat.trace.pairs import stored_pairs
 from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
 
 # These read only the shape of `self`.
@@ -168,8 +169,10 @@ class Recorder(DispatchMode):
         if returned and "::" not in name:
             # Some kernels declare their scratch space and statistics as written.
             written = [tensor for tensor in written if any(tensor is r for r in returned)]
+        if call is not None:
+            rules.note_complex(call, named, fresh + written)
         # An output that shares an argument's memory without writing to it is a view.
-        for slot, tensor in enumerate(fresh + written):
+        for slot, tensor in enumerate(map(stored_pairs, fresh + written)):
             value = Value(tuple(tensor.shape), tensor.dtype, False, decided)
             if call is not None:
                 self._note(call, value, tensor, spelled[slot : slot + 1] if spelled else [])
@@ -202,7 +205,7 @@ class Recorder(DispatchMode):
             call = spelled[0]
             self.calls.append(call)
         call.outputs.append(value)
-        if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex()):
+        if tensor.numel() and tensor.is_floating_point():
             value.varying, value.decided, value.call = True, False, call
 
     def _spell(
@@ -224,7 +227,8 @@ class Recorder(DispatchMode):
             froze = True
             with self.paused():
                 copy = tensor.clone()
-                self.memory.write(copy, Value(tuple(copy.shape), copy.dtype, False, True))
+                pairs = stored_pairs(copy)
+                self.memory.write(pairs, Value(tuple(pairs.shape), pairs.dtype, False, True))
             return copy
 
         def users(rule: Callable[..., Any]) -> Any:

@@ -22,7 +22,7 @@ class Value:
     """One tensor at one moment of the pass.
 
     Attributes:
-        varying: it is a real or complex function of the input. The others are constants.
+        varying: it is a real function of the input. The others are constants.
         decided: it is a constant that the input chose, such as a comparison or an index.
         held: its numbers. Kept for constants, and where a rule needs them.
     """

@@ -20,6 +20,7 @@ from knowmat.trace.rules import (  # noqa: F401
     solves,
 )
 from knowmat.trace.rules.base import RULES, Context, refusal
+from knowmat.trace.rules.complex_numbers import on_pairs
 from knowmat.trace.rules.derivative import by_tangent
 from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.rules.fused import SPELLINGS, log_add_exp
@@ -34,8 +35,6 @@ def freeze(call: Call, out: Value, context: Context) -> Frozen:
     """The frozen form of one output of a call."""
     if call.frozen is not None:
         return call.frozen
-    if call.function is None or any(v.dtype.is_complex for v in (out, *call.values)):
-        raise refusal(call.place, " on complex numbers")
     if call.name in RULES:
         return RULES[call.name][0](call, out, context)
     if call.pointwise and len(call.varying) == 1:
@@ -58,6 +57,14 @@ def reads_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool])
     if "input" in args:
         return varying != ["input"]
     return name == "div" and varying != ["self"]
+
+
+def note_complex(call: Call, named: dict[str, Any], outputs: list[Tensor]) -> None:
+    """Restate the call on real pairs, if any of its tensors is complex."""
+    tensors = leaves([*named.values(), outputs], Tensor)
+    if any(t.is_complex() for t in tensors) or any(t.is_neg() for t in outputs):
+        affine = not reads_values(call.name, call.args, lambda value: value.varying)
+        on_pairs(call, named, outputs, affine)
 
 
 def is_relu_like(call: Call, form: Frozen) -> bool:

@@ -19,7 +19,8 @@ _ARITHMETIC = {
 _MOVES = {
     "view", "twin", "cat", "stack", "constant_pad_nd", "scatter", "index_put", "topk", "sort",
     "max", "min", "amax", "amin", "upsample_linear1d", "upsample_bilinear2d", "upsample_bicubic2d",
-    "upsample_trilinear3d", *(name for name, (freezer, _) in RULES.items() if freezer is moved),
+    "upsample_trilinear3d", "complex_copy",
+    *(name for name, (freezer, _) in RULES.items() if freezer is moved),
 }  # fmt: skip
 
 
