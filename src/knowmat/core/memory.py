@@ -2,9 +2,7 @@
 
 import ctypes
 import math
-import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core.errors import TooLarge
+from knowmat.core.limits import own_share
 
 _SMALL = 1 << 22
 
@@ -26,28 +25,11 @@ def readable(size: float) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can be allocated on `device`, within a container's or a SLURM job's limit."""
+    """Bytes that this process can allocate on `device`, within a container's or a job's limit."""
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
-    limit = _job_limit()
-    return free if limit is None else max(0, min(free, limit - psutil.Process().memory_info().rss))
-
-
-def _job_limit() -> int | None:
-    limits = []
-    if (megabytes := os.environ.get("SLURM_MEM_PER_NODE", "")).isdigit() and int(megabytes):
-        limits.append(int(megabytes) << 20)
-    try:
-        group = Path(Path("/proc/self/cgroup").read_text().strip().rpartition(":/")[2])
-        for folder in (group, *group.parents):
-            file = "/sys/fs/cgroup" / folder / "memory.max"
-            if file.exists() and (text := file.read_text().strip()).isdigit():
-                limits.append(int(text))
-    except OSError:
-        pass
-    return min(limits, default=None)
+    return own_share(psutil.virtual_memory().available)
 
 
 def return_freed_memory() -> None:

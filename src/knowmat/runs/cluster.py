@@ -19,6 +19,7 @@ import torch
 from filelock import FileLock
 
 from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.limits import share_among
 from knowmat.core.progress import say
 from knowmat.runs.options import RunOptions, usable_device
 from knowmat.runs.tasks import Failure, Setup, Work, attempt
@@ -57,6 +58,8 @@ class Cluster:
                 target = _start(int(options.workers), stack)
             if options.workers or isinstance(target, str):
                 target = stack.enter_context(_connect(target))
+            if options.workers:
+                target.register_plugin(_MemoryShare(int(options.workers)))
             self._client = target
             self._owned = stack.pop_all()
 
@@ -108,6 +111,16 @@ class Cluster:
         self._client.register_plugin(_SharedFunction(_pickled(function)), name=name)
         self._shipped[role] = function, name
         return name
+
+
+class _MemoryShare(distributed.WorkerPlugin):
+    """Tells each worker of a local cluster how many share the machine's memory."""
+
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+
+    def setup(self, worker: distributed.Worker) -> None:
+        share_among(self.workers)
 
 
 class _SharedFunction(distributed.WorkerPlugin):
