@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from knowmat.quiver.arrow import Adjoint, Arrow, Scale, Shape
-from knowmat.quiver.moves import View, is_packed
+from knowmat.quiver.moves import Gather, View, is_packed
 
 Visitor = Callable[[int, Tensor], None]
 
@@ -152,9 +152,14 @@ class _Sums:
         if isinstance(arrow, Adjoint):
             arrow, pull = arrow.arrow, not pull
         stack, reusable = self.stacks[start], only_use and start in self.owned
-        if pull and isinstance(arrow, View) and arrow.partial and end in self.stacks:
-            self.stacks[end] = arrow.pull_onto(self.own(end), stack)
-            return
+        if isinstance(arrow, Gather) or (isinstance(arrow, View) and arrow.partial):
+            # A model that goes step by step has one such edge a step. None may copy the whole.
+            if pull and end in self.stacks:
+                self.stacks[end] = arrow.pull_onto(self.own(end), stack)
+                return
+            if not pull and not only_use:
+                laid = arrow.laid_out(stack) if isinstance(arrow, View) else stack.contiguous()
+                stack = self.stacks[start] = laid
         if reusable and isinstance(arrow, Scale):
             term = stack.mul_(arrow.factor)
         else:

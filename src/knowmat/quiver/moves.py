@@ -80,6 +80,15 @@ class View(Arrow):
         whole = math.prod(self._unrepeated) == math.prod(self.source) and not self.overlaps
         return memory_order(self.strides) if whole else None
 
+    def laid_out(self, v: Tensor) -> Tensor:
+        """The stack, in the layout from which `push` takes a window with no copy."""
+        laid = v.permute(_stacked(self.order))
+        return v if laid.is_contiguous() else laid.contiguous().permute(self._from_memory)
+
+    @property
+    def _from_memory(self) -> list[int]:
+        return _stacked(_inverse(self.order))
+
     def push(self, v: Tensor) -> Tensor:
         laid = v.permute(_stacked(self.order))
         if self._axes is None:
@@ -91,9 +100,9 @@ class View(Arrow):
     def pull(self, g: Tensor) -> Tensor:
         if self._axes is None:
             zeros = g.new_zeros(self._memory_shape(g))
-            return self.pull_onto(zeros.permute(_stacked(_inverse(self.order))), g)
+            return self.pull_onto(zeros.permute(self._from_memory), g)
         laid = self._summed(g).permute(_stacked(self._axes)).reshape(self._memory_shape(g))
-        return laid.permute(_stacked(_inverse(self.order)))
+        return laid.permute(self._from_memory)
 
     @property
     def partial(self) -> bool:
@@ -109,7 +118,7 @@ class View(Arrow):
             laid.view(len(g), -1).index_add_(1, index, g.reshape(len(g), -1))
         else:
             self._window(laid, self._unrepeated).add_(self._summed(g))
-        return laid.permute(_stacked(_inverse(self.order)))
+        return laid.permute(self._from_memory)
 
     def _memory_shape(self, g: Tensor) -> Shape:
         return (len(g), *(self.source[axis] for axis in self.order))
@@ -138,6 +147,10 @@ class Gather(Arrow):
         return v.reshape(len(v), -1).gather(1, index).reshape(len(v), *self.target)
 
     def pull(self, g: Tensor) -> Tensor:
-        flat = g.new_zeros(len(g), math.prod(self.source))
+        return self.pull_onto(g.new_zeros(len(g), *self.source), g)
+
+    def pull_onto(self, total: Tensor, g: Tensor) -> Tensor:
+        """`total + pull(g)`, overwriting `total` where its layout allows."""
+        flat = total.contiguous().view(len(g), -1)
         flat.scatter_add_(1, self.index.flatten().expand(len(g), -1), g.reshape(len(g), -1))
         return flat.view(len(g), *self.source)
