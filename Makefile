@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+FLOORS := .venv-floors
+CORE_TESTS := $(addprefix tests/,api quiver trace contract inside inputs models store cli promises)
 
-.PHONY: demo test lint docs benchmark
+.PHONY: demo test floors lint docs benchmark
 
 demo: .venv/.base
 	$(BIN)/knowmat demo
 
 test: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+floors: $(FLOORS)/.ready
+	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(CORE_TESTS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -37,3 +42,11 @@ $(BIN)/python:
 	$(BIN)/pip install -q -e ".[dev]"
 	$(BIN)/pip install -q --no-deps "torchattacks>=3.5,<4"
 	touch $@ .venv/.base .venv/.docs
+
+# uv gives each dependency the lowest version that pyproject.toml allows.
+$(FLOORS)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/pip install -q uv
+	$(FLOORS)/bin/uv pip install -q --python $(FLOORS)/bin/python --upgrade \
+		--resolution lowest-direct -e ".[hf,tables,studies,cluster,test]"
+	touch $@

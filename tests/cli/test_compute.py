@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import warnings
@@ -136,7 +137,7 @@ def test_a_model_file_says_which_defaults_it_runs_with(knowmat):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("", "the columns age, outcome. Head one 'label'"), ("--mean 0.5", "None of the 30 inputs")],
+    [("", "the columns age, outcome. Keep one back"), ("--mean 0.5", "None of the 30 inputs")],
 )
 def test_a_table_that_does_not_fit_gets_one_message(knowmat, tmp_path, flags, message):
     (tmp_path / "t.csv").write_text("age,outcome\n" + "1,0\n" * 30)
@@ -146,7 +147,7 @@ def test_a_table_that_does_not_fit_gets_one_message(knowmat, tmp_path, flags, me
 
 
 def test_warnings_show_once_and_a_bug_shows_no_traceback(knowmat, monkeypatch):
-    def broken(*arguments):
+    def broken(*arguments, **options):
         for _ in range(2):
             warnings.simplefilter("always")
             warnings.warn("steep layer", stacklevel=1)
@@ -173,3 +174,35 @@ def test_help_imports_no_heavy_package():
     assert "compute" in done.stdout
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "matplotlib"}
+
+
+@pytest.fixture
+def table(tmp_path):
+    """A model for two features, and a table that needs all three flags."""
+    (tmp_path / "linear.py").write_text("import torch\nbuild = torch.nn.Linear(2, 2)")
+    (tmp_path / "t.csv").write_bytes("400,410,цель\n.1,.2,-1\n.4,.3,1\n.9,.1,.5\n".encode("cp1251"))
+    return "linear.py:build t.csv --header --label цель --encoding cp1251"
+
+
+def test_flags_settle_a_table_and_choose_and_name_its_results(knowmat, table, tmp_path):
+    (tmp_path / "names.txt").write_text("no\nyes\n")
+    code, out, _ = knowmat(f"compute {table} -o out -n 2 --names names.txt --clear-failures --json")
+    found = json.loads(out)["matrices"]
+    assert (code, [M["label"] for M in found], found[0]["columns"]) == (0, [-1, 1], ["400", "410"])
+    assert {entry["name"] for entry in found[0]["classes"]} == {"no", "yes"}
+
+
+def test_other_commands_take_the_same_flags(knowmat, table):
+    code, out, err = knowmat(f"compare linear.py:build {table} --json")
+    assert code == 0, err
+    assert json.loads(out)
+
+
+def test_commands_print_behind_a_pipe_that_lacks_their_characters(knowmat, tmp_path):
+    (tmp_path / "x.npy").rename(tmp_path / "Ψ猫.npy")
+    command = [sys.executable, "-m", "knowmat", "compute", "net.py:build", "Ψ猫.npy", "-o", "out"]
+    done = subprocess.run(
+        command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"}
+    )
+    assert done.returncode == 0, done.stderr
+    assert r"\u03a8\u732b.npy[0]" in done.stdout.decode("cp1252")

@@ -27,6 +27,7 @@ def read(path):
     return np.asarray(images.read_image(path).data).astype(int)
 
 
+@pytest.mark.filterwarnings("ignore:.*several pages or frames")
 def test_every_image_form_looks_as_it_does_in_a_browser(data, page):  # noqa: F811
     inputs = open_inputs(data / "image-forms")
     assert [path.name for path in inputs.skipped] == ["LICENSE"] * 3
@@ -88,3 +89,21 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
     (tmp_path / "huge.pgm").write_bytes(b"P5 13000 12000 255\n")
     with pytest.raises(km.TooLarge, match=r"huge\.pgm.*150,000,000"):
         read(tmp_path / "huge.pgm")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "top", "bits"),
+    [("i32.tif", "int32", 255, 8), ("12.tif", "uint16", 4080, 12), ("mask.png", "uint16", 1, 1)],
+)
+def test_a_picture_that_fills_few_of_its_bits_warns(tmp_path, name, dtype, top, bits):
+    Image.fromarray(np.linspace(0, top, 64).astype(dtype).reshape(8, 8)).save(tmp_path / name)
+    with pytest.warns(RuntimeWarning, match=f"{name} .* fit in {bits} bits.* Rescale"):
+        read(tmp_path / name)
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".gif", ".png"])
+def test_pages_after_the_first_warn(tmp_path, suffix):
+    first, *others = (Image.new("RGB", (4, 4), colour) for colour in ("red", "blue", "white"))
+    first.save(path := tmp_path / f"multi{suffix}", save_all=True, append_images=others)
+    with pytest.warns(RuntimeWarning, match="multi.* only the first is read. Save each"):
+        assert (read(path) == [255, 0, 0]).all()

@@ -147,12 +147,12 @@ def test_a_new_kind_needs_only_its_entry_in_the_table(tmp_path, monkeypatch):
         DESCRIPTION="sounds (.wav)",
         SUFFIXES={".wav"},
         ITEM_TYPES=(bytearray,),
-        from_file=lambda path, name, layout: [Sample(name, lambda: Content(torch.ones(4)))],
+        from_file=lambda path, name, reading: [Sample(name, lambda: Content(torch.ones(4)))],
         from_item=lambda item, layout, place: Content(torch.tensor(list(item))),
     )
     monkeypatch.setattr("knowmat.inputs.sources.KINDS", (*KINDS, sounds))
     (tmp_path / "3").mkdir()
-    with pytest.raises(km.InvalidInput, match=r"texts \(\.txt\) or sounds \(\.wav\)"):
+    with pytest.raises(km.InvalidInput, match=r"texts \(\.txt\), .* or sounds \(\.wav\)"):
         open_inputs(tmp_path)
     (tmp_path / "3" / "a.WAV").touch()
     (sample,) = open_inputs(tmp_path)

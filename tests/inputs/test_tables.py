@@ -47,6 +47,7 @@ def values(folder, content):
     return [sample.read().data.tolist() for sample in samples(folder, content)]
 
 
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_as_the_clean_table(tmp_path, form):
     found = samples(tmp_path, FORMS[form])

@@ -305,7 +305,7 @@ def test_a_refused_checkpoint_says_what_it_holds(spec, trained):
     torch.jit.script(trained).save("script.pt")
     for file, message in (
         ("whole.pt", r"holds a torch\.nn\S+Sequential"),
-        ("script.pt", "jit.load"),
+        ("script.pt", "Name it as MODEL"),
     ):
         with pytest.raises(km.InvalidInput, match=message):
             replace(spec, weights=file).load()

@@ -3,6 +3,7 @@
 The modules import PyTorch only inside a command, so that `--help` stays quick.
 """
 
+import io
 import os
 import sys
 import warnings
@@ -23,6 +24,8 @@ _COMMANDS = ("demo", "compute", "show", "compare", "counterfactual", "audit")
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Run the program and exit: 0 on success, 1 on an error, 2 on bad usage, 130 on Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows has no Ψ, nor most names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     say_once = cache(say)
     try:
         with warnings.catch_warnings():

@@ -6,7 +6,18 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from knowmat.cli.options import Json, Layout, Mean, Size, Std, Weights, print_json
+from knowmat.cli.options import (
+    Encoding,
+    Header,
+    Json,
+    Label,
+    Layout,
+    Mean,
+    Size,
+    Std,
+    Weights,
+    print_json,
+)
 from knowmat.core.errors import InvalidInput
 
 
@@ -27,6 +38,9 @@ def audit(
     mean: Mean = None,
     std: Std = None,
     layout: Layout = None,
+    label: Label = None,
+    header: Header = None,
+    encoding: Encoding = None,
     seed: Annotated[int, Option("--seed", metavar="N", help="For every random choice.")] = 0,
     json: Json = False,
 ) -> None:
@@ -41,7 +55,14 @@ def audit(
     if model is not None:
         loaded = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std).load()
         if input is not None or text is not None:
-            inputs = open_inputs(input or (), text=() if text is None else text, layout=layout)
+            inputs = open_inputs(
+                input or (),
+                text=() if text is None else text,
+                layout=layout,
+                label=label,
+                header=header,
+                encoding=encoding,
+            )
             x = loaded.prepare(inputs[0]).x
     elif any(option is not None for option in (text, weights, size, mean, std, layout)):
         raise InvalidInput("These options describe a model or its input. Name a MODEL too.")

@@ -21,6 +21,9 @@ def _parameters(
     mean: options.Mean = None,
     std: options.Std = None,
     layout: options.Layout = None,
+    label: options.Label = None,
+    header: options.Header = None,
+    encoding: options.Encoding = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:

@@ -16,6 +16,12 @@ def compute(
     inputs: options.Inputs = None,
     out: options.Out = None,
     text: options.Text = None,
+    count: Annotated[
+        int | None, Option("--count", "-n", metavar="N", min=1, help="Only the first N inputs.")
+    ] = None,
+    names: Annotated[
+        Path | None, Option(metavar="FILE", help="The outputs' names: one on each line, or JSON.")
+    ] = None,
     classes: Annotated[
         str | None,
         Option(
@@ -40,6 +46,12 @@ def compute(
     mean: options.Mean = None,
     std: options.Std = None,
     layout: options.Layout = None,
+    label: options.Label = None,
+    header: options.Header = None,
+    encoding: options.Encoding = None,
+    clear_failures: Annotated[
+        bool, Option("--clear-failures", help="Forget failed inputs that this run leaves out.")
+    ] = False,
     device: options.Device = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
@@ -63,10 +75,21 @@ def compute(
     where = RunOptions(device, workers, scheduler, shard)
     # Recipe checks the group's name.
     recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half, layout, inside=inside)
-    samples = open_inputs(inputs or (), text=text or (), layout=layout)
+    samples = open_inputs(
+        inputs or (), text=text or (), layout=layout, label=label, header=header, encoding=encoding
+    )
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:
-        outcome = fill_store(source, samples, Path(folder), recipe, where)
+        outcome = fill_store(
+            source,
+            samples,
+            Path(folder),
+            recipe,
+            where,
+            count=count,
+            names=names,
+            clear_failures=clear_failures,
+        )
         if json:
             options.print_json(outcome_record(outcome, out, samples.skipped))
         else:

@@ -39,6 +39,9 @@ def counterfactual(
     mean: options.Mean = None,
     std: options.Std = None,
     layout: options.Layout = None,
+    label: options.Label = None,
+    header: options.Header = None,
+    encoding: options.Encoding = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -58,7 +61,7 @@ def counterfactual(
         raise InvalidInput(f"--save writes an array. End the name in .npy, unlike {save}.")
     if input.resolve() in [path.resolve() for path in (out, save) if path]:
         raise InvalidInput(f"That would overwrite the input, {input}. Choose another name.")
-    samples = open_inputs([input], layout=layout)
+    samples = open_inputs([input], layout=layout, label=label, header=header, encoding=encoding)
     if (index is None and len(samples) != 1) or (index or 0) >= len(samples):
         raise InvalidInput(
             f"{input} holds {len(samples):,} samples. Choose one with --index, from 0 to "

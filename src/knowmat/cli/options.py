@@ -14,7 +14,7 @@ ModelName = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, or a .pt2 export.",
+        help="timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, a .pt2 export or TorchScript.",
     ),
 ]
 Weights = Annotated[
@@ -33,7 +33,8 @@ Inputs = Annotated[
     list[Path] | None,
     Argument(
         metavar="INPUT",
-        help="Images, folders, arrays (.npy, .npz, .safetensors), tables (.csv) or texts (.txt).",
+        help="Images, folders, arrays (.npy, .npz, .safetensors), tables (.csv, .csv.gz, "
+        ".parquet, .xlsx) or texts (.txt).",
         show_default=False,
     ),
 ]
@@ -48,6 +49,18 @@ Layout = Annotated[
         metavar="AXES",
         help="The axes of arrays: NCHW, NHWC, NHW, CHW, HWC, HW, or raw for no preprocessing.",
     ),
+]
+Label = Annotated[
+    str | None,
+    Option("--label", metavar="COLUMN", help="A table's label: a name, a number from 1, or none."),
+]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Whether a table's first row names its columns."),
+]
+Encoding = Annotated[
+    str | None,
+    Option("--encoding", metavar="NAME", help="Of tables and texts, such as cp1251 or shift_jis."),
 ]
 Rule = Annotated[
     str, Option("--rule", metavar="chord|tangent|hybrid", help="How smooth operations are frozen.")

@@ -1,6 +1,7 @@
 """One named input, read only when it is needed."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.hashing import hash_tensor
+
+Label = int | float | str
+"""The true answer as the user wrote it: a class's index or name, or a value to predict."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Content:
     data: str | Image | Tensor
     pixels: bool = False
     columns: tuple[str, ...] | None = None
-    label: int | None = None
+    label: Label | None = None
     raw: bool = False
 
 
@@ -41,15 +45,17 @@ class Sample:
         label: the true class, where it is known without reading.
         file: the file, where it holds this sample alone.
         columns: the header of the table that it is a row of.
+        classes: the names that its file gives to the labels 0, 1, 2, ...
         wnid: the label is an index among ImageNet's classes, from the name of a folder.
     """
 
     name: str
     read: Callable[[], Content]
-    label: int | None = None
+    label: Label | None = None
     file: Path | None = None
     columns: tuple[str, ...] | None = None
     wnid: bool = False
+    classes: tuple[str, ...] = ()
 
     def digest(self) -> str:
         """A hash of the content. Unlike a modification time, it survives copying."""
@@ -66,6 +72,30 @@ class Sample:
         hasher = xxhash.xxh3_64()
         hash_tensor(hasher, data)
         return hasher.hexdigest()
+
+
+def settled_labels(given: Sequence[object]) -> list[Label | None]:
+    """One column of labels. Whole floats become indices, unless a fraction stands among them."""
+    labels = [as_label(value) for value in given]
+    if any(isinstance(label, float) and label % 1 for label in labels):
+        return [float(label) if isinstance(label, int) else label for label in labels]
+    return [int(label) if isinstance(label, float) else label for label in labels]
+
+
+def as_label(value: object) -> Label | None:
+    """`value` as a plain number or text, or None if it is missing or is neither."""
+    if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1:
+        value = value.item()
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, str):
+        return value.strip() or None
+    return int(value) if isinstance(value, int) else None
+
+
+def class_index(label: object) -> int | None:
+    """The label, if it can be the index of an output."""
+    return label if isinstance(label, int) and label >= 0 else None
 
 
 def unreadable(path: Path, error: Exception) -> InvalidInput:

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.memory import free_memory, readable
-from knowmat.core.sample import Content, Sample, unreadable
+from knowmat.core.sample import Content, Label, Sample, settled_labels, unreadable
+from knowmat.inputs.reading import Reading
 
 DESCRIPTION = "arrays (.npy, .npz, .safetensors)"
 ITEM_TYPES = (Tensor, np.ndarray)
@@ -23,6 +25,7 @@ LAYOUTS = ("NCHW", "NHWC", "NHW", "CHW", "HWC", "HW", "raw")
 _ONE_IMAGE = ("CHW", "HWC", "HW")  # The layouts with no axis of samples.
 _DATA_KEYS = ("images", "inputs", "x", "data", "features", "pixel_values")
 _LABEL_KEYS = ("labels", "label", "y", "targets", "target")
+_CLASS_KEYS = ("classes", "class_names", "label_names", "target_names")
 _CHANNELS = (1, 3, 4)
 _DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, SafetensorError)
 
@@ -36,7 +39,7 @@ def checked_layout(layout: str | None) -> str | None:
     return known
 
 
-def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
+def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
     """A sample for each entry of the file's data array, with labels where it has them."""
     try:
         shapes = _shapes(path)
@@ -45,16 +48,17 @@ def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
         if not shape or 0 in shape:
             raise InvalidInput(f"{path} holds an array of shape {shape}, with no samples in it.")
         first = _tensor(_array(path, key)[:1], str(path))
-        layout = _layout(shape, layout, str(path), uint8=first.dtype == torch.uint8)
+        layout = _layout(shape, reading.layout, str(path), uint8=first.dtype == torch.uint8)
         if len(shape) == 1 or layout in _ONE_IMAGE:
             return [Sample(name, partial(_read, path, key, slice(None), layout))]
         labels = _labels(path, shapes, key)
+        classes = _class_names(path, shapes)
     except KnowmatError:
         raise
     except _DAMAGE as error:
         raise unreadable(path, error) from None
     return [
-        Sample(f"{name}[{index}]", partial(_read, path, key, index, layout), label)
+        Sample(f"{name}[{index}]", partial(_read, path, key, index, layout), label, classes=classes)
         for index, label in enumerate(labels)
     ]
 
@@ -159,16 +163,32 @@ def _data_key(path: Path, shapes: dict[str, Shape]) -> str:
     return keys[0]
 
 
-def _labels(path: Path, shapes: dict[str, Shape], data: str) -> list[int | None]:
+def _labels(path: Path, shapes: dict[str, Shape], data: str) -> list[Label | None]:
     count = shapes[data][0]
     _, mark, split = data.lower().partition("_")
     names = {*_LABEL_KEYS, *(name + mark + split for name in _LABEL_KEYS)}
+    found = []
     for key, shape in shapes.items():
         if key.lower() in names and shape in ((count,), (count, 1)):
-            labels = _array(path, key)[:].reshape(-1).tolist()
-            if all(isinstance(label, int | float) and label % 1 == 0 for label in labels):
-                return [int(label) for label in labels]
-    return [None] * count
+            found.append(settled_labels(_listed(path, key)))
+            if all(isinstance(label, int) for label in found[-1]):
+                return found[-1]
+    return found[0] if found else [None] * count
+
+
+def _class_names(path: Path, shapes: dict[str, Shape]) -> tuple[str, ...]:
+    for key, shape in shapes.items():
+        if key.lower() in _CLASS_KEYS and len(shape) == 1:
+            with suppress(ValueError):  # An array of objects, which only unpickling would read.
+                names = _listed(path, key)
+                if all(isinstance(name, str) for name in names):
+                    return tuple(names)
+    return ()
+
+
+def _listed(path: Path, key: str) -> list[Any]:
+    values = _array(path, key)[:].reshape(-1).tolist()
+    return [v.decode(errors="replace") if isinstance(v, bytes) else v for v in values]
 
 
 def _shapes(path: Path) -> dict[str, Shape]:

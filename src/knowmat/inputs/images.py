@@ -1,6 +1,7 @@
 """Image files, read as a viewer shows them."""
 
 import io
+import re
 import warnings
 from contextlib import suppress
 from functools import partial
@@ -9,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
-from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
+from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge, warn
 from knowmat.core.sample import Content, Sample, unreadable
+from knowmat.inputs.reading import Reading
 
 MAX_PIXELS = 150_000_000
 DESCRIPTION = "images"
@@ -21,13 +23,15 @@ SUFFIXES = frozenset(
 )
 
 
-def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
-    _refuse_raw(layout, str(path))
+def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
+    _refuse_raw(reading.layout, str(path))
     return [Sample(name, partial(read_image, path), file=path)]
 
 
 def from_item(image: Image.Image, layout: str | None, place: str) -> Content:
     _refuse_raw(layout, place)
+    for doubt in _doubts(image):
+        warn(f"{place} {doubt}")
     return Content(as_viewed(image))
 
 
@@ -46,7 +50,7 @@ def read_image(path: Path) -> Content:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return Content(as_viewed(image))
+            doubts, viewed = _doubts(image), as_viewed(image)
     except Image.DecompressionBombError:
         raise TooLarge(
             f"{path} has more than {MAX_PIXELS:,} pixels, the limit for one image. Scale it down."
@@ -60,6 +64,33 @@ def read_image(path: Path) -> Content:
         raise InvalidInput(f"Cannot read {path}: {error}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise unreadable(path, error) from None
+    for doubt in doubts:
+        warn(f"{path} {doubt}")
+    return Content(viewed)
+
+
+def _doubts(image: Image.Image) -> list[str]:
+    """Why the picture that the model gets may not be the one that the user means."""
+    doubts = []
+    # A phone's JPEG (MPO) holds a preview or a depth map as its second frame.
+    if getattr(image, "is_animated", False) and image.format != "MPO":
+        doubts.append(
+            "has several pages or frames, and only the first is read. Save each in a file of its "
+            "own, or all of them as one .npy array."
+        )
+    top = 0
+    if image.mode.startswith("I"):
+        top = int(np.asarray(image).max())
+    elif re.search(r"RGB[AX]?;16", str(getattr(image, "tile", ""))):
+        _scale_colour_key(image)  # It needs the tile, which reading the pixels discards.
+        top = int(np.asarray(image)[..., :3].max()) << 8  # Pillow keeps the upper byte.
+    if 0 < top < 1 << 14:
+        doubts.append(
+            f"is read with 65,535 as white, but its values fit in {top.bit_length()} bits, so it "
+            "looks black or dark. Rescale it to 8 or 16 bits, or save it as a .npy array of floats "
+            "in [0, 1]."
+        )
+    return doubts
 
 
 def as_viewed(image: Image.Image) -> Image.Image:

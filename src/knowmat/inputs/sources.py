@@ -15,18 +15,24 @@ from torch import Tensor
 
 from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.errors import InvalidInput
-from knowmat.core.sample import Content, Sample, unreadable
-from knowmat.inputs import arrays, images, tables, texts
+from knowmat.core.sample import Content, Sample, as_label, unreadable
+from knowmat.inputs import arrays, frames, images, tables, texts
+from knowmat.inputs.reading import Reading
 
 # One module for each kind of input, which holds:
-#   DESCRIPTION, as messages name it; SUFFIXES; from_file(path, name, layout) -> samples;
+#   DESCRIPTION, as messages name it; SUFFIXES; from_file(path, name, reading) -> samples;
 #   ITEM_TYPES, which a data set's items may have, and if any, from_item(item, layout, place).
 # Within a folder, the first kind that is present is the data. The rest is taken for what lies
 # around data: notes, label lists, cached statistics.
-KINDS = (images, arrays, tables, texts)
+KINDS = (images, arrays, tables, texts, frames)
+_HIDDEN = (".", "~$")  # Excel puts ~$ before the name of a lock file.
 _PATH = (str, os.PathLike)
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)\b", re.IGNORECASE)
 _WNID = re.compile(r"n\d{8}")  # How ImageNet names the folder of a class.
+_NOT_INPUTS = (
+    *(".pt", ".pth", ".pkl", ".json", ".jsonl", ".xls", ".ods", ".feather", ".arrow", ".h5"),
+    *(".gz", ".bz2", ".xz", ".zip", ".tar", ".tgz"),
+)
 _RESULT_FOLDERS = ("matrices", "index", "tasks")
 
 
@@ -49,26 +55,36 @@ class Inputs(Sequence[Sample]):
 
 
 def open_inputs(
-    sources: Any = (), *, text: str | Sequence[str] = (), layout: str | None = None
+    sources: Any = (),
+    *,
+    text: str | Sequence[str] = (),
+    layout: str | None = None,
+    label: str | int | None = None,
+    header: bool | None = None,
+    encoding: str | None = None,
 ) -> Inputs:
     """List the samples in `sources`, without decoding any.
 
     Args:
         sources: a path or a list of paths, a tensor or array with samples along its first axis,
-            or a `Dataset` (or list) of inputs or of (input, label) pairs.
+            a `DataFrame`, or a `Dataset` (or list) of inputs or of (input, label) pairs.
         text: texts given directly.
         layout: the axes of arrays, one of `arrays.LAYOUTS`, where shape and dtype leave doubt.
+        label, header, encoding: as in `Reading`.
     """
     if isinstance(sources, Inputs):
         return sources
     layout = arrays.checked_layout(layout)
+    reading = Reading(layout, label, header, encoding)
     if isinstance(sources, _PATH):
         sources = [sources]
     skipped: list[Path] = []
     if isinstance(sources, Tensor | np.ndarray):
         samples = arrays.from_memory(sources, layout)
+    elif frames.is_frame(sources):
+        samples = frames.from_frame(sources, reading)
     elif isinstance(sources, list | tuple) and all(isinstance(s, _PATH) for s in sources):
-        samples, skipped = _from_paths([Path(source).expanduser() for source in sources], layout)
+        samples, skipped = _from_paths([Path(source).expanduser() for source in sources], reading)
     else:
         samples = _from_dataset(sources, layout)
     samples += texts.from_strings([text] if isinstance(text, str) else text)
@@ -81,7 +97,7 @@ def open_inputs(
     return Inputs(tuple(samples), tuple(skipped))
 
 
-def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], list[Path]]:
+def _from_paths(paths: list[Path], reading: Reading) -> tuple[list[Sample], list[Path]]:
     roots = list(dict.fromkeys(Path(os.path.abspath(path)) for path in paths))
     # A shell expands classes/* to classes/0, classes/1 and so on.
     are_classes = len(roots) > 1 and all(root.name.isdecimal() for root in roots)
@@ -106,7 +122,7 @@ def _from_paths(paths: list[Path], layout: str | None) -> tuple[list[Sample], li
     for file, name in _unique_names(depths).items():
         imagenet = _wnids().get(file.parent.name) if _WNID.fullmatch(file.parent.name) else None
         label = labels.get(file) if imagenet is None else imagenet
-        for sample in _from_file(file, name, layout):
+        for sample in _from_file(file, name, reading):
             if sample.label is None and label is not None:
                 sample = replace(sample, label=label, wnid=imagenet is not None)
             samples.append(sample)
@@ -146,9 +162,9 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
         ]
         found += [here / name for name in names]
     notes = {f for f in found if _NOTES.match(f.name) and f.suffix.lower() in texts.SUFFIXES}
-    candidates = sorted(f for f in found if f not in notes and not f.name.startswith("."))
+    candidates = sorted(f for f in found if f not in notes and not f.name.startswith(_HIDDEN))
     for kind in KINDS:
-        if files := [file for file in candidates if file.suffix.lower() in kind.SUFFIXES]:
+        if files := [file for file in candidates if _is_of(kind, file)]:
             return files, sorted(set(found) - set(files))
     *kinds, last = (kind.DESCRIPTION for kind in KINDS)
     raise InvalidInput(
@@ -186,17 +202,20 @@ def _wnids() -> dict[str, int]:
     return {wnid: index for index, wnid in enumerate(ImageNetInfo().label_names())}
 
 
-def _from_file(file: Path, name: str, layout: str | None) -> list[Sample]:
-    suffix = file.suffix.lower()
+def _is_of(kind: Any, file: Path) -> bool:
+    return file.name.lower().endswith(tuple(kind.SUFFIXES))
+
+
+def _from_file(file: Path, name: str, reading: Reading) -> list[Sample]:
     for kind in KINDS:
-        if suffix in kind.SUFFIXES:
-            return kind.from_file(file, name, layout)
-    if suffix in (".pt", ".pth", ".pkl", ".xlsx", ".xls", ".parquet", ".json", ".jsonl"):
+        if _is_of(kind, file):
+            return kind.from_file(file, name, reading)
+    if (suffix := file.suffix.lower()) in _NOT_INPUTS:
         raise InvalidInput(
-            f"Cannot read {file}: {suffix} files are not inputs. Save tensors as .safetensors or "
-            ".npy, tables as .csv and texts as .txt."
+            f"Cannot read {file}: {suffix} files are not inputs. Unpack an archive; save tensors "
+            "as .safetensors or .npy, tables as .csv, .parquet or .xlsx, and texts as .txt."
         )
-    return images.from_file(file, name, layout)  # Pillow knows a picture by its content.
+    return images.from_file(file, name, reading)  # Pillow knows a picture by its content.
 
 
 def _from_dataset(dataset: Any, layout: str | None) -> list[Sample]:
@@ -205,8 +224,8 @@ def _from_dataset(dataset: Any, layout: str | None) -> list[Sample]:
             count = len(dataset)
             return [Sample(str(i), partial(_read_item, dataset, i, layout)) for i in range(count)]
     raise InvalidInput(
-        f"Cannot take inputs from a {type(dataset).__name__}. Pass paths, a tensor, or a "
-        "Dataset with a length and an index (for a DataLoader, its .dataset)."
+        f"Cannot take inputs from a {type(dataset).__name__}. Pass paths, a tensor, a DataFrame, "
+        "or a Dataset with a length and an index (for a DataLoader, its .dataset)."
     )
 
 
@@ -222,12 +241,9 @@ def _read_item(dataset: Any, index: int, layout: str | None) -> Content:
         data, label = item[keys[0]] if keys else item, item.get("label", item.get("labels"))
     elif isinstance(item, tuple | list) and item and not isinstance(item[0], int | float):
         data, label = item[0], item[1] if len(item) > 1 else None
-    if isinstance(label, Tensor | np.ndarray | np.generic) and np.prod(label.shape) == 1:
-        label = label.item()
-    label = label if isinstance(label, int) else None
     for kind in KINDS:
         if isinstance(data, kind.ITEM_TYPES):
-            return replace(kind.from_item(data, layout, place), label=label)
+            return replace(kind.from_item(data, layout, place), label=as_label(label))
     raise InvalidInput(
         f"{place} is a {type(data).__name__}. Return a tensor, an array, a Pillow image or a "
         "text, alone or as (input, label)."

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import xxhash
 
-from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.errors import InvalidInput, TooLarge, warn
 from knowmat.core.memory import readable
 from knowmat.core.sample import Content, Sample, unreadable
+from knowmat.inputs.reading import Reading
 
 DESCRIPTION = "texts (.txt)"
 ITEM_TYPES = (str,)
@@ -18,9 +19,9 @@ MAX_FILE_BYTES = 1_000_000_000
 _NAME_LENGTH = 60
 
 
-def from_file(path: Path, name: str, layout: str | None) -> list[Sample]:
+def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
     """A sample for each line that is not blank, named by its line number."""
-    lines = enumerate(decoded(path).split("\n"), 1)
+    lines = enumerate(decoded(file_bytes(path), path, reading.encoding).split("\n"), 1)
     samples = [Sample(f"{name}:{n}", partial(Content, line)) for n, line in lines if line.strip()]
     if not samples:
         raise InvalidInput(f"{path} is empty. Write one text on each line.")
@@ -45,26 +46,35 @@ def from_strings(texts: Sequence[str]) -> list[Sample]:
     return samples
 
 
-def decoded(path: Path, fallback: str | None = None) -> str:
-    """A file's text, from UTF-8, UTF-16 or the `fallback` encoding, with lines ended by "\\n"."""
+def file_bytes(path: Path) -> bytes:
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise TooLarge(
-                f"{path} is larger than {readable(MAX_FILE_BYTES)}, the limit for a text or a "
-                "table. Split it."
-            )
-        data = path.read_bytes()
+        check_size(path.stat().st_size, path)
+        return path.read_bytes()
     except OSError as error:
         raise unreadable(path, error) from None
+
+
+def check_size(size: int, path: Path) -> None:
+    if size > MAX_FILE_BYTES:
+        raise TooLarge(
+            f"{path} is larger than {readable(MAX_FILE_BYTES)}, the limit for a text or a table. "
+            "Split it."
+        )
+
+
+def decoded(data: bytes, path: Path, encoding: str | None, or_windows: bool = False) -> str:
+    """A file's text, with lines ended by "\\n". `or_windows` allows Windows-1252 beside UTF-8."""
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    used = encoding or ("UTF-16" if utf16 else "UTF-8")
+    advice = "Name its encoding with --encoding (encoding= in Python), or save it as UTF-8."
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(used).removeprefix("\ufeff")
     except UnicodeDecodeError as error:
-        if utf16 or fallback is None:
+        if used != "UTF-8" or encoding or not or_windows:
             line = data.count(b"\n", 0, error.start) + 1
-            message = f"Line {line} of {path} is not UTF-8. Save the file as UTF-8."
-            raise InvalidInput(message) from None
-        text = data.decode(fallback, errors="replace")
+            raise InvalidInput(f"Line {line} of {path} is not {used}. {advice}") from None
+        warn(f"{path} is not UTF-8, so it is read as Windows-1252, which may garble it. {advice}")
+        text = data.decode("cp1252", errors="replace")
     if "\0" in text:
-        raise InvalidInput(f"{path} is not a text file in UTF-8. Save it as one.")
+        raise InvalidInput(f"{path} is not a text file in {used}. {advice}")
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")

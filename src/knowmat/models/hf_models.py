@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.outputs import Wrapper
 from knowmat.core.sample import Content
+from knowmat.models.hf_weights import checkpoint_at
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.preprocessing import Fit, Preprocessing
 
@@ -34,51 +34,35 @@ def load(request: Request) -> LoadedModel:
         ) from None
     name = request.name.removeprefix("hf:")
     source = request.path(name) if name and os.path.isdir(request.path(name)) else name
-    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    architecture = (config.architectures or ["model with no stated architecture"])[0]
+    checkpoint = checkpoint_at(source)
+    config, architecture = checkpoint.config, checkpoint.architecture
     task = next((task for ending, task in _TASKS.items() if ending in architecture), None)
     if task is None:
         raise InvalidInput(
             f"hf:{name} is a {architecture}; hf: takes image classifiers, causal language models "
             "and sequence classifiers. Wrap any other in a file.py:factory, or use knowmat.matrix."
         )
-    network = _network(getattr(transformers, task), source, config, request.pretrained)
+    network = checkpoint.network(getattr(transformers, task), request.pretrained)
     labels = tuple(str(label) for _, label in sorted(config.id2label.items()))
     if "Image" in task:
+        source = checkpoint.holder_of("preprocessor_config.json")
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
         if len(labels) >= 1000:  # ImageNet's labels list synonyms: "tabby, tabby cat".
             labels = tuple(label.partition(",")[0] for label in labels)
         preprocessing = _preprocessing(processor)
         _check_processor(processor, preprocessing)
         return LoadedModel(request.name, _ImageClassifier(network), preprocessing, labels)
+    source = checkpoint.holder_of("tokenizer_config.json")
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    module = _TextModel(network, causal="Causal" in task, max_tokens=tokenizer.model_max_length)
+    kind = (
+        _EncoderDecoderClassifier
+        if hasattr(network, "classification_head") and config.is_encoder_decoder
+        else _TextModel
+    )
+    module = kind(network, causal="Causal" in task, max_tokens=tokenizer.model_max_length)
     _check_embeddings(request.name, module, tokenizer("A short test.")["input_ids"])
     names = _Vocabulary(tokenizer) if module.causal else labels
     return LoadedModel(request.name, module, class_names=names, tokenizer=tokenizer)
-
-
-def _network(auto: Any, source: str, config: Any, pretrained: bool) -> nn.Module:
-    from transformers.utils import logging
-
-    if not pretrained:
-        return auto.from_config(config).float().eval()
-    bars = logging.is_progress_bar_enabled()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    try:
-        network, report = auto.from_pretrained(
-            source, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-        )
-    finally:
-        if bars:
-            logging.enable_progress_bar()
-    if missing := sorted(key for key in report["missing_keys"] if "num_batches" not in key):
-        raise InvalidInput(
-            f"The checkpoint of {source} lacks {missing[0]}, which would be left random. Use a "
-            "checkpoint that was saved from the whole model."
-        )
-    return network.eval()
 
 
 class _ImageClassifier(Wrapper):
@@ -123,6 +107,21 @@ class _TextModel(Wrapper):
             before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
             tokens.append(after[len(os.path.commonprefix([before, after])) :])  # noqa: RUF071
         return tokens
+
+
+class _EncoderDecoderClassifier(_TextModel):
+    """BART's and T5's classifiers, which take only token ids.
+
+    Their decoder reads the text too, one position later, and the head reads its last position.
+    """
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        start = self.embed([self.wrapped.config.decoder_start_token_id])
+        shifted = torch.cat([start.expand(len(embeddings), -1, -1), embeddings[:, :-1]], 1)
+        hidden = self.wrapped.base_model(
+            inputs_embeds=embeddings, decoder_inputs_embeds=shifted, use_cache=False
+        )[0]
+        return self.wrapped.classification_head(hidden[:, -1])
 
 
 class _Vocabulary(Sequence[str]):

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -129,11 +130,11 @@ class LoadedModel:
         return self.preprocessing.pixels(content, name)
 
     def to_device(self, x: Tensor) -> Tensor:
-        """`x` on the device and in the dtype of the model's weights."""
+        """`x` on the device and in the dtype of the model's parameters, or else its buffers."""
         if isinstance(self.module, nn.Module):
-            for parameter in self.module.parameters():
-                if parameter.is_floating_point():
-                    return x.to(parameter.device, parameter.dtype)
+            for tensor in chain(self.module.parameters(), self.module.buffers()):
+                if tensor.is_floating_point():
+                    return x.to(tensor.device, tensor.dtype)
         return x if x.is_floating_point() else x.float()
 
 

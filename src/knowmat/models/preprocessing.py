@@ -136,7 +136,9 @@ class Preprocessing:
                 continue
             shape = list(planes.shape)
             shape[axis] = side
-            border = _per_channel(self.mean, planes).expand(shape).clone()
+            # As timm pads: with the mean's colour around a whole picture, and otherwise with black.
+            colour = [round(255 * v) / 255 for v in self.mean] if self.fit == "contain" else [0.0]
+            border = _per_channel(tuple(colour), planes).expand(shape).clone()
             border.narrow(axis, -spare // 2, planes.shape[axis]).copy_(planes)
             planes = border
         return planes

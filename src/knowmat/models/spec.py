@@ -11,7 +11,14 @@ import torch
 from torch import nn
 
 from knowmat.core.errors import InvalidInput, KnowmatError, warn
-from knowmat.models import exported, hf_models, python_file, timm_models, torchvision_models
+from knowmat.models import (
+    exported,
+    hf_models,
+    python_file,
+    scripted,
+    timm_models,
+    torchvision_models,
+)
 from knowmat.models.model import LoadedModel, Request, from_module
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.weights import fingerprint, load_weights, redraw
@@ -24,6 +31,7 @@ SOURCES = {
     "hf:NAME": (r"^hf:", hf_models.load),
     "file.py:factory": (r"\.py(:[^:]*)?$", python_file.load),
     "file.pt2": (r"\.pt2$", exported.load),
+    "TorchScript.pt": (r"\.(pt|pth|ts|jit|torchscript)$", scripted.load),
 }
 HUBS = tuple(usage.removesuffix("NAME") for usage in SOURCES if usage.endswith(":NAME"))
 
@@ -137,8 +145,16 @@ def _from_source(request: Request) -> LoadedModel:
     if not loaders:
         *others, last = SOURCES
         message = f"{name!r} does not name a model. Write {', '.join(others)} or {last}."
-        if name.endswith((".pt", ".pth", ".ckpt", ".bin", ".safetensors")):
+        if name.endswith((".ckpt", ".bin", ".safetensors")):
             message += " A checkpoint goes after --weights."
+        elif os.path.isfile(request.path(os.path.join(name, "config.json"))):
+            message += f" A Hugging Face folder is written hf:{name}."
+        elif name.lower().endswith(".onnx"):
+            message = (
+                f"{name} is an ONNX model, and knowmat records PyTorch's operations. Convert it: "
+                f"pip install onnx2torch, return onnx2torch.convert({name!r}) from a function "
+                "build() in net.py, and name net.py:build."
+            )
         raise InvalidInput(message)
     try:
         return loaders[0](request)
@@ -147,10 +163,14 @@ def _from_source(request: Request) -> LoadedModel:
             raise
         # Each hub's library, and each HTTP client under it, has its own errors for one cause.
         reason = str(error).strip().partition("\n")[0][:300].rstrip(". ")
-        raise InvalidInput(
-            f"Cannot load {name}: {type(error).__name__}: {reason}. Check the name and the "
-            "network connection, or give a local copy (--weights FILE, or hf:FOLDER)."
-        ) from error
+        advice = (
+            "Check the name and the network connection, or give a local copy (--weights FILE, or "
+            "hf:FOLDER)."
+        )
+        if name.startswith("hf:") and os.path.isdir(request.path(name.removeprefix("hf:"))):
+            advice = "The folder must hold what save_pretrained writes, with the tokenizer."
+        message = f"Cannot load {name}: {type(error).__name__}: {reason}. {advice}"
+        raise InvalidInput(message) from error
 
 
 def _numbers(
@@ -170,4 +190,5 @@ def _numbers(
 
 
 def is_model_name(text: str) -> bool:
-    return any(re.search(pattern, text) for pattern, _ in SOURCES.values())
+    """Whether the text is meant for a model, even one that will be refused."""
+    return text.endswith(".onnx") or any(re.search(p, text) for p, _ in SOURCES.values())

@@ -4,8 +4,9 @@ import argparse
 import pickle
 import re
 import warnings
+from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, cast
 
 import numpy as np
@@ -15,19 +16,20 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.serialization import safe_globals
 
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
 from knowmat.models.preprocessing import Preprocessing
 
 _HOLDERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "module", "weights")
 # DataParallel, torch.compile and Lightning each put a prefix on the keys.
 _PREFIXES = re.compile(r"^((module|_orig_mod|model|net)\.)+")
+_TRAINING_ONLY = re.compile(r"[^.]*(criteri|loss|metric)", re.IGNORECASE)
 
 
 def load_weights(module: nn.Module, path: str) -> None:
     """Load a checkpoint that covers the whole module, or raise `InvalidInput`."""
-    state = read_state(path)
     own = module.state_dict(keep_vars=True)
+    state = _models_part(read_state(path), own, path)
     unprefixed = {_PREFIXES.sub("", key): key for key in own}
     if len(unprefixed) == len(own) and not state.keys() <= own.keys():
         state = {unprefixed.get(_PREFIXES.sub("", key), key): value for key, value in state.items()}
@@ -50,6 +52,37 @@ def load_weights(module: nn.Module, path: str) -> None:
             "architecture that was saved."
         )
     module.load_state_dict(state, strict=False)
+
+
+def _models_part(state: dict[str, Any], own: Mapping[str, Any], path: str) -> dict[str, Any]:
+    """The model's entries, where a training wrapper saved them under a name, beside others."""
+    wanted = {_PREFIXES.sub("", key) for key in own if "num_batches_tracked" not in key}
+    tops = {key.partition(".")[0] for key in (*own, *wanted)}
+    state = {
+        key: value
+        for key, value in state.items()
+        if key.partition(".")[0] in tops or not _TRAINING_ONLY.match(key)
+    }
+    if not wanted or all(key in own or _PREFIXES.sub("", key) in wanted for key in state):
+        return state
+    one = min(wanted)
+    prefixes = [key.removesuffix(one) for key in state if key.endswith(f".{one}")]
+    prefixes = [prefix for prefix in prefixes if all(prefix + key in state for key in wanted)]
+    usual = [prefix for prefix in prefixes if _PREFIXES.fullmatch(prefix)]
+    if len(usual or prefixes) > 1:
+        raise InvalidInput(
+            f"{path} holds several such models, under {', '.join(map(repr, prefixes[:6]))}. Load "
+            "it yourself, and save the state dict of the one to use."
+        )
+    if not prefixes:
+        return state
+    prefix = (usual or prefixes)[0]
+    if others := [key for key in state if not key.startswith(prefix)]:
+        warn(
+            f"The weights under {prefix!r} in {path} are loaded, and {len(others):,} others are "
+            f"not, such as {others[0]}. If the model needs those, build all that was saved."
+        )
+    return {key.removeprefix(prefix): v for key, v in state.items() if key.startswith(prefix)}
 
 
 def tuned_classes(path: str | None, head: object, usual: int) -> int | None:
@@ -102,8 +135,8 @@ def _read_checkpoint(path: str) -> Any:
     except Exception as error:
         if "TorchScript" in str(error):
             raise InvalidInput(
-                f"{path} is a TorchScript model, and not a checkpoint. Return torch.jit.load(path) "
-                "from a function in a file, and name that, as in net.py:build."
+                f"{path} is a TorchScript model, and not a checkpoint. Name it as MODEL, with no "
+                "--weights."
             ) from None
         raise InvalidInput(
             f"Cannot read weights from {path}: it is damaged, or neither a PyTorch nor a "
@@ -167,7 +200,16 @@ def _plain_values() -> list[Any]:
     builders = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     return [
         argparse.Namespace,
-        type(Path()),
+        # Paths have other classes on Windows, and another module in Python 3.13.
+        *(
+            (kind, f"{module}.{name}")
+            for kind in (PurePosixPath, PureWindowsPath)
+            for name in (kind.__name__, kind.__name__.removeprefix("Pure"))
+            for module in ("pathlib", "pathlib._local")
+        ),
+        (OrderedDict, "lightning.fabric.utilities.data.AttributeDict"),
+        (OrderedDict, "lightning_fabric.utilities.data.AttributeDict"),
+        (OrderedDict, "pytorch_lightning.utilities.parsing.AttributeDict"),
         type(torch.__version__),
         np.ndarray,
         np.dtype,

@@ -122,7 +122,7 @@ def _model_error(model: LoadedModel, sample: Prepared, cause: Exception) -> Inva
     advice = "State the shape that it takes with --size CxHxW, or an array's axes with --layout."
     if columns := sample.provenance.get("columns"):
         given = ", ".join(columns if len(columns) <= 12 else [*columns[:6], "...", *columns[-6:]])
-        advice = f"It was given the columns {given}. Head one 'label' or 'id' to keep it back."
+        advice = f"It was given the columns {given}. Keep one back with --label, or head it 'id'."
     if sample.x.dtype == torch.float64 and re.search("dtype|Double|double", str(cause)):
         advice = "A bare function gets the input's own dtype. Convert it there, with x.float()."
     error = InvalidInput(

@@ -1,11 +1,16 @@
-"""Labels from ImageNet's folder names mean nothing to a model with other classes."""
+"""Which labels and class names of the inputs, or of the user, apply to a model's outputs."""
 
-from collections.abc import Sequence
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from knowmat.core.errors import warn
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.sample import Sample
+from knowmat.inputs.texts import decoded, file_bytes
 from knowmat.models import LoadedModel
 from knowmat.runs.tasks import first_success
 from knowmat.trace.record import record
@@ -14,7 +19,7 @@ _IMAGENET_CLASSES = 1000
 
 
 def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample]:
-    """The samples, without such labels unless the model has ImageNet's 1,000 outputs."""
+    """The samples, without labels from ImageNet's folder names unless the model has its classes."""
     count = first_success(partial(_outputs, model), (s for s in samples if s.wnid))
     if count in (None, _IMAGENET_CLASSES):
         return samples
@@ -27,3 +32,51 @@ def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample
 
 def _outputs(model: LoadedModel, sample: Sample) -> int:
     return record(model.module, model.prepare(sample).x).output.tensor.numel()
+
+
+def read_names(names: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
+    """Class names, from a list, a file with one a line, or a JSON list or mapping by index."""
+    given: Any = names
+    if isinstance(names, str | os.PathLike):
+        path = Path(names).expanduser()
+        text = decoded(file_bytes(path), path, None).strip()
+        given = _from_json(text, path) if path.suffix.lower() == ".json" else text.splitlines()
+    if not isinstance(given, Collection) or isinstance(given, Mapping | Set) or not len(given):
+        raise InvalidInput("--names takes a list of class names, or a file with one on each line.")
+    found = tuple(str(name).strip() for name in given)
+    if "" in found:
+        raise InvalidInput(
+            f"Name {found.index('') + 1} in --names is blank. Fill it in or delete it."
+        )
+    return found
+
+
+def _from_json(text: str, path: Path) -> list[Any]:
+    try:
+        names = json.loads(text)
+        if isinstance(names, dict):
+            names = names.get("id2label", names)
+            if all(isinstance(index, int) for index in names.values()):  # As in class_to_idx.
+                names = {str(index): name for name, index in names.items()}
+            names = [names[str(index)] for index in range(len(names))]
+        return [name[-1] if isinstance(name, list) else name for name in names]
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InvalidInput(
+            f'{path} does not list class names. Write ["cat", "dog"] or {{"0": "cat", "1": "dog"}}.'
+        ) from None
+
+
+def with_names(model: LoadedModel, samples: Sequence[Sample], given: Sequence[str]) -> LoadedModel:
+    """The model with the class names `given`. One with no names takes those of its inputs' file."""
+    listed = {id(sample.classes): sample.classes for sample in samples if sample.classes}
+    in_files = set(listed.values())
+    if not given and (model.class_names or len(in_files) != 1):
+        return model
+    names = given or in_files.pop()
+    count = first_success(partial(_outputs, model), samples[:100])
+    if given and count not in (None, len(given)):
+        raise InvalidInput(
+            f"--names gives {len(given):,} names, and {model.name} has {count:,} outputs. Give "
+            "one name a line, in the order of the outputs, with no header."
+        )
+    return replace(model, class_names=names) if given or count == len(names) else model

@@ -96,6 +96,10 @@ class Recipe:
             matrix.provenance |= shared | sample.provenance
         return matrices
 
+    def again(self, model: LoadedModel, x: Tensor, classes: Sequence[int]) -> KnowledgeMatrix:
+        """Some rows of a finished input's matrix as they would be stored now."""
+        return self._summed(functions.matrix(model.module, x, classes=classes, **self._engine))
+
     def logits(self, model: LoadedModel, x: Tensor, classes: Sequence[int]) -> Tensor:
         with warnings.catch_warnings(action="ignore"):
             return functions.matrix(model.module, x, classes=classes, **self._engine).logits

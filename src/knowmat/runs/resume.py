@@ -1,9 +1,11 @@
 """Making sure that resumed work continues the same run, and not one that looks like it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -17,12 +19,13 @@ from knowmat.models import HUBS, LoadedModel, Prepared
 from knowmat.runs.recipe import Recipe
 from knowmat.runs.tasks import Failure, attempt
 from knowmat.store import tensor_file
-from knowmat.store.index import Index, Item, items_of
+from knowmat.store.index import Index, Item
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, read_matrix
 from knowmat.store.tensor_file import TensorFile
 
 _PROBE, _PROBE_KIND = Path("index", "probe.safetensors"), "a probe input"
+_CHECKED_INPUTS, _CHECKED_ROWS = 3, 8
 _ELSEWHERE = "Nothing was overwritten. Choose another folder"
 
 
@@ -35,19 +38,6 @@ def manifest_of(model: LoadedModel, recipe: Recipe) -> Manifest:
     preprocessing = "raw" if str(recipe.layout).lower() == "raw" else model.preprocessing.as_json()
     settings = {"model": name, "weights": model.fingerprint, "preprocessing": preprocessing}
     return Manifest(KIND, settings | recipe.settings())
-
-
-def check_inputs(folder: Path, samples: Sequence[Sample], finished: Mapping[str, Item]) -> None:
-    """Refuse inputs that have the name of a finished one and other content."""
-    now = ((s.name, attempt(s.digest)) for s in samples if s.name in finished)
-    changed = [name for name, d in now if isinstance(d, str) and d != finished[name].digest]
-    if changed:
-        others = f" (and so for {len(changed) - 1:,} more)" if len(changed) > 1 else ""
-        raise StoreError(
-            f"{folder} holds a matrix named {changed[0]!r}, made from an input with other "
-            f"content{others}. {_ELSEWHERE}, or rename the input. A Dataset must give the same "
-            "item each time: no shuffling and no random transforms."
-        )
 
 
 def check_columns(index: Index, samples: Sequence[Sample]) -> None:
@@ -89,34 +79,75 @@ def keep_probe(folder: Path, matrix: KnowledgeMatrix) -> None:
     tensor_file.write(folder / _PROBE, _PROBE_KIND, content, layout, tensors.values())
 
 
-def _finished_input(
-    index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
-) -> tuple[str, Tensor, Tensor, Sequence[int]] | None:
-    """One finished input: its name, itself, its logits, and their classes."""
+def _read_probe(folder: Path) -> tuple[str, Tensor, Tensor, Sequence[int]] | None:
+    """The probe's name, its input, its logits, and their classes."""
     with suppress(StoreError):
-        file = TensorFile(index.folder / _PROBE, _PROBE_KIND, "")
+        file = TensorFile(folder / _PROBE, _PROBE_KIND, "")
         x, logits = file.read("input"), file.read("logits")
         return file.content["name"], x, logits, file.content["classes"]
-    file = index.open(next(name for name in index.present() if name in index.files))
-    stored, name = read_matrix(file, 0), items_of(file)[0].name
-    if recipe.group is None:
-        return name, stored.input, stored.logits, stored.classes
-    # Group sums do not hold their input, and the probe file is missing: read the input again.
-    sample = next((sample for sample in samples if sample.name == name), None)
-    prepared = attempt(model.prepare, sample) if sample else None
-    if not isinstance(prepared, Prepared):
-        return None
-    return name, prepared.x, stored.logits, stored.classes
+    return None
+
+
+def _finished_inputs(
+    index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
+) -> Iterator[tuple[str, Tensor, KnowledgeMatrix]]:
+    """The name, input and stored matrix of each finished input that can be had."""
+    probe = _read_probe(index.folder)
+    by_name = {sample.name: sample for sample in samples}
+    for file in index.present():
+        for number, item in enumerate(index.files.get(file, ())):
+            x = None  # Group sums do not hold their input.
+            if probe and probe[0] == item.name:
+                x = probe[1]
+            elif recipe.group is not None:
+                prepared = item.name in by_name and attempt(model.prepare, by_name[item.name])
+                if not isinstance(prepared, Prepared):
+                    continue
+                x = prepared.x
+            stored = read_matrix(index.open(file), number)
+            yield item.name, model.to_device(stored.input if x is None else x), stored
 
 
 def check_stored_model(
     index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
 ) -> None:
-    """Run `check_same_model` on one of the store's finished inputs."""
-    if finished := _finished_input(index, model, recipe, samples):
-        name, x, old, classes = finished
+    """Refuse a model that no longer gives a finished input its stored logits and matrix."""
+
+    def check_logits(name: str, x: Tensor, old: Tensor, classes: Sequence[int]) -> None:
         logits = partial(recipe.logits, model, classes=classes)
         check_same_model(index.folder, model.name, repr(name), model.to_device(x), old, logits)
+
+    if probe := _read_probe(index.folder):
+        check_logits(*probe)
+    differing: list[str] = []
+    # On another device, one input can fall on the other side of a kink. Several in a row do not.
+    for name, x, stored in islice(_finished_inputs(index, model, recipe, samples), _CHECKED_INPUTS):
+        if not probe and not differing:
+            check_logits(name, x, stored.logits, stored.classes)
+        if _same_rows(model, recipe, x, stored):
+            return
+        differing.append(name)
+    if differing:
+        raise StoreError(
+            f"{index.folder} holds the results of another model called {model.name}: it gave "
+            f"{differing[0]!r} the same outputs, but another matrix. Under the chord rule, that "
+            f"follows from spelling a function another way, such as sigmoid by tanh. {_ELSEWHERE}, "
+            "or restore the earlier code."
+        )
+
+
+def _same_rows(model: LoadedModel, recipe: Recipe, x: Tensor, stored: KnowledgeMatrix) -> bool:
+    """Whether a few rows, spread over the classes, come out as they are stored."""
+    classes = list(stored.classes[:: -(-len(stored.classes) // _CHECKED_ROWS)])
+    with warnings.catch_warnings(action="ignore"):  # The run that stored them gave these.
+        now = recipe.again(model, x, classes).dense().cpu().double()
+    old = stored.rows(classes).double()
+    if old.shape != now.shape:
+        return False
+    # Apart from the bias column, so that a large constant does not excuse the input's columns.
+    tolerance = 1e-2 + 16 * torch.finfo(x.dtype).eps
+    size, change = old[:, :-1].norm(dim=1), (now - old)[:, :-1].norm(dim=1)
+    return bool((change <= tolerance * size.clamp(min=size.median())).all())
 
 
 def check_same_model(

@@ -53,10 +53,10 @@ class Source:
         spec = self.given
         if not isinstance(spec, ModelSpec) or spec.name.startswith(HUBS):
             return ""
-        notes, built = [], not spec.name.endswith(".pt2")
+        notes, built = [], ".py:" in spec.name
         if built and spec.weights is None:
             notes.append("No --weights: the model runs as its file builds it.")
-        if built and images and spec.size is None:
+        if images and spec.size is None and not spec.name.endswith(".pt2"):
             notes.append("No --size: images keep their own.")
         if images and spec.mean is None and spec.std is None:
             notes.append("No --mean or --std: images are not normalised.")

@@ -42,6 +42,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
         self.settings: Mapping[str, Any] = manifest.settings
         index = Index(self.folder, manifest.identity).read()
         self._open = lru_cache(maxsize=32)(index.open)
+        self._labels, self._class_names = index.labels, index.class_names
         present = index.present()
         for file in present:
             if file not in index.files:
@@ -75,7 +76,15 @@ class Store(Mapping[str, KnowledgeMatrix]):
                 "by different runs. Compute each set of inputs into a folder of its own."
             )
         _, file, number = self._places[name]
-        return read_matrix(self._open(file), number)
+        matrix = read_matrix(self._open(file), number)
+        if name in self._labels:
+            matrix.provenance.pop("label", None)
+            if self._labels[name] is not None:
+                matrix.provenance["label"] = self._labels[name]
+        if names := self._class_names:
+            known = (index for index in matrix.classes if index < len(names))
+            matrix.provenance["class_names"] = {str(index): names[index] for index in known}
+        return matrix
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

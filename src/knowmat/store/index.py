@@ -44,26 +44,42 @@ def file_name(items: Sequence[Item]) -> str:
 
 @dataclass
 class Index:
-    """The journals of the store in `folder`, whose manifest has the checksum `run`."""
+    """The journals of the store in `folder`, whose manifest has the checksum `run`.
+
+    Attributes:
+        labels, class_names: corrections by later runs, which stand above what the files say.
+    """
 
     folder: Path
     run: str
     files: dict[str, list[Item]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     planned: int = 0
+    labels: dict[str, Any] = field(default_factory=dict)
+    class_names: list[str] = field(default_factory=list)
+    _corrections: int = 0
+    _clearings: int = 0
     _orders: dict[int, list[str]] = field(default_factory=dict)
     _stamps: set[tuple[str, int, int]] = field(default_factory=set)
     _journal: str = field(default_factory=lambda: f"{secrets.token_hex(8)}.jsonl")
 
     def read(self) -> "Index":
-        for entry in self._entries():
+        # Entries are numbered where their order matters, since copying loses the journals' times.
+        entries = sorted(self._entries(), key=lambda entry: entry.get("correction", 0))
+        self._clearings = max((entry.get("clearings", 0) for entry in entries), default=0)
+        for entry in entries:
             if "file" in entry:
                 self.files[entry["file"]] = [Item(*item) for item in entry["items"]]
                 self._stamps.add((entry["file"], entry["size"], entry["modified"]))
-            self.failures |= entry.get("failures", {})
-            self.planned = max(self.planned, entry.get("planned", 0))
+            if entry.get("clearings", 0) == self._clearings:
+                self.failures |= entry.get("failures", {})
+                self.planned = max(self.planned, entry.get("planned", 0))
             if "order" in entry:
                 self._orders[entry["turn"]] = entry["order"]
+            if "correction" in entry:
+                self._corrections = entry["correction"]
+                self.labels |= entry["labels"]
+                self.class_names = entry.get("class_names", self.class_names)
         return self
 
     def ranks(self) -> dict[str, int]:
@@ -122,7 +138,23 @@ class Index:
         if (moved or last) and self._orders.get(last) != names:
             self.note(order=names, turn=last + 1)
 
+    def correct(self, labels: Mapping[str, Any], class_names: Sequence[str]) -> None:
+        """Record new labels, and new names for the classes if any are given."""
+        names = (
+            {"class_names": class_names} if list(class_names) not in ([], self.class_names) else {}
+        )
+        if labels or names:
+            self._corrections += 1
+            self.note(correction=self._corrections, labels=labels, **names)
+
+    def clear_failures(self, kept: Mapping[str, str], planned: int) -> None:
+        """Replace all that earlier runs noted about failures and the number of inputs."""
+        self._clearings += 1
+        self.note(failures=kept, planned=planned)
+
     def note(self, **entry: Any) -> None:
+        if self._clearings:
+            entry["clearings"] = self._clearings
         path = self.folder / "index" / self._journal
         line = json.dumps({"checksum": digest([self.run, entry]), **entry})
         with writing(path):

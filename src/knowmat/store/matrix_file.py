@@ -83,7 +83,7 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
     x, logits, bias, classes = (
         file.read(f"{number}.{name}") for name in ("input", "logits", "bias", "classes")
     )
-    provenance = json.loads(json.dumps(file.content["provenance"] | record["provenance"]))
+    provenance = json.loads(json.dumps(provenance_of(file, number)))
     if f"{number}.scale" in file:
         provenance["half"] = True
     slope = FileSlope(file, f"{number}.", bias.dtype)
@@ -92,6 +92,10 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
     return KnowledgeMatrix(
         slope, x, logits, bias, classes.tolist(), rule, not_germ, provenance, inside
     )
+
+
+def provenance_of(file: TensorFile, number: int) -> dict[str, Any]:
+    return file.content["provenance"] | file.content["matrices"][number]["provenance"]
 
 
 def write_matrices(

@@ -21,10 +21,10 @@ from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.progress import Progress
-from knowmat.core.sample import Sample
+from knowmat.core.sample import Sample, class_index
 from knowmat.detect._data import digests, require_sklearn
 from knowmat.detect._lee import FEWEST
-from knowmat.inputs import Inputs, open_inputs
+from knowmat.inputs import Inputs
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.weights import fingerprint
@@ -36,7 +36,7 @@ from knowmat.studies._detection_results import BASELINES, LEAD, blocks, evaluate
 from knowmat.studies._keys import data_key
 from knowmat.studies._models import logits
 from knowmat.studies._result import Result
-from knowmat.studies._study import Options, Study
+from knowmat.studies._study import Options, Study, opened
 
 # The paper runs every attack at torchattacks' defaults; these are where ours differ from them.
 _BUDGETS: dict[str, dict[str, Any]] = {
@@ -83,7 +83,7 @@ def detection(
     """
     require_sklearn()
     trains = models is None
-    everything = open_inputs(() if inputs is None else inputs, layout=options.get("layout"))
+    everything = opened(inputs, options)
     stand_in = nn.Identity() if trains else models
     study = Study(
         "detection", stand_in, everything, options, default=_DEFAULT, paper=_PAPER, trains=trains
@@ -91,7 +91,7 @@ def detection(
     _check(study, trains, epochs, options)
     chosen = choose_attacks(_installed_attacks() if attacks is None else attacks, _BUDGETS)
     kinds = _representations(representations)
-    pool = _training_samples(study, everything, train, options.get("layout"))
+    pool = _training_samples(study, everything, train, options)
     reader = LoadedModel("AlexNet", stand_in, _SMALL_IMAGES) if trains else study.sources[0].load()
     pool = pool if trains else list(own_labels(reader, pool))
     clean, held = _read(study, reader, pool, trains), _read(study, reader, study.samples, trains)
@@ -135,9 +135,9 @@ def _check(study: Study, trains: bool, epochs: int | None, options: Mapping[str,
             raise InvalidInput(f"{key} describes a model's input. Name the model, or drop {key}.")
 
 
-def _training_samples(study: Study, inputs: Inputs, train: Any, layout: str | None) -> list[Sample]:
+def _training_samples(study: Study, inputs: Inputs, train: Any, options: Options) -> list[Sample]:
     if train is not None:
-        return list(open_inputs(train, layout=layout))
+        return list(opened(train, options))
     used = {sample.name for sample in study.samples}
     if len(used) == len(inputs):
         raise InvalidInput(
@@ -179,8 +179,8 @@ def _read(
         except KnowmatError as error:
             study.failed[f"read: {sample.name}"] = str(error)
             continue
-        x, label = prepared.x, prepared.provenance.get("label")
-        if need_labels and (label is None or label < 0 or x.shape[1:] != (3, 32, 32)):
+        x, label = prepared.x, class_index(prepared.provenance.get("label"))
+        if need_labels and (label is None or x.shape[1:] != (3, 32, 32)):
             raise InvalidInput(
                 f"Training needs labelled images, and {sample.name} is not one. Use an .npz with "
                 "images and labels, or folders named 0, 1, 2, ...; or give a trained model."

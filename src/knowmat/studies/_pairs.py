@@ -23,7 +23,7 @@ from knowmat.api.traced import Traced
 from knowmat.attacks._base import Attack
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.hashing import digest_tensors
-from knowmat.core.sample import Sample
+from knowmat.core.sample import Sample, class_index
 from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block, Points
 from knowmat.runs.runner import LazyMapping, Run
@@ -150,14 +150,14 @@ def _identity(model: LoadedModel, sample: Sample, seed: int) -> tuple[list[Any],
     """
     with suppress(KnowmatError):  # The task that reads it will fail, and say why.
         prepared = model.prepare(sample)
-        given = [digest_tensors(prepared.x), prepared.provenance.get("label"), seed]
+        given = [digest_tensors(prepared.x), class_index(prepared.provenance.get("label")), seed]
         return given, seed_from(sample.digest(), seed)
     return [], 0
 
 
 def _attack(model: LoadedModel, task: _Task) -> Row:
     prepared = model.prepare(task.sample)
-    label = prepared.provenance.get("label")
+    label = class_index(prepared.provenance.get("label"))
     labels = None if label is None else [label]
     result = attack_model(task.attack, model, prepared.x, labels, seed=task.seed)
     return {

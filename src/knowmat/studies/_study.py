@@ -19,8 +19,8 @@ from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.hashing import digest
 from knowmat.core.pytorch import full_precision
-from knowmat.core.sample import Sample
-from knowmat.inputs import open_inputs
+from knowmat.core.sample import Sample, class_index
+from knowmat.inputs import Inputs, open_inputs
 from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block
 from knowmat.runs.labels import own_labels
@@ -52,11 +52,20 @@ class Options(TypedDict, total=False):
     mean: Any
     std: Any
     layout: str | None
+    label: str | int | None
+    header: bool | None
+    encoding: str | None
     device: str | None
     workers: int | None
     scheduler: Any
     shard: tuple[int, int] | str | None
     progress: bool
+
+
+def opened(inputs: Any, options: Mapping[str, Any]) -> Inputs:
+    """The inputs, read as a study's options say."""
+    reading = {key: options.get(key) for key in ("layout", "label", "header", "encoding")}
+    return open_inputs(() if inputs is None else inputs, **reading)
 
 
 class Study:
@@ -227,7 +236,7 @@ class Study:
     def _choose_inputs(
         self, inputs: Any, given: Mapping[str, Any], models: Sequence[Source]
     ) -> None:
-        every = open_inputs(() if inputs is None else inputs, layout=given.get("layout"))
+        every = opened(inputs, given)
         count = self.choose("count", given.get("count"))
         count = len(every) if count is None else whole(count, "count", 1)
         order = np.random.default_rng(self.seed).permutation(len(every))[:count].tolist()
@@ -253,8 +262,8 @@ class Study:
         if id(value) not in self._digests:
             content = ""
             with suppress(KnowmatError):  # The task that reads it will fail, and say why.
-                label = value.label if value.file else value.read().label
-                content = f"{value.name} {value.label} {label} {value.digest()}"
+                label = class_index(value.label if value.file else value.read().label)
+                content = f"{value.name} {class_index(value.label)} {label} {value.digest()}"
             self._digests[id(value)] = value, content
         return self._digests[id(value)][1]
 

@@ -1,0 +1,150 @@
+"""Tables that pandas opens: compressed CSV, Parquet, Excel workbooks and a `DataFrame`."""
+
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from knowmat.core.errors import InvalidInput, KnowmatError, warn
+from knowmat.core.sample import Content, Sample, settled_labels, unreadable
+from knowmat.inputs.reading import Reading
+from knowmat.inputs.tables.cells import trimmed
+from knowmat.inputs.tables.columns import features_and_label
+from knowmat.inputs.tables.delimited import from_csv
+from knowmat.inputs.tables.rows import Row, from_rows
+from knowmat.inputs.tables.totals import SUMMED_COLUMNS, summary_rows
+from knowmat.inputs.texts import MAX_FILE_BYTES, check_size
+
+DESCRIPTION = "other tables (.csv.gz, .parquet, .xlsx)"
+ITEM_TYPES = ()
+_PARQUET, _WORKBOOKS = (".parquet", ".pq"), (".xlsx", ".xlsm")
+SUFFIXES = frozenset(
+    {*_PARQUET, *_WORKBOOKS}
+    | {f".{table}.{packing}" for table in ("csv", "tsv") for packing in ("gz", "bz2", "xz", "zip")}
+)
+_SNIFFED_ROWS = 50
+
+
+def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
+    import pandas
+    from pandas.io.common import get_handle
+
+    with _opening(path):
+        check_size(path.stat().st_size, path)
+        if path.suffix.lower() in _PARQUET:
+            return from_frame(pandas.read_parquet(path), reading, str(path), name)
+        if path.suffix.lower() in _WORKBOOKS:
+            sheets = pandas.read_excel(path, None, header=None, dtype=object, na_filter=False)
+            return from_rows(_sheet_rows(path, sheets), path, name, reading)
+        with get_handle(path, "rb", compression="infer", is_text=False) as unpacked:
+            data = unpacked.handle.read(MAX_FILE_BYTES + 1)
+    check_size(len(data), path)
+    return from_csv(data, path, name, reading)
+
+
+def is_frame(value: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+
+
+def from_frame(
+    frame: Any, reading: Reading, place: str = "the DataFrame", name: str = ""
+) -> list[Sample]:
+    """A sample for each row, by position. The index is left out. A bad row fails alone."""
+    if not len(frame):
+        raise InvalidInput(f"There are no rows in {place}. Give one sample a row.")
+    header = ["".join(trimmed([str(column)])) for column in frame.columns]
+    columns = [frame.iloc[:, i] for i in range(len(header))]
+    # The first rows, and for each column the first that is filled.
+    shown = sorted({*range(min(len(frame), _SNIFFED_ROWS)), *frame.notna().to_numpy().argmax(0)})
+    head = [_texts(column.iloc[shown]) for column in columns]
+    features, label = features_and_label(place, header, head, reading.label)
+    numbers = np.stack([_numbers(columns[i]) for i in features], axis=1)
+    # The numbers 0, 1, 2, ... are what pandas calls columns that have no names.
+    named = list(frame.columns) != list(range(len(header)))
+    names = tuple(header[i] or f"column {i + 1}" for i in features) if named else None
+
+    marks = [frame.index, *(c for i, c in enumerate(columns) if i not in features or i == 0)]
+    summaries = summary_rows(
+        [_texts(column) for column in marks],
+        [column.tolist() for column in numbers.T[numbers.any(axis=0)][:SUMMED_COLUMNS]]
+        or [[0.0] * len(frame)],
+        lambda value: value if math.isfinite(value) else None,
+        lambda row: f"Row {row} of {place}",
+    )
+    rows = [row for row in range(len(frame)) if row not in summaries]
+    labels: list[Any] = [None] * len(rows)
+    if label is not None:
+        given = columns[label].iloc[rows].astype(object)
+        labels = settled_labels(given.where(given.notna(), None).tolist())
+    return [
+        Sample(
+            f"{name}[{n}]" if name else str(n),
+            partial(_read, numbers[row], names, row, place),
+            labels[n],
+            columns=names,
+        )
+        for n, row in enumerate(rows)
+    ]
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KnowmatError, Warning):
+        raise
+    except ImportError:
+        raise KnowmatError(
+            f"{path} needs pyarrow (for Parquet) or openpyxl (for Excel). In a clone of knowmat, "
+            'run: pip install ".[tables]"'
+        ) from None
+    except Exception as error:  # Each engine under pandas has its own errors for a damaged file.
+        raise unreadable(path, error) from error
+
+
+def _sheet_rows(path: Path, sheets: dict[str, Any]) -> list[Row]:
+    """The first sheet as texts, since it has titles, blank rows and totals as a CSV file does."""
+    filled = [title for title, sheet in sheets.items() if sheet.size]
+    if len(filled) > 1:
+        warn(
+            f"{path} has {len(filled)} sheets, and only {filled[0]!r} is read. Save any other in a "
+            "file of its own."
+        )
+    rows = sheets[filled[0]].to_numpy().tolist() if filled else []
+    return [(line, [_text(value) for value in row]) for line, row in enumerate(rows, 1)]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool | np.bool_):
+        return str(int(value))
+    text = str(value)
+    # A fourth decimal keeps the number 1.234 from being taken for thousands.
+    return f"{text}0" if isinstance(value, float) and re.search(r"\.\d{3}$", text) else text
+
+
+def _texts(column: Any) -> list[str]:
+    return [_text(value).strip() for value in column.tolist()]
+
+
+def _numbers(column: Any) -> np.ndarray:
+    """A column in float64, with NaN wherever it holds something else."""
+    import pandas
+
+    return pandas.to_numeric(column, errors="coerce").to_numpy("float64", na_value=np.nan)
+
+
+def _read(numbers: np.ndarray, names: tuple[str, ...] | None, row: int, place: str) -> Content:
+    if not np.isfinite(numbers).all():
+        n = int(np.isfinite(numbers).argmin())
+        raise InvalidInput(
+            f"Row {row} of {place}, column {repr(names[n]) if names else n}: it is empty or not a "
+            "finite number. Fill it in."
+        )
+    return Content(torch.tensor(numbers), columns=names)

@@ -1,0 +1,176 @@
+"""The steps of `compute`: checking a store, planning what it lacks, and running that."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.atomic import remove_abandoned
+from knowmat.core.errors import InvalidInput, StoreError, TooLarge
+from knowmat.core.memory import readable
+from knowmat.core.progress import Progress, duration, say
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
+from knowmat.runs import resume
+from knowmat.runs.cost import Cost, estimate_cost
+from knowmat.runs.labels import own_labels, with_names
+from knowmat.runs.matrix_job import MatrixJob, Written
+from knowmat.runs.options import RunOptions
+from knowmat.runs.pool import Pool
+from knowmat.runs.recipe import WAYS_OUT, Recipe
+from knowmat.runs.rereading import reread
+from knowmat.runs.source import Source
+from knowmat.runs.tasks import Failure, Setup
+from knowmat.store.index import FILES, Index
+from knowmat.store.matrix_file import free_disk
+
+
+class StoreWriter:
+    """The steps of `fill_store`. `share` holds this shard's inputs, by position among them all."""
+
+    def __init__(
+        self,
+        source: Source,
+        samples: Sequence[Sample],
+        out: Path,
+        recipe: Recipe,
+        options: RunOptions,
+        *,
+        class_names: Sequence[str],
+        clears: bool,
+    ) -> None:
+        self.source, self.options, self.folder = source, options, out.expanduser().absolute()
+        self.class_names, self.clears = class_names, clears
+        model = source.load(options.local_device())
+        self.model, self.own_names = with_names(model, samples, class_names), model.class_names
+        self.recipe = _recipe_for(self.model, recipe)
+        self.samples = own_labels(self.model, samples)
+        self.share = dict(options.share(list(enumerate(self.samples))))
+        self.manifest = resume.manifest_of(self.model, self.recipe)
+        self.recipe.check_inside(self.folder)
+        self.manifest.check(self.folder)
+        self.index = Index(self.folder, self.manifest.identity).read()
+        self.finished = self.index.finished()
+        self.changes = reread(self.index, self.share.values(), self.finished)
+
+    def remaining(self) -> dict[int, Sample]:
+        """This shard's unfinished inputs, once the finished ones are known to be of this run."""
+        resume.check_columns(self.index, self.samples)
+        if self.finished:
+            resume.check_stored_model(self.index, self.model, self.recipe, self.samples)
+        remove_abandoned(self.folder / FILES)
+        todo = {at: sample for at, sample in self.share.items() if sample.name not in self.finished}
+        resume.warn_of_repeats(self.folder, self.samples, todo.values(), self.finished)
+        done = len(self.share) - len(todo)
+        if done and self.options.progress:
+            say(f"Resuming: {done:,} of {len(self.share):,} inputs are already done.")
+        return todo
+
+    def claim(self) -> None:
+        self.manifest.claim(self.folder)
+        self.index.note_order([sample.name for sample in self.samples], self.finished)
+        self.index.correct(self.changes.labels, self.class_names)
+        if self.changes.labels and self.options.progress:
+            say(f"Updated {counted(len(self.changes.labels), 'label', 'labels')}.")
+        if self.clears:
+            named = {sample.name for sample in self.samples}
+            kept = {name: why for name, why in self.index.failures.items() if name in named}
+            if kept != self.index.failures:
+                self.index.clear_failures(kept, planned=len(named | self.finished.keys()))
+
+    def plan(self, todo: dict[int, Sample]) -> MatrixJob:
+        """Check that the results fit, claim the folder, and size the tasks."""
+        cost = estimate_cost(self.model, self.recipe, self.samples)
+        lacking = sum(sample.name not in self.finished for sample in self.samples)
+        _check_cost(cost, self.folder, len(todo), lacking, self.options)
+        self.claim()
+        defaults = self.source.defaults(images=cost.sample.x.ndim == 4)
+        if defaults and self.options.progress:
+            say(defaults)
+        self.index.note(planned=len(self.finished) + lacking)
+        if self.recipe.group is not None:
+            resume.keep_probe(self.folder, cost.matrix)
+        run = self.manifest.identity
+        return MatrixJob(self.folder, run, self.recipe, todo, cost.batch_shape, cost.per_task)
+
+    def run(self, job: MatrixJob) -> dict[str, str]:
+        """Compute the job's matrices. Returns name -> reason for the inputs that failed."""
+        positions, step = list(job.samples), job.per_task
+        tasks = (positions[first : first + step] for first in range(0, len(positions), step))
+        # A worker has the names that the model brings, and is sent any others.
+        names = () if self.model.class_names is self.own_names else self.model.class_names
+        on_worker = partial(_on_worker, self.source, self.model.fingerprint, self.folder, names)
+        setup: Setup = on_worker if self.options.uses_dask else lambda device: self.model
+        failures: dict[str, str] = {}
+        with (
+            contextlib.closing(Pool(self.options)) as pool,
+            Progress("matrices", len(positions), self.options.progress) as progress,
+        ):
+            for task, written in pool.run(job, ((task, task) for task in tasks), setup):
+                if isinstance(written, Failure):
+                    written = Written({}, {job.samples[at].name: written.reason for at in task})
+                for name, items in written.files.items():
+                    self.index.add(name, items)
+                if written.failures:
+                    self.index.note(failures=written.failures)
+                    failures |= written.failures
+                progress.advance(len(task))
+        return failures
+
+
+def _recipe_for(model: LoadedModel, recipe: Recipe) -> Recipe:
+    """The recipe with this model's default classes filled in."""
+    if model.tokenizer is not None:
+        if isinstance(recipe.group, str) and recipe.group == "pixel":
+            raise InvalidInput("A text has no pixels to group by. Group by 'token'.")
+        is_classifier = 2 * len(model.class_names) < len(model.tokenizer)
+        if recipe.classes is None and not is_classifier:
+            return replace(recipe, classes="top5")
+    return replace(recipe, classes=None) if recipe.classes == "all" else recipe
+
+
+def _check_cost(cost: Cost, folder: Path, todo: int, lacking: int, options: RunOptions) -> None:
+    """Refuse what cannot fit, counting every shard's results, and say what this process needs."""
+    needed, free = cost.bytes_each * lacking, free_disk(folder)
+    shape = "{:,} × {:,}".format(*cost.matrix.shape)
+    if needed > free:
+        raise TooLarge(
+            f"{counted(lacking, 'matrix', 'matrices')} of {shape} would take about "
+            f"{readable(needed)}, and {readable(free)} is free at {folder}. {WAYS_OUT}"
+        )
+    if options.progress:
+        size = cost.bytes_each * todo
+        line = f"{counted(todo, 'matrix', 'matrices')} of {shape}: about {readable(size)} of disk"
+        line += f" ({readable(free)} free)"
+        # Timing one small matrix would take about as long as computing it.
+        if todo > 1 or cost.matrix.shape[0] * cost.matrix.shape[1] > 1 << 28:
+            line += f" and {duration(cost.seconds(todo))} of computing"
+            if options.uses_dask:
+                line += " on this machine alone"
+            if cost.recipe.inside:
+                line += ", and more to look inside"
+        say(f"{line}.")
+
+
+def _on_worker(
+    source: Source, fingerprint: str, folder: Path, names: Sequence[str], device: Any
+) -> LoadedModel:
+    if not (folder / MANIFEST_NAME).exists():
+        raise StoreError(
+            f"A worker cannot see {folder}. Workers write their matrices themselves, so choose a "
+            "folder on a file system that all of them share."
+        )
+    model = source.load(device)
+    if model.fingerprint != fingerprint:
+        raise StoreError(
+            f"A worker loaded other weights or code for {model.name} than this process did. Give "
+            "every machine the same files and the same package versions."
+        )
+    return replace(model, class_names=names) if names else model
+
+
+def counted(count: int, one: str, many: str) -> str:
+    return f"{count:,} {one if count == 1 else many}"
