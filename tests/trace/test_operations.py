@@ -44,6 +44,10 @@ def test_pdist_and_dist(p):
     check(lambda z: torch.dist(z, constant(8), p), lambda z: (z - constant(8)).norm(p))
 
 
+def test_hypot_is_a_norm():
+    check(lambda z: torch.hypot(z, other(z)))
+
+
 def triangle(a):
     return a.tril() / 4 + 2 * torch.eye(len(a))
 

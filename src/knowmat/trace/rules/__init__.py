@@ -37,6 +37,9 @@ def freeze(call: Call, out: Value, context: Context) -> Frozen:
         return call.frozen
     if call.name in RULES:
         return RULES[call.name][0](call, out, context)
+    if any(value.held is None for value in call.varying):
+        # It was spelled out, and the spelling gives no twin for this output.
+        raise refusal(call.place, " where its statistics are used")
     if call.pointwise and len(call.varying) == 1:
         return elementwise(call, out, context)
     return by_tangent(call, out, context)

@@ -20,6 +20,7 @@ from knowmat.trace.rules.fused import Arguments
 from knowmat.trace.rules.gates import shares
 from knowmat.trace.tape import Call, Frozen, Value, leaves
 
+_COPIES = {"copy", "fill", "_to_copy", "clone"}
 _LINEAR = {"_fft_r2c", "_fft_c2c", "_fft_c2r", "complex", "conj_physical", "_conj_physical"}
 
 
@@ -32,21 +33,22 @@ def on_pairs(call: Call, named: Arguments, outputs: list[Tensor], affine: bool) 
     """
     function = call.function
     assert function is not None
-    if call.name in ("copy", "fill"):
-        function = partial(_copied, outputs[0].dtype, outputs[0].shape)
+    if call.name in _COPIES:
+        function = partial(_copied, outputs[0].is_complex(), outputs[0].shape)
     were_complex = {name: _are_complex(argument) for name, argument in named.items()}
     signs = [lazy_signs(output) for output in outputs]
     call.function = partial(_run_on_pairs, function, were_complex, signs)
-    if call.name in ("copy", "_to_copy", "clone"):
+    if call.name in _COPIES:
         call.name = "complex_copy"
     else:
         call.name = "complex_affine" if affine or call.name in _LINEAR else f"complex_{call.name}"
     call.pointwise = False
 
 
-def _copied(dtype: torch.dtype, shape: torch.Size, args: Arguments) -> Tensor:
+def _copied(to_complex: bool, shape: torch.Size, args: Arguments) -> Tensor:
+    """A copy that keeps the precision and the device, as the quiver does."""
     (source,) = leaves(list(args.values()), Tensor)
-    return source.to(dtype).expand(shape)
+    return (source + 0j if to_complex else source.real).expand(shape)
 
 
 def _are_complex(argument: Any) -> Any:

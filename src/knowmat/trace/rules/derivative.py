@@ -30,10 +30,14 @@ _MOST_WORK = 1 << 32
 _BLOCK = 1 << 22
 # Constant between their jumps. Autograd has no formula for them.
 _STEPS = {"floor_divide", "heaviside"}
+# So is the first output of these, which is a sign or a permutation.
+_FIRST_IS_A_STEP = {"_linalg_slogdet", "linalg_lu", "lu_unpack"}
 
 
 def by_tangent(call: Call, out: Value, context: Context) -> Frozen:
     """The rule for an operation that has no chord."""
+    if call.name in _FIRST_IS_A_STEP and out is call.outputs[0]:
+        return Frozen([], context.numbers(out))
     form = derivative(call, out, context)
     warn_of_tangent(call, context)
     return form

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from knowmat.quiver import Arrow, MatMul, Operator, View
 from knowmat.trace.rules.base import Context, reshaped, rule, scaled, spread, summed, tangent_to
-from knowmat.trace.rules.derivative import vjp_of
+from knowmat.trace.rules.derivative import derivative, vjp_of
+from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.rules.fused import Arguments, spells
 from knowmat.trace.tape import Call, Frozen, Term, Value
 
@@ -30,6 +31,13 @@ def _within_one_set(args: Arguments) -> Tensor:
 
 def _exact_distances(points: Tensor, others: Tensor, p: float) -> Tensor:
     return torch.cdist(points, others, p, "donot_use_mm_for_euclid_dist")
+
+
+@rule("nonlinear", "hypot")
+def _hypotenuse(call: Call, out: Value, context: Context) -> Frozen:
+    """The norm of two numbers. With one of them constant it is an activation."""
+    is_norm = all(value.varying for value in call.values)
+    return (derivative if is_norm else elementwise)(call, out, context)
 
 
 @rule("nonlinear", "_cdist_forward _euclidean_dist")

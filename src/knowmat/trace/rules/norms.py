@@ -123,6 +123,8 @@ def _normalised(
 def _statistic(call: Call, out: Value, context: Context) -> Frozen:
     """A homogeneous statistic. By Euler's identity its chord is its gradient over its degree."""
     source, axes = call["self"], reduced_axes(call)
+    if 0 in (call.args.get("ord"), call.args.get("p")):  # It counts the numbers that are not zero.
+        return Frozen([], context.numbers(out))
     gradient = vjp_of(
         lambda z: with_argument(call, out, context, source, z), context.numbers(source)
     )(context.zeros(out.shape) + 1)
@@ -130,6 +132,6 @@ def _statistic(call: Call, out: Value, context: Context) -> Frozen:
     halved = squared and not context.tangent
     path = scaled(source.shape, (gradient / 2 if halved else gradient).nan_to_num(0.0))
     path += summed(source.shape, axes) + reshaped(kept(source.shape, axes), out.shape)
-    if halved or not (squared or 0 in (call.args.get("ord"), call.args.get("p"))):
+    if halved or not squared:
         return Frozen([(source, path)], curved=halved)
     return tangent_to([(source, path)], out, context)

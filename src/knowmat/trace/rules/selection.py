@@ -95,6 +95,6 @@ def _windows(source: Shape, axis: int, target: Shape, device: torch.device) -> T
     return _positions(source, device).movedim(axis, -1).reshape(*target, -1)
 
 
-@rule("nonlinear", "scatter_reduce index_reduce")
+@rule("nonlinear", "scatter_reduce index_reduce segment_reduce")
 def _reduce_by_index(call: Call, out: Value, context: Context) -> Frozen:
     return (by_tangent if call["reduce"] == "prod" else derivative)(call, out, context)
