@@ -29,22 +29,26 @@ if TYPE_CHECKING:
     from knowmat.api.functions import features, matrices, matrix
     from knowmat.api.matrix import KnowledgeMatrix
     from knowmat.claims.audit import audit
+    from knowmat.inside.attribution import Attribution
     from knowmat.inside.faithfulness import faithfulness
     from knowmat.inside.patching import patching
+    from knowmat.report.explained import explain
     from knowmat.runs.compute import compute
     from knowmat.store.folder import open_store
     from knowmat.store.matrix_file import load
     from knowmat.trace.custom import register_rule
 
 __all__ = [
-    "Centroids", "Inexact", "InvalidInput", "KnowledgeMatrix", "KnowmatError", "StoreError",
-    "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit", "class_region",
-    "compute", "counterfactual", "crossings", "detect", "displacement", "equivariance_defect",
-    "faithfulness", "features", "hamming", "load", "matrices", "matrix", "open_store", "patching",
-    "penalty", "register_rule", "similarity", "stats", "studies", "symmetry",
+    "Attribution", "Centroids", "Inexact", "InvalidInput", "KnowledgeMatrix", "KnowmatError",
+    "StoreError", "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit",
+    "class_region", "compute", "counterfactual", "crossings", "detect", "displacement",
+    "equivariance_defect", "explain", "faithfulness", "features", "hamming", "load", "matrices",
+    "matrix", "open_store", "patching", "penalty", "register_rule", "similarity", "stats",
+    "studies", "symmetry",
 ]  # fmt: skip
 
 _HOMES = {
+    "Attribution": "inside.attribution",
     "Centroids": "analysis.regions",
     "KnowledgeMatrix": "api.matrix",
     "audit": "claims.audit",
@@ -54,6 +58,7 @@ _HOMES = {
     "crossings": "analysis.crossings",
     "displacement": "analysis.displacement",
     "equivariance_defect": "analysis.equivariance",
+    "explain": "report.explained",
     "faithfulness": "inside.faithfulness",
     "features": "api.functions",
     "hamming": "analysis.pattern",

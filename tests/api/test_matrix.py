@@ -143,9 +143,13 @@ def test_matrices_are_vectorised(backend, max_memory):
     assert last.residual < 1e-5
 
 
-def test_top_classes_differ_by_sample_so_matrices_refuses_them():
-    with pytest.raises(km.InvalidInput, match="Only `matrix`"):
-        km.matrices(network(), torch.randn(2, 3, 6, 8).double(), "top5")
+def test_each_sample_of_a_batch_has_its_own_top_classes():
+    model, batch = network(), 5 * torch.randn(6, 3, 6, 8).double()
+    tops = model(batch).topk(3).indices.tolist()
+    assert len(set(map(tuple, tops))) > 1
+    expected = [autograd_matrix(model, x[None], top) for x, top in zip(batch, tops, strict=True)]
+    assert relative(km.matrices(model, batch, "top3"), torch.stack(expected)) < 1e-12
+    assert [list(M.classes) for M in batch_matrices(model, batch, "top3")] == tops
 
 
 def test_features_are_the_input_of_the_last_weight_layer_on_the_way_to_the_output():

@@ -73,7 +73,7 @@ def test_a_file_is_drawn_with_no_model(show, tmp_path):
     km.matrix(nn.Flatten(), torch.rand(1, 3, 4, 4)).save("m.safetensors")
     assert "48 × 49" in show("m.safetensors", "-o", "new/m.png", "--html", "m.html")
     assert np.asarray(Image.open("new/m.png")).std() > 10
-    assert (tmp_path / "m.html").read_text("utf-8").count('class="map"') == 5
+    assert (tmp_path / "m.html").read_text("utf-8").count('"isLabel"') == 5
     assert json.loads(show("m.safetensors", "--json"))["shape"] == [48, 49]
 
 
@@ -87,7 +87,8 @@ def test_a_file_is_drawn_with_no_model(show, tmp_path):
         (["out", "data/t.csv[1]"], "Did you mean 't.csv[1]'?"),
         (["out/knowmat.json"], "Give the folder"),
         (["out", "t.csv[3]"], "Line 5"),
-        (["out", "--classes", "cat"], "--classes"),
+        (["out", "--classes", "cat"], "names of this model's outputs are not known"),
+        (["out", "--classes", "top"], "--classes"),
         (["out", "--classes", "7"], "has no row for class 7"),
         (["out", "-o", "t.csv"], ".png"),
         (["out", "--html", "t.csv"], ".html"),

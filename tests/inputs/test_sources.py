@@ -144,18 +144,18 @@ def test_what_is_not_an_input_is_refused_with_the_fix(tmp_path):
 
 def test_a_new_kind_needs_only_its_entry_in_the_table(tmp_path, monkeypatch):
     sounds = SimpleNamespace(
-        DESCRIPTION="sounds (.wav)",
-        SUFFIXES={".wav"},
+        DESCRIPTION="sounds (.mid)",
+        SUFFIXES={".mid"},
         ITEM_TYPES=(bytearray,),
         from_file=lambda path, name, reading: [Sample(name, lambda: Content(torch.ones(4)))],
         from_item=lambda item, layout, place: Content(torch.tensor(list(item))),
     )
     monkeypatch.setattr("knowmat.inputs.sources.KINDS", (*KINDS, sounds))
     (tmp_path / "3").mkdir()
-    with pytest.raises(km.InvalidInput, match=r"texts \(\.txt\), .* or sounds \(\.wav\)"):
+    with pytest.raises(km.InvalidInput, match=r"texts \(\.txt\), .* or sounds \(\.mid\)"):
         open_inputs(tmp_path)
-    (tmp_path / "3" / "a.WAV").touch()
+    (tmp_path / "3" / "a.MID").touch()
     (sample,) = open_inputs(tmp_path)
-    assert (sample.name, sample.label, len(sample.read().data)) == ("3/a.WAV", 3, 4)
+    assert (sample.name, sample.label, len(sample.read().data)) == ("3/a.MID", 3, 4)
     content = open_inputs([(bytearray([1, 2]), 7)])[0].read()
     assert (content.data.tolist(), content.label) == ([1, 2], 7)

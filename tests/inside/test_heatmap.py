@@ -131,3 +131,20 @@ def test_a_matrix_with_no_model_says_how_to_get_one(tmp_path):
             ask()
     with pytest.raises(km.InvalidInput, match=r"knowmat\.matrix"):
         loaded.through("fc")
+
+
+def test_a_patch_that_a_transformer_uses_as_scratch_space_counts_less():
+    embed, attend = nn.Conv2d(1, 4, 2, 2), nn.MultiheadAttention(4, 1, batch_first=True)
+    spike = torch.ones(1, 16, 1)
+    spike[0, 5] = 30
+
+    def model(x):
+        tokens = F.normalize(embed(x).flatten(2).mT, dim=2) * spike
+        return (tokens + 0.01 * attend(tokens, tokens, tokens)[0]).abs().sum(1)
+
+    M = km.matrix(model, torch.rand(1, 1, 8, 8))
+    last = maps_by_depth(M).maps[-1]
+    assert (last.damping < 1).nonzero().tolist() == [[1, 1]]
+    assert last.cells.sum(0)[1, 1] > 20 * last.cells.sum(0).median()
+    heat = M.heatmap().sum(0)
+    assert heat[2:4, 2:4].mean() < 3 * heat.median()

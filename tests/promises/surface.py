@@ -77,7 +77,8 @@ def _members(path, kind):
     for name in {name for base in filter(_is_ours, kind.__mro__) for name in vars(base)}:
         if name in _PROTOCOLS or not name.startswith("_"):
             yield f"{path}.{name}"
-            if inspect.isroutine(member := getattr(kind, name)) and not name.startswith("_"):
+            member = getattr(kind, name)
+            if inspect.isroutine(member) and callable(member) and not name.startswith("_"):
                 yield from _arguments(f"{path}.{name}", member)
 
 

@@ -54,7 +54,7 @@ def test_red_raises_blue_lowers_and_each_is_drawn_in_its_place():
     redness = drawn[..., 0] - drawn[..., 2]
     assert np.argwhere(redness > 0.1).tolist() == [[1, 8]]
     assert np.argwhere(redness < -0.1).tolist() == [[4, 0]]
-    assert figure.axes[-1].get_ylim() == (-1, 1)
+    assert figure.axes[-1].get_xlim() == (-1, 1)
     assert "2.50 = 0.00 input + 2.50 bias" in texts(figure)
 
 
@@ -129,3 +129,55 @@ def test_a_zero_matrix_draws_and_leaves_no_figure_open():
 def test_bad_options_name_the_fix(options, message):
     with pytest.raises(km.KnowmatError, match=message):
         linear(4, outputs=40)[0].plot(**options)
+
+
+def small_cnn():
+    return nn.Sequential(nn.Conv2d(3, 4, 2, 2), nn.ReLU(), nn.Flatten(), nn.Linear(64, 3))
+
+
+def test_a_figure_says_whether_it_shows_the_heat_map_or_the_columns(tmp_path):
+    matrix = km.matrix(small_cnn(), torch.rand(1, 3, 8, 8))
+    matrix.save(tmp_path / "plain.safetensors")
+    matrix.save(tmp_path / "inside.safetensors", inside=True)
+    figures = {
+        "Heat map": [matrix.plot(), km.load(tmp_path / "inside.safetensors").plot()],
+        "input columns": [matrix.plot(columns=True)],
+        "inside=True": [km.load(tmp_path / "plain.safetensors").plot()],
+    }
+    for words, drawn in figures.items():
+        assert all(words in figure.get_suptitle() for figure in drawn)
+
+
+@pytest.mark.parametrize(
+    ("weights", "bias", "warning"),
+    [([5, -5.1], 0, "nearly cancel"), ([1, 0], 9, "only 10%"), ([4, 1], -6, "cancels these")],
+)
+def test_columns_that_explain_little_are_marked(weights, bias, warning):
+    matrix = km.matrix(lambda x: x @ torch.tensor([weights]).T.float() + bias, torch.ones(1, 2))
+    assert any(warning in text for text in texts(matrix.plot()))
+
+
+@pytest.mark.parametrize("columns", [False, True])
+def test_a_sound_has_a_time_axis(columns):
+    convolve = nn.Conv1d(1, 2, 20, 20)
+    matrix = km.matrix(lambda x: convolve(x[:, None]).abs()[..., 150].relu(), torch.randn(1, 4000))
+    axes = matrix.plot([0], rate=2000, columns=columns).axes[0]
+    assert (axes.get_xlabel(), axes.get_xlim()) == ("seconds", (0, 2))
+    drawn = np.asarray(axes.images[0].get_array())
+    assert abs(np.abs(drawn[0, :, 0] - drawn[0, :, 2]).argmax() / 200 - 1.5) < 0.02
+
+
+def test_each_input_has_its_own_panel_and_groups_have_their_names():
+    model, table = small_cnn(), nn.Embedding(9, 3)
+    inputs = {"image": torch.rand(1, 3, 8, 8), "input_ids": torch.tensor([[1, 8]])}
+    matrix = km.matrix(lambda image, input_ids: model(image) + table(input_ids).sum(1), inputs)
+    figure = matrix.plot([0], labels={"input_ids": ["red", "fox"]})
+    assert [band.get_suptitle().partition(":")[0] for band in figure.subfigs] == ["image", "tokens"]
+    assert "fox" in texts(figure)
+    groups = (torch.arange(194) >= 192).long()
+    axes = matrix.plot([0], groups=groups, labels=["picture", "words"]).axes[0]
+    drawn = {
+        n.get_text(): bar.get_width()
+        for n, bar in zip(axes.get_yticklabels(), axes.patches, strict=True)
+    }
+    assert drawn["words"] == pytest.approx(float(table.weight.detach()[[1, 8], 0].sum()), 1e-5)

@@ -178,7 +178,7 @@ def test_reduced_matmul_precision_is_set_aside_and_put_back():
     [
         (torch.tensor([[0.0, torch.nan, 1]]), r"NaN or infinity, first at index \(0, 1\)"),
         (torch.tensor([[0.0, -torch.inf, 1]]), "nan_to_num"),
-        (torch.ones(1, 3, dtype=torch.long), "embeddings"),
+        (torch.ones(1, 3, dtype=torch.long), r"embedding.*x\.float\(\)"),
         (torch.randn(8, 3), "batch of 8.*knowmat.matrices"),
         (np.zeros((1, 3)), "as_tensor"),
         (torch.zeros(1, 0), "batch of one"),

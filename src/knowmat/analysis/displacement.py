@@ -11,7 +11,7 @@ from torch import Tensor
 from knowmat.analysis.arguments import check_seed
 from knowmat.analysis.difference import Difference
 from knowmat.analysis.estimate import estimate
-from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.matrix import KnowledgeMatrix, matrix_inputs
 from knowmat.core.errors import InvalidInput
 from knowmat.core.pytorch import exact
 
@@ -135,6 +135,12 @@ def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
         raise InvalidInput(
             "The matrices' columns are summed over different groups, so their entries do not "
             "correspond. Store both with the same group=, or with none."
+        )
+    if [part.ids for part in matrix_inputs(a)] != [part.ids for part in matrix_inputs(b)]:
+        raise InvalidInput(
+            "The matrices look up other tokens or categories, and a column stands for the one that "
+            "was looked up, so their entries do not correspond. To compare two texts, make both "
+            "matrices at their embeddings."
         )
     if a.classes != b.classes:
         row = next(i for i, output in enumerate(a.classes) if output != b.classes[i])

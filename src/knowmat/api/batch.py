@@ -10,7 +10,8 @@ from knowmat.api.traced import Traced
 from knowmat.contract.backends import check_backend, wants_samples_apart
 from knowmat.contract.budget import row_bytes
 from knowmat.core.arguments import check_input, check_options
-from knowmat.core.classes import Classes, choose
+from knowmat.core.class_names import class_names_of
+from knowmat.core.classes import Classes, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
@@ -24,12 +25,12 @@ _GPU_UNITS = 1 << 27
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Matrices (N, C, d + 1), logits (N, C) and residuals (N,)."""
+    """Matrices (N, C, d + 1), their logits and classes (N, C), and residuals (N,)."""
 
     matrices: Tensor
     logits: Tensor
     residuals: Tensor
-    classes: list[int]
+    classes: Tensor
     not_germ: list[str | None]
     fingerprint: str
 
@@ -37,24 +38,31 @@ class Batch:
 def fill_batch(
     model: Model,
     batch: Tensor,
-    classes: Classes | None,
+    classes: Classes | str | None,
     rule: str,
     backend: str,
     max_memory: int | None,
     scaled: bool,
+    targets: Tensor | None = None,
 ) -> Batch:
-    """M for each sample if `scaled`, and otherwise [J | c]."""
+    """M for each sample if `scaled`, and otherwise [J | c].
+
+    Args:
+        targets: (N, len(classes)), each sample's own output indices in place of `classes`.
+    """
     check_input(batch, single=False, batched=True)
     max_memory = check_options(model, classes, rule, max_memory)
     check_backend(backend, batch)
     alone = trace(model, batch[:1], rule)
-    chosen = choose(classes, alone.output.numel())
+    outputs = Outputs.of(alone.output, class_names_of(model))
+    chosen = choose(classes, alone.output.numel(), alone.output.flatten(), outputs)
     count, like = len(batch), alone.x
     ways_out = "Pass fewer samples or classes, or write them to a store with knowmat.compute."
     out = allocate((count, len(chosen), like.numel() + 1), like, ways_out)
     logits, residuals = like.new_empty(count, len(chosen)), like.new_empty(count)
     not_germ: list[str | None] = [None] * count
     fingerprints: list[str] = []
+    picked = torch.tensor(chosen).repeat(count, 1) if targets is None else targets
     index = torch.arange(len(chosen), device=like.device)
 
     def fill(frozen: Trace, part: slice) -> None:
@@ -64,7 +72,11 @@ def fill_batch(
                 f"Sample {part.start} gives {frozen.output.numel()} outputs and sample 0 gives "
                 f"{alone.output.numel()}, so their matrices do not stack. Use knowmat.matrix."
             )
-        slope = Traced(frozen, chosen, backend, max_memory, samples, count / samples)
+        if top_count(classes):
+            order = frozen.output.reshape(samples, -1).argsort(dim=1, descending=True, stable=True)
+            picked[part] = order[:, : len(chosen)].cpu()
+        own = picked[part] if top_count(classes) or targets is not None else None
+        slope = Traced(frozen, chosen, backend, max_memory, samples, count / samples, own)
         check = slope.check
         slope.fill(index, out[part, :, :-1], check.x if scaled else None)
         assert check.residuals is not None
@@ -75,7 +87,7 @@ def fill_batch(
 
     step = _samples_at_once(alone, count, len(chosen), max_memory)
     in_passes(batch, step, alone, partial(trace, model, rule=rule), fill)
-    return Batch(out, logits, residuals, chosen, not_germ, fingerprints[-1])
+    return Batch(out, logits, residuals, picked, not_germ, fingerprints[-1])
 
 
 def _samples_at_once(alone: Trace, count: int, rows: int, max_memory: int | None) -> int:

@@ -5,8 +5,11 @@ from dataclasses import replace
 from knowmat.api.layers import all_rows
 from knowmat.api.traced import Traced
 from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Part
+from knowmat.quiver import View
 from knowmat.quiver.parts import Stretch
 from knowmat.trace.freeze import Trace
+from knowmat.trace.layers import Site
 
 
 def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
@@ -24,7 +27,21 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
             "layer first. Queries, keys and gates are frozen under the chord rule; "
             'rule="tangent" follows them all.'
         )
-    source, target = stretch.vertices[0], stretch.vertices[-1]
+    return _trace_of(traced, stretch, first, last)
+
+
+def trace_from_input(traced: Traced, part: Part) -> Trace | None:
+    """From one of several inputs to the output. None if nothing passes."""
+    quiver = traced.trace.quiver
+    for edge in quiver.edges:
+        if edge.source == 0 and isinstance(edge.arrow, View) and edge.arrow.offset == part.first:
+            stretch = Stretch.of(quiver, edge.target, quiver.output)
+            return None if stretch is None else _trace_of(traced, stretch, None, None)
+    return None
+
+
+def _trace_of(traced: Traced, stretch: Stretch, first: Site | None, last: Site | None) -> Trace:
+    whole, source, target = traced.trace, stretch.vertices[0], stretch.vertices[-1]
     with traced.computing():
         # One row shows that the activations on the way are those of the model's own pass.
         held = traced.contributions.sweep(all_rows(traced)[:1], {source, target, *stretch.feeding})

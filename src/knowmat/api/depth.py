@@ -1,13 +1,16 @@
 """Where the contributions lie at each depth of a traced model, by position in the input."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from knowmat.api.between import trace_from_input
 from knowmat.api.heatmap import DepthMap, DepthMaps
 from knowmat.api.traced import Traced
+from knowmat.core.given import Part, main_parts
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
 from knowmat.quiver import Adjoint, Arrow, Gather, Identity, Quiver, Scale, View, positions
@@ -15,6 +18,8 @@ from knowmat.quiver.parts import single_cuts
 
 # A finer map says nothing more to the eye, and every class would store one for each depth.
 _MOST_CELLS = 4096
+# In ViT-B and Swin-T, a late layer's norms are either under twice their median or over this.
+_SCRATCH = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +37,31 @@ class _Grid:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.centres))
+
+
+def maps_of_inputs(traced: Traced, parts: Sequence[Part], index: Tensor) -> list[DepthMaps]:
+    """The maps of the rows `index`, for each input that has its own. The others count as biases."""
+    if len(parts) == 1:
+        return [depth_maps(traced, index)]
+    found = []
+    for part in main_parts(parts):
+        own = trace_from_input(traced, part)
+        if own is None:
+            found.append(_empty_maps(traced.trace.x.new_zeros(part.shape), len(index)))
+        else:
+            rows = Traced(own, traced.classes, traced.backend, traced.max_memory)
+            found.append(depth_maps(rows, index))
+    return found
+
+
+def _empty_maps(x: Tensor, rows: int) -> DepthMaps:
+    axes = axes_by_shape(x)
+    lengths = [x.shape[axis] for axis in axes]
+    middles = tuple(x.new_tensor([length / 2]) for length in lengths)
+    cells = x.new_zeros(rows, *(1,) * len(axes))
+    nothing = DepthMap("input", middles, cells, x.new_zeros(rows), damping=cells[0] + 1)
+    readout = x.new_full((rows, len(axes)), torch.nan)
+    return DepthMaps(tuple(axes), tuple(lengths), (nothing,), readout)
 
 
 def depth_maps(traced: Traced, index: Tensor) -> DepthMaps:
@@ -55,17 +85,43 @@ def depth_maps(traced: Traced, index: Tensor) -> DepthMaps:
                 total = units.new_zeros(len(units), sums[vertex].shape[1], dtype=widest(units))
                 sums[vertex][rows] = total.index_add_(1, cells.flatten(), units.to(total.dtype))
 
-        traced.contributions.sweep(index.to(x.device), grids, on_units=receive)
+        activations = traced.contributions.sweep(index.to(x.device), grids, on_units=receive)
+        excess = x.new_ones(lengths)
+        if len(lengths) > 1 and traced.trace.layers.attentions:
+            for vertex in grids.keys() - {0}:
+                excess = excess.maximum(_excess(grids[vertex], activations[vertex], lengths))
         maps = [
             DepthMap(
                 name=names[vertex],
                 centres=grid.centres,
                 cells=sums[vertex][:, :-1].reshape(len(index), *grid.shape),
                 unplaced=sums[vertex][:, -1],
+                damping=1 / _at(excess, [along.long() for along in grid.centres]),
             )
             for vertex, grid in grids.items()
         ]
         return DepthMaps(tuple(axes), tuple(lengths), tuple(maps), readout[index].to(x))
+
+
+def _excess(grid: _Grid, activations: Tensor, lengths: list[int]) -> Tensor:
+    """At the input's size: each cell's norm over the median if it is scratch space, else 1."""
+    squares = activations.square().sum_to_size(grid.cells.shape).flatten()
+    norms = squares.new_zeros(math.prod(grid.shape) + 1).index_add_(
+        0, grid.cells.flatten(), squares
+    )
+    ratios = (norms[:-1] / norms[:-1].median()).sqrt().nan_to_num(1.0, 1.0).view(grid.shape)
+    nearest = [
+        torch.bucketize(torch.arange(length).to(along) + 0.5, (along[1:] + along[:-1]) / 2)
+        for along, length in zip(grid.centres, lengths, strict=True)
+    ]
+    return _at(ratios.where(ratios > _SCRATCH, 1), nearest)
+
+
+def _at(values: Tensor, indices: list[Tensor]) -> Tensor:
+    """The entries where these indices along each axis cross."""
+    for axis, index in enumerate(indices):
+        values = values.index_select(axis, index.clamp(max=values.shape[axis] - 1))
+    return values
 
 
 def position_axes(quiver: Quiver, x: Tensor) -> tuple[list[int], bool]:

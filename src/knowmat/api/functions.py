@@ -1,5 +1,6 @@
 """`matrix`, `matrices` and `features`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,61 +9,128 @@ from knowmat.api.batch import fill_batch
 from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix
 from knowmat.api.slope import Held
 from knowmat.contract.backends import check_backend
-from knowmat.core.arguments import check_input, check_options
-from knowmat.core.classes import Classes
-from knowmat.core.outputs import Model
+from knowmat.core.arguments import check_input, check_options, check_single, whole
+from knowmat.core.class_names import class_names_of
+from knowmat.core.classes import Classes, Names
+from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, parts_as_json, samples_of
+from knowmat.core.memory import allocate
+from knowmat.core.outputs import Model, Position
 from knowmat.trace.features import penultimate
 from knowmat.trace.freeze import trace
+from knowmat.trace.joined import trace_given
 
 
 def matrix(
     model: Model,
-    x: Tensor,
+    x: Inputs,
     classes: Classes | str | None = None,
     rule: str = "chord",
     backend: str = "auto",
     max_memory: int | None = None,
+    *,
+    hold: Iterable[Key] = (),
+    at: Position | None = None,
 ) -> KnowledgeMatrix:
     """The knowledge matrix of `model` at `x`. Records one forward pass; rows come on demand.
 
     Args:
-        model: any callable from one tensor to a tensor, an object or dict with `logits`, or a
-            tuple that starts with one. Outputs are flattened.
-        x: what the model takes: a batch of one, or a 1-D vector.
-        classes: output indices, or "top5" and the like. By default all.
+        model: any callable that returns a tensor, an object or dict with `logits`, or a tuple that
+            starts with one. Outputs are flattened.
+        x: what the model takes: a batch of one, a 1-D vector, a tuple of arguments or a mapping of
+            keywords. Each real entry is a column, and so is each integer that is looked up in an
+            embedding.
+        classes: output indices, names or index tuples; or "top5" and the like. By default all.
         rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input;
             "hybrid" is chord, but follows queries and keys through the attention weights.
         backend: "auto", "dense" (PyTorch, any device) or "live" (CPU kernels, float32).
         max_memory: a budget for working memory, in bytes, beside the model and the result. The
             real peak can pass it by a few percent.
+        hold: the positions or keys of inputs to take as constants.
+        at: a position of the output, picked before `classes`: a number for outputs of shape
+            (1, positions, classes), and a tuple for (1, classes, height, width).
     """
-    check_input(x, single=True)
+    return named_matrix(model, x, classes, rule, backend, max_memory, hold=hold, at=at)
+
+
+def named_matrix(
+    model: Model,
+    x: Inputs,
+    classes: Classes | str | None = None,
+    rule: str = "chord",
+    backend: str = "auto",
+    max_memory: int | None = None,
+    *,
+    hold: Iterable[Key] = (),
+    at: Position | None = None,
+    names: Names | None = None,
+) -> KnowledgeMatrix:
+    """`matrix`, for a caller that knows the outputs' `names` better than the model does."""
     max_memory = check_options(model, classes, rule, max_memory)
-    check_backend(backend, x)
-    found = lazy_matrix(trace(model, x, rule), x, classes, rule, backend, max_memory)
-    found.provenance = _provenance(model, found.provenance["fingerprint"])
+    about: dict[str, Any] = {}
+    if at is not None:
+        places = [whole(place, "at", None) for place in (at if isinstance(at, tuple) else [at])]
+        about["at"] = places if isinstance(at, tuple) else places[0]
+    if is_one_real_tensor(x):
+        x = check_input(x, single=True)
+    elif isinstance(x, Tensor):
+        check_single(x)
+    if isinstance(x, Tensor) and x.is_floating_point() and at is None and not hold:
+        check_backend(backend, x)
+        frozen, numbers = trace(model, x, rule), x
+    else:
+        frozen, parts = trace_given(model, Given(x, hold), rule, at)
+        numbers = frozen.x
+        check_backend(backend, numbers)
+        about["inputs"] = parts_as_json(parts)
+    names = class_names_of(model) if names is None else names
+    found = lazy_matrix(frozen, numbers, classes, rule, backend, max_memory, names)
+    found.provenance |= _provenance(model, found.provenance["fingerprint"]) | about
     return found
 
 
 def matrices(
     model: Model,
-    batch: Tensor,
-    classes: Classes | None = None,
+    batch: Inputs,
+    classes: Classes | str | None = None,
     rule: str = "chord",
     backend: str = "auto",
     max_memory: int | None = None,
+    *,
+    hold: Iterable[Key] = (),
+    at: Position | None = None,
 ) -> Tensor:
     """The dense matrix at each `batch[i : i + 1]`, as (N, C, d + 1). Options are `matrix`'s.
 
     Small models run many samples at once, unless samples affect one another or the control flow.
+    With "top5" and the like, each sample has its own classes, the largest first. Of several inputs,
+    those as long as the first are cut into samples, and the others are shared.
     """
-    return fill_batch(model, batch, classes, rule, backend, max_memory, scaled=True).matrices
+    if is_one_real_tensor(batch):
+        batch = check_input(batch, single=False, batched=True)
+        if at is None and not hold:
+            return fill_batch(
+                model, batch, classes, rule, backend, max_memory, scaled=True
+            ).matrices
+    samples, hold = samples_of(batch), hold if isinstance(hold, int | str) else list(hold)
+    for number, sample in enumerate(samples):
+        found = matrix(model, sample, classes, rule, backend, max_memory, hold=hold, at=at)
+        if number == 0:
+            layout = found.shape, found.columns
+            out = allocate((len(samples), *found.shape), found.logits, "Pass fewer samples.")
+        elif (found.shape, found.columns) != layout:
+            raise InvalidInput(
+                f"Sample {number} has other rows or columns than sample 0, so their matrices do "
+                "not stack. Use knowmat.matrix."
+            )
+        out[number] = found.dense()
+    return out
 
 
 def batch_matrices(
     model: Model,
     batch: Tensor,
-    classes: Classes | None = None,
+    classes: Classes | str | None = None,
     rule: str = "chord",
     backend: str = "auto",
     max_memory: int | None = None,
@@ -76,7 +144,7 @@ def batch_matrices(
             input=batch[i : i + 1].detach().clone(),
             logits=done.logits[i],
             bias=rows[:, -1],
-            classes=done.classes,
+            classes=done.classes[i].tolist(),
             rule=rule,
             not_germ=done.not_germ[i],
             provenance=provenance,

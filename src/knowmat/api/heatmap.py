@@ -3,6 +3,9 @@
 Each cut of the frozen graph gives a map of where its contributions lie. Maps in which large
 entries cancel are noise. So each is scaled to ℓ1 norm 1 and weighted by the square of its sum, and
 the heat map is their weighted mean.
+
+A vision transformer uses a few patches as scratch space, with activations many times the usual
+size. What passes through them says nothing of their place, so they count that many times less.
 """
 
 from dataclasses import dataclass, replace
@@ -20,12 +23,18 @@ class DepthMap:
         centres: for each axis, where the cells' middles are. Entry i of the input has i + 0.5.
         cells: (C, *cells along each axis).
         unplaced: (C,), from the units that stand for no position, such as a class token.
+        damping: (*cells along each axis), under 1 for the cells that are scratch space.
     """
 
     name: str
     centres: tuple[Tensor, ...]
     cells: Tensor
     unplaced: Tensor
+    damping: Tensor
+
+    @property
+    def damped(self) -> Tensor:
+        return self.cells * self.damping
 
     @property
     def total(self) -> Tensor:
@@ -62,10 +71,10 @@ class DepthMaps:
 
     def shares(self) -> Tensor:
         """(C, cuts): the factor that each map has in the heat map."""
-        norms = torch.stack([m.cells.flatten(1).abs().sum(1) for m in self.maps], 1)
+        norms = torch.stack([m.damped.flatten(1).abs().sum(1) for m in self.maps], 1)
         scales = torch.where(norms > 0, 1 / norms, 0)
         # Everything gathers at the position that is read, which says nothing of where it came from.
-        sums = [m.cells.flatten(1).sum(1) - self._at_readout(m) for m in self.maps]
+        sums = [m.damped.flatten(1).sum(1) - self.at_readout(m) for m in self.maps]
         weights = (torch.stack(sums, 1) * scales).square()
         weights = torch.where(weights.sum(1, keepdim=True) > 0, weights, (norms > 0).to(weights))
         return (scales * weights / weights.sum(1, keepdim=True)).nan_to_num(0.0)
@@ -74,7 +83,7 @@ class DepthMaps:
         """(C, *lengths)."""
         heat = self.readout.new_zeros(len(self.readout), *self.lengths)
         for share, depth in zip(self.shares().T, self.maps, strict=True):
-            heat += self.enlarged(depth, depth.cells * share.view(-1, *(1,) * len(self.lengths)))
+            heat += self.enlarged(depth, depth.damped * share.view(-1, *(1,) * len(self.lengths)))
         return heat
 
     def enlarged(self, depth: DepthMap, cells: Tensor) -> Tensor:
@@ -83,7 +92,7 @@ class DepthMaps:
             cells = _spread(cells.movedim(axis, -1), centres.to(cells), length).movedim(-1, axis)
         return cells
 
-    def _at_readout(self, depth: DepthMap) -> Tensor:
+    def at_readout(self, depth: DepthMap) -> Tensor:
         nearest = [
             (centres.to(along)[:, None] - along.nan_to_num()).abs().argmin(0)
             for centres, along in zip(depth.centres, self.readout.T, strict=True)

@@ -12,26 +12,32 @@ from torch import Tensor
 
 from knowmat.api import layers, svd
 from knowmat.api.between import trace_between
-from knowmat.api.depth import depth_maps
-from knowmat.api.groups import Groups, group_columns
+from knowmat.api.columns import column_names, grouped_parts
+from knowmat.api.depth import maps_of_inputs
+from knowmat.api.groups import Groups
 from knowmat.api.heatmap import DepthMaps
 from knowmat.api.induced import InducedQuiver, induced_quiver
+from knowmat.api.labelled import Labelled
 from knowmat.api.slope import Held, Slope
 from knowmat.api.traced import Traced
 from knowmat.core.arguments import whole
-from knowmat.core.classes import Classes, choose, output_indices
+from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Key, Part, main_parts, parts_in
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
 from knowmat.trace.freeze import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from xarray import DataArray
 
 _BLOCK_BYTES = 1 << 28
+_MOST_NAMED_ROWS = 1 << 15
 _OF_THE_MODEL = ("model", "fingerprint", "name")
-_OF_OUTPUTS = ("class_names", "label")
-_OF_INPUTS = ("preprocessing", "tokens", "columns")
+_OF_OUTPUTS = ("class_names", "label", "output_shape", "at")
+_OF_INPUTS = ("preprocessing", "tokens", "columns", "inputs")
 _WAYS_OUT = (
     "Choose rows with classes=[...] or classes='top5', sum columns with M.grouped(...), use the "
     "products M @ v and u @ M, or stream the matrix to disk with M.save(path)."
@@ -40,9 +46,13 @@ _WAYS_OUT = (
 
 @dataclass(frozen=True, eq=False)
 class SavedInside:
-    """What a matrix with no model knows of the inside of it, for each of its rows."""
+    """What a matrix with no model knows of the inside of it, for each of its rows.
 
-    maps: DepthMaps
+    Attributes:
+        maps: for each input that has a heat map.
+    """
+
+    maps: Sequence[DepthMaps]
     biases: dict[str, Tensor]
 
 
@@ -50,7 +60,8 @@ class KnowledgeMatrix:
     """A model's knowledge matrix at one input. Made by `matrix`, `load` and `open_store`.
 
     Attributes:
-        input: x, in the shape that the model took. Columns follow `input.flatten()`.
+        input: x, in the shape that the model took. Columns follow `input.flatten()`. Several inputs
+            are joined, as (1, d). A looked-up integer counts as 1, the entry of its one-hot vector.
         logits: (C,), the model's own outputs for `classes`. Each row sums to its logit.
         classes: the output index of each row.
         rule: "chord", "tangent" or "hybrid".
@@ -94,6 +105,11 @@ class KnowledgeMatrix:
         return len(self.classes), self.input.numel() + 1
 
     @property
+    def columns(self) -> dict[Key, slice]:
+        """The columns of each input, by its position or key. Constants have none."""
+        return {part.key: part.columns for part in parts_of(self)}
+
+    @property
     def residual(self) -> float | None:
         """Largest row-sum error so far, relative to the largest logit; None before any row."""
         return self._slope.residual
@@ -107,8 +123,8 @@ class KnowledgeMatrix:
         """The whole matrix, (C, d + 1)."""
         return rows_at(self, torch.arange(self.shape[0]))
 
-    def rows(self, classes: Classes) -> Tensor:
-        """The rows of these output indices, (len(classes), d + 1)."""
+    def rows(self, classes: Classes | str) -> Tensor:
+        """The rows of these outputs, (len(classes), d + 1). They are chosen as in `matrix`."""
         return rows_at(self, row_positions(self, classes))
 
     def effective(self) -> Tensor:
@@ -126,8 +142,10 @@ class KnowledgeMatrix:
         Args:
             by: "pixel" (over channels), "patch" (squares of side `patch`, row by row), "token"
                 (over the last axis), or integer labels 0..G-1 that broadcast against the input.
+                Of several inputs, a name groups those that it fits.
         """
-        labels, count = group_columns(by, self.input, patch)
+        labels, names = grouped_parts(by, parts_of(self), self.input, patch)
+        count = len(names)
         out = allocate((self.shape[0], count + 1), self.logits, "Choose fewer classes or groups.")
         head, x = self._slope.head(), flat_input(self)
         sums = out[:, :-1] if head is None else out.new_empty(head.shape[1], count)
@@ -142,6 +160,24 @@ class KnowledgeMatrix:
             out[:, :-1] = head @ sums
         out[:, -1] = self.bias
         return out
+
+    def to_pandas(self, by: Groups | None = None) -> "DataFrame":
+        """The matrix, or `grouped(by)`, with the names of its classes and columns."""
+        return _labelled(self, by).to_pandas()
+
+    def to_xarray(self) -> "DataArray":
+        """The matrix, on the dimensions "class" and "column". It needs xarray."""
+        return _labelled(self, None).to_xarray(self.classes, self.logits.cpu().numpy(), self.rule)
+
+    def matvec(self, v: Any) -> Any:
+        """`M @ v`. With `rmatvec` and `rmatmat`, it lets SciPy take M as a linear operator."""
+        return self @ v
+
+    def rmatvec(self, u: Any) -> Any:
+        """Mᵀ times a vector, or times each column of a matrix."""
+        return self.__rmatmul__(u) if np.ndim(u) == 1 else self.__rmatmul__(u.T).T
+
+    rmatmat = rmatvec
 
     def svd(self, k: int) -> tuple[Tensor, Tensor, Tensor]:
         """The `k` largest singular values and their vectors: U (C, k), S (k,) and Vh (k, d + 1).
@@ -187,15 +223,17 @@ class KnowledgeMatrix:
         what = "M.biases(located=True)" if located else "M.biases"
         return layers.biases(traced_of(self, what, can_be_saved=not located), located)
 
-    def heatmap(self, classes: Classes | str | None = None) -> Tensor:
+    def heatmap(self, classes: Classes | str | None = None) -> Any:
         """Where each output comes from: (C, H, W) at the input's size, (C, tokens) or (C, time).
 
         It is a weighted mean of the exact contributions at every depth, each scaled to ℓ1 norm 1.
+        Several inputs give a dict, with the map of each under its position or key.
 
         Args:
             classes: output indices, or "top5" and the like. By default all the matrix's rows.
         """
-        return maps_by_depth(self, classes).heatmap()
+        found = {key: maps.heatmap() for key, maps in maps_by_input(self, classes).items()}
+        return found if len(found) > 1 else found.popitem()[1]
 
     def between(
         self, start: str | None = None, end: str | None = None, classes: Classes | str | None = None
@@ -217,8 +255,10 @@ class KnowledgeMatrix:
             about |= {key: self.provenance[key] for key in _OF_OUTPUTS if key in self.provenance}
         if start is None:
             about |= {key: self.provenance[key] for key in _OF_INPUTS if key in self.provenance}
-        found = lazy_matrix(part, part.x, classes, self.rule, traced.backend, traced.max_memory)
-        found.provenance = about | {"between": [start, end]}
+        names = outputs_of(self).names if end is None else ()
+        options = self.rule, traced.backend, traced.max_memory
+        found = lazy_matrix(part, part.x, classes, *options, names)
+        found.provenance |= about | {"between": [start, end]}
         return found
 
     def quiver(self) -> InducedQuiver:
@@ -239,27 +279,41 @@ class KnowledgeMatrix:
         self,
         classes: Classes | str | None = None,
         *,
-        against: int | None = None,
+        against: int | str | None = None,
         names: Sequence[str] | Mapping[int, str] | None = None,
-        labels: Sequence[str] | None = None,
+        labels: Sequence[str] | Mapping[Key, Sequence[str]] | None = None,
         patch: int | None = None,
         columns: bool = False,
+        groups: Groups | None = None,
+        rate: float | None = None,
     ) -> "Figure":
         """Draw the heat maps of chosen outputs; by default those of the top logits.
 
-        A vector, and a matrix that was saved without its inside, show the input columns.
+        A vector, and a matrix that was saved without its inside, show the input columns. Each of
+        several inputs has its own panels.
 
         Args:
             against: a class whose row is subtracted from each.
             names: the names of the classes.
-            labels: the tokens of a text, or the names of a table's columns.
+            labels: the tokens of a text, or the names of a table's columns or of `groups`. For
+                several inputs, a dict of those by position or key.
             patch: the side of the squares that an image is summed over.
             columns: draw the matrix's own input columns in place of the heat map.
+            groups: draw a bar for each of these sums of columns, given as to `grouped`.
+            rate: the samples or frames in a second of a sound, whose last axis is then time.
         """
         from knowmat.report.plot import plot_matrix
 
         return plot_matrix(
-            self, classes, against=against, names=names, labels=labels, patch=patch, columns=columns
+            self,
+            classes,
+            against=against,
+            names=names,
+            labels=labels,
+            patch=patch,
+            columns=columns,
+            groups=groups,
+            rate=rate,
         )
 
     def __matmul__(self, other: Any) -> Any:
@@ -317,10 +371,18 @@ def lazy_matrix(
     rule: str,
     backend: str,
     max_memory: int | None,
+    names: Names = (),
 ) -> KnowledgeMatrix:
     """The matrix of a trace that was made at `x`."""
-    chosen = choose(classes, frozen.output.numel(), frozen.output.flatten())
+    outputs = Outputs.of(frozen.output, names)
+    chosen = choose(classes, frozen.output.numel(), frozen.output.flatten(), outputs)
     slope = Traced(frozen, chosen, backend, max_memory)
+    provenance: dict[str, Any] = {"fingerprint": slope.fingerprint}
+    if frozen.output.ndim > 2:
+        provenance["output_shape"] = list(frozen.output.shape)
+    if len(outputs.names) and len(chosen) <= _MOST_NAMED_ROWS:
+        named = {str(index): outputs.name_of(index) for index in chosen}
+        provenance["class_names"] = {key: name for key, name in named.items() if name is not None}
     # Copies, so that editing an attribute in place cannot reach the self-check.
     return KnowledgeMatrix(
         slope,
@@ -330,7 +392,7 @@ def lazy_matrix(
         classes=chosen,
         rule=rule,
         not_germ=frozen.not_germ,
-        provenance={"fingerprint": slope.fingerprint},
+        provenance=provenance,
     )
 
 
@@ -349,15 +411,50 @@ def knows_inside(matrix: KnowledgeMatrix) -> bool:
     return matrix._inside is not None or isinstance(matrix._slope, Traced)
 
 
-def maps_by_depth(matrix: KnowledgeMatrix, classes: Classes | str | None = None) -> DepthMaps:
-    """What the heat maps of these outputs are made from."""
-    if classes is None or isinstance(classes, str):
-        index = torch.tensor(choose(classes, matrix.shape[0], matrix.logits))
-    else:
-        index = row_positions(matrix, classes)
+def maps_by_input(
+    matrix: KnowledgeMatrix, classes: Classes | str | None = None
+) -> dict[Key, DepthMaps]:
+    """What the heat maps of these outputs are made from, for each input that has one."""
+    index, parts = row_positions(matrix, classes), parts_of(matrix)
     if matrix._inside is not None:
-        return matrix._inside.maps.rows(index)
-    return depth_maps(traced_of(matrix, "M.heatmap", can_be_saved=True), index)
+        found = [maps.rows(index) for maps in matrix._inside.maps]
+    else:
+        found = maps_of_inputs(traced_of(matrix, "M.heatmap", can_be_saved=True), parts, index)
+    return dict(zip((part.key for part in main_parts(matrix_inputs(matrix))), found, strict=True))
+
+
+def maps_by_depth(matrix: KnowledgeMatrix, classes: Classes | str | None = None) -> DepthMaps:
+    """`maps_by_input` for the first input."""
+    return next(iter(maps_by_input(matrix, classes).values()))
+
+
+def parts_of(matrix: KnowledgeMatrix) -> list[Part]:
+    """What its columns stand for. Columns that were stored as sums count as one input."""
+    if "groups" in matrix.provenance:
+        return parts_in(matrix.provenance | {"inputs": None}, matrix.input.shape)
+    return matrix_inputs(matrix)
+
+
+def matrix_inputs(matrix: KnowledgeMatrix) -> list[Part]:
+    """The inputs that had columns when the matrix was made."""
+    return parts_in(matrix.provenance, matrix.input.shape)
+
+
+def outputs_of(matrix: KnowledgeMatrix) -> Outputs:
+    """The shape of the model's output, and the names of those outputs that have a row."""
+    names = matrix.provenance.get("class_names", {})
+    shape = tuple(matrix.provenance.get("output_shape", ()))
+    return Outputs(shape, {int(index): name for index, name in names.items()})
+
+
+def _labelled(matrix: KnowledgeMatrix, by: Groups | None) -> Labelled:
+    outputs, parts = outputs_of(matrix), parts_of(matrix)
+    rows = [outputs.name_of(index) or f"class {index}" for index in matrix.classes]
+    if by is not None:
+        names = grouped_parts(by, parts, matrix.input, 16)[1]
+        return Labelled(matrix.grouped(by).cpu().numpy(), rows, names)
+    unit = matrix.provenance.get("groups", {}).get("by", "column")
+    return Labelled(matrix.dense().cpu().numpy(), rows, column_names(parts, unit))
 
 
 def slope_of(matrix: KnowledgeMatrix) -> Slope:
@@ -392,10 +489,12 @@ def row_blocks(matrix: KnowledgeMatrix, effective: bool = False) -> Iterator[Ten
         yield rows_at(matrix, index, effective)
 
 
-def row_positions(matrix: KnowledgeMatrix, classes: Classes) -> Tensor:
-    """Which row each of these outputs has."""
+def row_positions(matrix: KnowledgeMatrix, classes: Classes | str | None) -> Tensor:
+    """Which row each of these outputs has. "top5" and the like choose among the matrix's rows."""
+    if classes is None or top_count(classes) or (isinstance(classes, str) and classes == "all"):
+        return torch.tensor(choose(classes, matrix.shape[0], matrix.logits))
     position = {output: row for row, output in enumerate(matrix.classes)}
-    wanted = output_indices(classes)
+    wanted = outputs_of(matrix).indices(classes)
     if missing := [output for output in wanted if output not in position]:
         held = ", ".join(map(str, matrix.classes[:8])) + (", ..." if len(position) > 8 else "")
         raise InvalidInput(

@@ -28,6 +28,7 @@ class Traced:
 
     Args:
         samples: how many samples the traced input holds. Only `fill` serves more than one.
+        own_classes: (samples, len(classes)), if each sample has its own in place of `classes`.
         repeats: how many such batches the caller has, which counts towards the choice of back end.
     """
 
@@ -39,16 +40,19 @@ class Traced:
         max_memory: int | None,
         samples: int = 1,
         repeats: float = 1,
+        own_classes: Tensor | None = None,
     ) -> None:
         self.trace, self._device = trace, trace.x.device
-        self.backend, self.max_memory = backend, max_memory
+        self.classes, self.backend, self.max_memory = classes, backend, max_memory
         self.fingerprint = fingerprint(trace.weights)
         with exact(self._device):
             logits = trace.output.reshape(samples, -1)
             quiver = trace.quiver.then(View.reshape(tuple(trace.output.shape), tuple(logits.shape)))
-            if classes != list(range(logits.shape[1])):
-                index = torch.arange(logits.numel(), device=self._device).view(logits.shape)
-                index, logits = index[:, classes], logits[:, classes]
+            if own_classes is not None or not _are_all(classes, logits.shape[1]):
+                picked = torch.as_tensor(classes) if own_classes is None else own_classes
+                starts = logits.shape[1] * torch.arange(samples, device=self._device)
+                index = starts[:, None] + picked.to(self._device)
+                logits = logits.flatten()[index]
                 quiver = quiver.then(Gather(quiver.shapes[-1], tuple(index.shape), index))
             self.quiver = quiver
             self._budget = Budget(quiver, trace.x, max_memory)
@@ -166,3 +170,7 @@ class Traced:
             return hot if len(shape) == 1 else hot[:, None].expand(-1, *shape)
 
         return seeds
+
+
+def _are_all(classes: list[int], count: int) -> bool:
+    return len(classes) == count and classes == list(range(count))

@@ -19,9 +19,7 @@ def compute(
     count: Annotated[
         int | None, Option("--count", "-n", metavar="N", min=1, help="Only the first N inputs.")
     ] = None,
-    names: Annotated[
-        Path | None, Option(metavar="FILE", help="The outputs' names: one on each line, or JSON.")
-    ] = None,
+    names: options.Names = None,
     classes: Annotated[
         str | None,
         Option(

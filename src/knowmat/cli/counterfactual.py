@@ -25,9 +25,7 @@ def counterfactual(
     regions: Annotated[
         str, Option(metavar="many|one", help="'one' solves a single linear programme.")
     ] = "many",
-    index: Annotated[
-        int | None, Option(metavar="N", min=0, help="Which sample of INPUT, from 0.")
-    ] = None,
+    index: options.Index = None,
     out: Annotated[
         Path, Option("--out", "-o", metavar="FILE", help="Where to draw before, after and change.")
     ] = Path("knowmat-counterfactual.png"),
@@ -62,12 +60,7 @@ def counterfactual(
     if input.resolve() in [path.resolve() for path in (out, save) if path]:
         raise InvalidInput(f"That would overwrite the input, {input}. Choose another name.")
     samples = open_inputs([input], layout=layout, label=label, header=header, encoding=encoding)
-    if (index is None and len(samples) != 1) or (index or 0) >= len(samples):
-        raise InvalidInput(
-            f"{input} holds {len(samples):,} samples. Choose one with --index, from 0 to "
-            f"{len(samples) - 1}."
-        )
-    sample = samples[index or 0]
+    sample = options.one_sample(samples, index, input)
     content = sample.read()
     if isinstance(content.data, str):
         raise InvalidInput(f"{input} is a text. A counterfactual needs an image, array or table.")

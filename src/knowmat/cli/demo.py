@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from knowmat.cli.options import Json, print_json
+from knowmat.cli.options import Columns, Json, print_json
 from knowmat.core.progress import say
 from knowmat.core.text import printable
 
@@ -15,6 +15,7 @@ def demo(
         Path, Option("--out", "-o", metavar="FILE", help="Where to draw the heat maps.")
     ] = Path("knowmat-demo.png"),
     json: Json = False,
+    columns: Columns = False,
 ) -> None:
     """Compute and draw the matrix of a pretrained ResNet-18 at a photograph."""
     from knowmat.report.files import check_figure_path, save_figure
@@ -23,10 +24,12 @@ def demo(
 
     check_figure_path(out)
     matrix, seconds = timed_demo(say)
-    save_figure(matrix.plot(), out)
+    save_figure(matrix.plot(columns=columns), out)
     if json:
         print_json(matrix_record(matrix) | {"seconds": seconds, "figure": out})
         return
     print(matrix_text(matrix))
     print(f"\nAll {matrix.shape[0]:,} rows took {seconds:.2f} s. Each sums to its logit.")
-    print(printable(f"Wrote {out}: red raises a class's logit, and blue lowers it."))
+    drawn = "the input columns" if columns else "heat maps"
+    print(printable(f"Wrote {drawn} to {out}: red raises a class's logit, and blue lowers it."))
+    print("For your own model and input, run: knowmat explain MODEL INPUT")

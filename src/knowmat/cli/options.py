@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.text import json_values
+
+T = TypeVar("T")
 
 ModelName = Annotated[
     str,
@@ -50,6 +53,10 @@ Layout = Annotated[
         help="The axes of arrays: NCHW, NHWC, NHW, CHW, HWC, HW, or raw for no preprocessing.",
     ),
 ]
+Names = Annotated[
+    Path | None,
+    Option("--names", metavar="FILE", help="The outputs' names: one on each line, or JSON."),
+]
 Label = Annotated[
     str | None,
     Option("--label", metavar="COLUMN", help="A table's label: a name, a number from 1, or none."),
@@ -73,6 +80,12 @@ Out = Annotated[
     Option("--out", "-o", metavar="DIR", help="Folder for the results. A second run resumes it."),
 ]
 Json = Annotated[bool, Option("--json", help="Print the results as JSON, for scripts.")]
+Index = Annotated[
+    int | None, Option("--index", metavar="N", min=0, help="Which sample of INPUT, from 0.")
+]
+Columns = Annotated[
+    bool, Option("--columns", help="Draw the matrix's input columns in place of the heat map.")
+]
 Workers = Annotated[
     int | None,
     Option("--workers", metavar="N", min=1, help="Start N Dask workers on this machine."),
@@ -86,18 +99,25 @@ Shard = Annotated[
 ]
 
 
-def parse_classes(text: str | None) -> list[int] | str | None:
+def parse_classes(text: str | None) -> list[Any] | str | None:
     """The value of --classes, as the `classes` argument takes it."""
     if text is None:
         return None
-    text = text.strip().lower()
-    if re.fullmatch(r"all|top-?[1-9]\d*", text):
-        return text.replace("-", "")
-    if re.fullmatch(r"\d+([ ,]+\d+)*,?", text):
-        return [int(index) for index in re.findall(r"\d+", text)]
-    raise InvalidInput(
-        f"--classes is all, top5 and the like, or output indices such as 281,285; not {text!r}."
-    )
+    plain = text.strip().lower()
+    if re.fullmatch(r"all|top-?[1-9]\d*", plain):
+        return plain.replace("-", "")
+    if re.fullmatch(r"\d+([ ,]+\d+)*,?", plain):
+        return [int(index) for index in re.findall(r"\d+", plain)]
+    if re.fullmatch(r"top-?\d*|[\d\s,.-]*", plain):
+        raise InvalidInput(
+            "--classes is all, top5 and the like, output indices such as 281,285, or names; "
+            f"not {text!r}."
+        )
+    return [parse_class(name) for name in text.split(",")]
+
+
+def parse_class(text: str) -> int | str:
+    return int(text) if text.strip().isdecimal() else text
 
 
 def parse_max_change(text: str | None) -> float | None:
@@ -114,6 +134,16 @@ def parse_max_change(text: str | None) -> float | None:
             f"--max-change is a positive number, such as 0.03 or 8/255; not {text!r}."
         )
     return value
+
+
+def one_sample(samples: Sequence[T], index: int | None, source: object) -> T:
+    """The sample that --index picks among those of `source`, or its only one."""
+    if (index is None and len(samples) != 1) or (index or 0) >= len(samples):
+        raise InvalidInput(
+            f"{source} holds {len(samples):,} samples. Choose one with --index, from 0 to "
+            f"{len(samples) - 1}."
+        )
+    return samples[index or 0]
 
 
 def print_json(value: Any) -> None:

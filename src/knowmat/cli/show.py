@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from knowmat.cli.options import Json, parse_classes, print_json
+from knowmat.cli.options import Columns, Json, parse_class, parse_classes, print_json
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import say
 
@@ -24,7 +24,7 @@ def show(
         str | None, Option(metavar="top5|281,285", help="The classes to show.")
     ] = None,
     against: Annotated[
-        int | None, Option(metavar="CLASS", help="Subtract this class's row from the others.")
+        str | None, Option(metavar="CLASS", help="Subtract this class's row from the others.")
     ] = None,
     patch: Annotated[
         int | None, Option(metavar="N", min=1, help="Sum heat maps over squares of N pixels.")
@@ -33,29 +33,37 @@ def show(
         Path | None, Option("--out", "-o", metavar="FILE", help="Draw to a .png, .svg or .pdf.")
     ] = None,
     html: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a page that switches sample and class.")
+        Path | None,
+        Option(metavar="FILE", help="Write a page that switches sample, class and depth."),
     ] = None,
     limit: Annotated[
         int | None,
         Option(metavar="N", min=1, help=f"Samples to show: {_LIMIT} by default, all with --json."),
     ] = None,
     json: Json = False,
+    columns: Columns = False,
 ) -> None:
     """List results, or print and draw them. Needs no model."""
     from knowmat.report.files import save_figure, save_page
     from knowmat.report.folders import Selection
 
-    selection = Selection(path, names, parse_classes(classes), against, limit or _LIMIT)
+    selection = Selection(
+        path,
+        names,
+        parse_classes(classes),
+        None if against is None else parse_class(against),
+        limit or _LIMIT,
+    )
     chosen = selection.chosen
     if not chosen and (out or html):
         raise InvalidInput(f"{path} holds no finished matrix to draw. Run `compute` first.")
     written = []
     if out:
-        save_figure(selection.figure(patch), out)
+        save_figure(selection.figure(patch, columns), out)
         which = f" for {chosen[0]}; name another input to draw that one" if len(chosen) > 1 else ""
         written.append(f"Wrote {out}{which}.")
     if html:
-        save_page(selection.page(patch), html)
+        save_page(selection.page(patch, columns), html)
         written.append(f"Wrote {html}.")
     if json:
         print_json(selection.record(limit))

@@ -2,16 +2,23 @@
 
 import math
 import numbers
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from knowmat.core.classes import Classes, output_indices
+from knowmat.core.classes import Classes, class_items
 from knowmat.core.errors import InvalidInput
 
 
-def check_input(x: Tensor, single: bool, batched: bool = False) -> None:
+def check_input(x: object, single: bool, batched: bool = False) -> Tensor:
     """Refuse what is not a finite floating-point tensor: of one sample if `single`."""
+    if isinstance(x, tuple | Mapping):
+        raise InvalidInput(
+            f"The input is a {type(x).__name__}, not a tensor. Only matrix, matrices, compute, "
+            "patching and explain take several inputs. Here, pass the one that varies, and fix the "
+            "others with a lambda."
+        )
     if not isinstance(x, Tensor):
         raise InvalidInput(
             f"The input is a {type(x).__name__}, not a tensor. Convert it to what the model takes, "
@@ -19,7 +26,7 @@ def check_input(x: Tensor, single: bool, batched: bool = False) -> None:
         )
     if not x.is_floating_point():
         raise InvalidInput(
-            f"The input is {x.dtype}, and a knowledge matrix needs real numbers. Convert pixels "
+            f"The input is {x.dtype}, and this function needs real numbers. Convert pixels "
             "with x.float() / 255. For token ids, pass the embeddings: "
             "`lambda e: lm(inputs_embeds=e).logits[:, -1]` at `lm.get_input_embeddings()(ids)`."
         )
@@ -29,16 +36,29 @@ def check_input(x: Tensor, single: bool, batched: bool = False) -> None:
     if not x.numel() or x.ndim < (2 if batched else 1):
         wanted = "a batch of one" if single else "samples along the first axis, as (N, ...)"
         raise InvalidInput(f"The input has shape {shape}. Pass {wanted}.")
-    if single and x.ndim > 1 and len(x) > 1:
+    if single:
+        check_single(x)
+    check_entries(x)
+    return x
+
+
+def check_single(x: Tensor) -> None:
+    if x.ndim > 1 and len(x) > 1:
         raise InvalidInput(
-            f"The input has shape {shape}: a batch of {len(x)}, where one sample is needed. Use "
-            "knowmat.matrices for a batch, x[i : i + 1] for one of it, or x[None] if this is a "
-            "single sample without its batch axis."
+            f"The input has shape {tuple(x.shape)}: a batch of {len(x)}, where one sample is "
+            "needed. Use knowmat.matrices for a batch, x[i : i + 1] for one of it, or x[None] if "
+            "this is a single sample without its batch axis. If the model takes no batch axis, as "
+            "with a graph's nodes, pass the tuple (x,)."
         )
-    if not all(math.isfinite(end) for end in torch.aminmax(x.detach())):
+
+
+def check_entries(x: Tensor, name: str = "The input") -> None:
+    if x.is_complex():
+        raise InvalidInput(f"{name} is complex. Pass its real and imaginary parts, or hold it.")
+    if x.is_floating_point() and not all(math.isfinite(end) for end in torch.aminmax(x.detach())):
         where = tuple((~x.isfinite()).nonzero()[0].tolist())
         raise InvalidInput(
-            f"The input holds NaN or infinity, first at index {where}. Fill in or remove those "
+            f"{name} holds NaN or infinity, first at index {where}. Fill in or remove those "
             "values, for example with torch.nan_to_num."
         )
 
@@ -53,7 +73,7 @@ def check_options(
             "a function of one tensor; load a state dict into its module first."
         )
     if classes is not None and not isinstance(classes, str):
-        output_indices(classes)
+        class_items(classes)
     check_rule(rule)
     if max_memory is None:
         return None

@@ -3,17 +3,21 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput
 
-Model = Callable[[Tensor], Any]
+Model = Callable[..., Any]
+Position = int | tuple[int, ...]
 
 
 def logits_of(output: Any) -> Tensor:
     """The tensor in what a model returned."""
     found = output
-    if isinstance(found, Mapping):
+    if isinstance(found, Mapping) and {"start_logits", "end_logits"} <= found.keys():
+        found = torch.stack([found["start_logits"], found["end_logits"]], 1)
+    elif isinstance(found, Mapping):
         found = found.get("logits")
     elif hasattr(found, "logits"):
         found = found.logits
@@ -31,6 +35,23 @@ def logits_of(output: Any) -> Tensor:
             "matrix needs real-valued outputs. Return the logits, before any argmax."
         )
     return found
+
+
+def at_position(logits: Tensor, at: Position | None) -> Tensor:
+    """The outputs at one position: of (..., positions, classes), or of (1, classes, *positions)."""
+    if at is None:
+        return logits
+    places = at if isinstance(at, tuple) else (at,)
+    sizes = logits.shape[-len(places) :] if isinstance(at, tuple) else logits.shape[-2:-1]
+    if logits.ndim <= len(places) or not all(
+        -size <= place < size for place, size in zip(places, sizes, strict=True)
+    ):
+        raise InvalidInput(
+            f"The model's output has shape {tuple(logits.shape)}, and no position at={at!r}. A "
+            "number picks from (1, positions, classes), and a tuple from (1, classes, *positions)."
+        )
+    index: tuple[Any, ...] = (..., *at) if isinstance(at, tuple) else (..., at, slice(None))
+    return logits[index]
 
 
 class Wrapper(nn.Module):

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Op
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._pytree import tree_flatten_with_path as flatten_with_paths
 
-__all__ = ["DispatchMode", "Op", "StorageWeakRef"]
+__all__ = ["DispatchMode", "Op", "StorageWeakRef", "flatten_with_paths"]
 
 _HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
@@ -38,6 +39,22 @@ def storage_key(tensor: Tensor) -> int | None:
 
 def schema(op: Op) -> Any:
     return op._schema
+
+
+def call_by_name(op: Op, named: dict[str, Any]) -> Any:
+    """Run `op` on every argument of its schema, each under its name."""
+    arguments = op._schema.arguments
+    keywords = {a.name: named[a.name] for a in arguments if a.kwarg_only}
+    return op(*(named[a.name] for a in arguments if not a.kwarg_only), **keywords)
+
+
+def base_of(tensor: Tensor | None) -> Tensor | None:
+    """The tensor that this is a view of."""
+    return None if tensor is None else tensor._base
+
+
+def innermost_mode() -> Any:
+    return _get_current_dispatch_mode()
 
 
 def qualified_name(op: Any) -> str | None:

@@ -1,9 +1,10 @@
 """One named input, read only when it is needed."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from PIL.Image import Image
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.hashing import hash_tensor
+from knowmat.core.pytorch import flatten_with_paths
 
 Label = int | float | str
 """The true answer as the user wrote it: a class's index or name, or a value to predict."""
@@ -26,6 +28,8 @@ class Content:
         columns: the names of a table row's entries.
         label: the true class, where only reading reveals it.
         raw: whether a tensor is known to need no preprocessing, even if it looks like an image.
+        rate: set for a sound, whose `data` is (samples,): how many make a second.
+        arguments: set for a model's several inputs, as a batch of one. `data` is the first.
     """
 
     data: str | Image | Tensor
@@ -33,6 +37,8 @@ class Content:
     columns: tuple[str, ...] | None = None
     label: Label | None = None
     raw: bool = False
+    rate: int | None = None
+    arguments: tuple[Any, ...] | Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,13 +70,18 @@ class Sample:
                 return xxhash.xxh3_64_hexdigest(self.file.read_bytes())
             except OSError as error:
                 raise unreadable(self.file, error) from None
-        data = self.read().data
+        content = self.read()
+        data = content.data
         if isinstance(data, str):
             return xxhash.xxh3_64_hexdigest(data.encode(errors="surrogatepass"))
         if isinstance(data, Image):
             return xxhash.xxh3_64_hexdigest(repr(data.size).encode() + data.tobytes())
         hasher = xxhash.xxh3_64()
-        hash_tensor(hasher, data)
+        for _, leaf in flatten_with_paths(content.arguments or data)[0]:
+            if isinstance(leaf, Tensor):
+                hash_tensor(hasher, leaf)
+            else:
+                hasher.update(repr(leaf).encode())
         return hasher.hexdigest()
 
 

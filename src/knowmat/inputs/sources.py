@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -16,7 +16,7 @@ from torch import Tensor
 from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample, as_label, unreadable
-from knowmat.inputs import arrays, frames, images, tables, texts
+from knowmat.inputs import arrays, frames, images, several, sounds, tables, texts
 from knowmat.inputs.reading import Reading
 
 # One module for each kind of input, which holds:
@@ -24,7 +24,7 @@ from knowmat.inputs.reading import Reading
 #   ITEM_TYPES, which a data set's items may have, and if any, from_item(item, layout, place).
 # Within a folder, the first kind that is present is the data. The rest is taken for what lies
 # around data: notes, label lists, cached statistics.
-KINDS = (images, arrays, tables, texts, frames)
+KINDS = (images, arrays, tables, texts, frames, sounds)
 _HIDDEN = (".", "~$")  # Excel puts ~$ before the name of a lock file.
 _PATH = (str, os.PathLike)
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice)\b", re.IGNORECASE)
@@ -62,15 +62,18 @@ def open_inputs(
     label: str | int | None = None,
     header: bool | None = None,
     encoding: str | None = None,
+    arguments: int = 1,
 ) -> Inputs:
     """List the samples in `sources`, without decoding any.
 
     Args:
         sources: a path or a list of paths, a tensor or array with samples along its first axis,
-            a `DataFrame`, or a `Dataset` (or list) of inputs or of (input, label) pairs.
+            a tuple or mapping of such tensors, a `DataFrame`, or a `Dataset` (or list) of inputs
+            or of (input, label) pairs.
         text: texts given directly.
         layout: the axes of arrays, one of `arrays.LAYOUTS`, where shape and dtype leave doubt.
         label, header, encoding: as in `Reading`.
+        arguments: how many the model needs, which tells a tuple of inputs from one of samples.
     """
     if isinstance(sources, Inputs):
         return sources
@@ -83,10 +86,12 @@ def open_inputs(
         samples = arrays.from_memory(sources, layout)
     elif frames.is_frame(sources):
         samples = frames.from_frame(sources, reading)
+    elif several.is_batch(sources, arguments):
+        samples = several.from_batch(sources)
     elif isinstance(sources, list | tuple) and all(isinstance(s, _PATH) for s in sources):
         samples, skipped = _from_paths([Path(source).expanduser() for source in sources], reading)
     else:
-        samples = _from_dataset(sources, layout)
+        samples = _from_dataset(sources, layout, arguments)
     samples += texts.from_strings([text] if isinstance(text, str) else text)
     if not samples:
         raise InvalidInput("There are no inputs. Name a file or a folder, or give --text.")
@@ -218,29 +223,34 @@ def _from_file(file: Path, name: str, reading: Reading) -> list[Sample]:
     return images.from_file(file, name, reading)  # Pillow knows a picture by its content.
 
 
-def _from_dataset(dataset: Any, layout: str | None) -> list[Sample]:
+def _from_dataset(dataset: Any, layout: str | None, arguments: int) -> list[Sample]:
     if hasattr(dataset, "__getitem__") and not isinstance(dataset, dict | bytes):
         with suppress(TypeError):  # It has no length.
-            count = len(dataset)
-            return [Sample(str(i), partial(_read_item, dataset, i, layout)) for i in range(count)]
+            read = partial(_read_item, dataset, layout, arguments)
+            return [Sample(str(i), partial(read, i)) for i in range(len(dataset))]
     raise InvalidInput(
         f"Cannot take inputs from a {type(dataset).__name__}. Pass paths, a tensor, a DataFrame, "
         "or a Dataset with a length and an index (for a DataLoader, its .dataset)."
     )
 
 
-def _read_item(dataset: Any, index: int, layout: str | None) -> Content:
+def _read_item(dataset: Any, layout: str | None, arguments: int, index: int) -> Content:
     place = f"Item {index} of the data set"
     try:
         item = dataset[index]
     except Exception as error:
         raise InvalidInput(f"{place} cannot be read: {type(error).__name__}: {error}") from error
     data, label = item, None
-    if isinstance(item, dict):
+    if isinstance(item, Mapping):
         keys = [key for key in ("pixel_values", "image", "img", "text", "x") if key in item]
-        data, label = item[keys[0]] if keys else item, item.get("label", item.get("labels"))
+        data = item[keys[0]] if keys and arguments == 1 else item
+        label = item.get("label", item.get("labels"))
     elif isinstance(item, tuple | list) and item and not isinstance(item[0], int | float):
-        data, label = item[0], item[1] if len(item) > 1 else None
+        count = 1 if isinstance(item[0], tuple | Mapping) else arguments
+        data = item[0] if count == 1 else tuple(item[:count])
+        label = item[count] if len(item) > count else None
+    if isinstance(data, tuple | Mapping):
+        return replace(several.from_item(data, place), label=as_label(label))
     for kind in KINDS:
         if isinstance(data, kind.ITEM_TYPES):
             return replace(kind.from_item(data, layout, place), label=as_label(label))

@@ -1,5 +1,7 @@
 """`patching`: activation patching, estimated for every unit from two passes and one pull."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from knowmat.api.functions import matrix
@@ -7,16 +9,19 @@ from knowmat.api.layers import adder, all_rows, zeros_for
 from knowmat.api.matrix import traced_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
-from knowmat.core.outputs import Model
+from knowmat.core.given import Inputs, Key
+from knowmat.core.outputs import Model, Position
 
 
 def patching(
     model: Model,
-    clean: Tensor,
-    corrupt: Tensor,
+    clean: Inputs,
+    corrupt: Inputs,
     *layers: str,
     classes: Classes | str | None = None,
     rule: str = "hybrid",
+    hold: Sequence[Key] = (),
+    at: Position | None = None,
 ) -> dict[str, Tensor]:
     """How the outputs at `corrupt` would change if a unit took the value that it has at `clean`.
 
@@ -31,19 +36,23 @@ def patching(
         layers: names, as in `KnowledgeMatrix.through`.
         classes: output indices, or "top5" and the like at `corrupt`. By default all.
         rule: as in `matrix`.
+        hold: the inputs to take as constants.
+        at: a position of the output.
 
     Returns:
         {name: (C, *shape of the layer's output)}.
     """
     if not layers:
         raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
-    at_corrupt = matrix(model, corrupt, classes, rule)
+    at_corrupt = matrix(model, corrupt, classes, rule, hold=hold, at=at)
     patched = traced_of(at_corrupt, "patching")
     sites = patched.trace.layers.matching(layers)
     results = zeros_for(patched, {name: site.shape for name, site in sites.items()})
     # A head that ignores a token at one input has no slope there, whatever it does at the other.
     both_ends = rule == "hybrid" and bool(patched.trace.layers.attentions)
-    at_clean = matrix(model, clean, at_corrupt.classes if both_ends else "top1", rule)
+    at_clean = matrix(
+        model, clean, at_corrupt.classes if both_ends else "top1", rule, hold=hold, at=at
+    )
     donor = traced_of(at_clean, "patching")
     donor_sites = donor.trace.layers.matching(layers)
     for name, site in sites.items():

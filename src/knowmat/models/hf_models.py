@@ -1,4 +1,4 @@
-"""hf:NAME: Hugging Face image classifiers, causal language models and sequence classifiers."""
+"""hf:NAME: Hugging Face models for images, texts and speech."""
 
 import inspect
 import os
@@ -12,16 +12,11 @@ from torch import Tensor, nn
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.outputs import Wrapper
 from knowmat.core.sample import Content
+from knowmat.models.hf_tasks import AUTO_CLASSES, HEARING, task_of
 from knowmat.models.hf_weights import checkpoint_at
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.preprocessing import Fit, Preprocessing
-
-_TASKS = {
-    "ForImageClassification": "AutoModelForImageClassification",
-    "ForSequenceClassification": "AutoModelForSequenceClassification",
-    "ForCausalLM": "AutoModelForCausalLM",
-    "LMHeadModel": "AutoModelForCausalLM",
-}
+from knowmat.models.tokens import Vocabulary
 
 
 def load(request: Request) -> LoadedModel:
@@ -36,52 +31,88 @@ def load(request: Request) -> LoadedModel:
     source = request.path(name) if name and os.path.isdir(request.path(name)) else name
     checkpoint = checkpoint_at(source)
     config, architecture = checkpoint.config, checkpoint.architecture
-    task = next((task for ending, task in _TASKS.items() if ending in architecture), None)
+    task = task_of(architecture, config)
     if task is None:
         raise InvalidInput(
-            f"hf:{name} is a {architecture}; hf: takes image classifiers, causal language models "
-            "and sequence classifiers. Wrap any other in a file.py:factory, or use knowmat.matrix."
+            f"hf:{name} is a {architecture}; hf: takes classifiers, language models, "
+            "question-answering models and speech recognisers. Wrap any other in a "
+            "file.py:factory, or use knowmat.matrix."
         )
-    network = checkpoint.network(getattr(transformers, task), request.pretrained)
-    labels = tuple(str(label) for _, label in sorted(config.id2label.items()))
-    if "Image" in task:
-        source = checkpoint.holder_of("preprocessor_config.json")
-        processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    network = checkpoint.network(getattr(transformers, AUTO_CLASSES[task]), request.pretrained)
+    auto, file = "AutoTokenizer", "tokenizer_config.json"
+    if task == "image" or task in HEARING:
+        own = {"image": "AutoImageProcessor", "sound": "AutoFeatureExtractor"}
+        auto, file = own.get(task, "AutoProcessor"), "preprocessor_config.json"
+    processor = getattr(transformers, auto).from_pretrained(
+        checkpoint.holder_of(file), trust_remote_code=False
+    )
+    model = _loaded(request.name, network, task, processor)
+    if isinstance(model.module, _TextModel):
+        _check_embeddings(request.name, model.module, processor("A short test.")["input_ids"])
+    return model
+
+
+def with_processor(model: Any, processor: Any) -> LoadedModel:
+    """The caller's own Hugging Face model, with its tokenizer or processor."""
+    for inner in model.modules() if isinstance(model, nn.Module) else ():  # PEFT wraps it.
+        for kind in type(inner).__mro__:
+            is_theirs = kind.__module__.startswith("transformers")
+            if (
+                is_theirs
+                and hasattr(inner, "config")
+                and (task := task_of(kind.__name__, inner.config))
+            ):
+                return _loaded(type(inner).__name__, inner, task, processor)
+    raise InvalidInput(
+        f"A tokenizer or processor goes with a Hugging Face model that has a task's head, and "
+        f"{type(model).__name__} is none. Pass its inputs as tensors, with labels= for the tokens."
+    )
+
+
+def _loaded(name: str, network: Any, task: str, processor: Any) -> LoadedModel:
+    labels = tuple(str(label) for _, label in sorted(network.config.id2label.items()))
+    if task == "image":
+        processor = getattr(processor, "image_processor", processor)
         if len(labels) >= 1000:  # ImageNet's labels list synonyms: "tabby, tabby cat".
             labels = tuple(label.partition(",")[0] for label in labels)
         preprocessing = _preprocessing(processor)
         _check_processor(processor, preprocessing)
-        return LoadedModel(request.name, _ImageClassifier(network), preprocessing, labels)
-    source = checkpoint.holder_of("tokenizer_config.json")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    kind = (
-        _EncoderDecoderClassifier
-        if hasattr(network, "classification_head") and config.is_encoder_decoder
-        else _TextModel
+        return LoadedModel(name, _ImageClassifier(network), preprocessing, labels, task=task)
+    tokenizer = None if task == "sound" else getattr(processor, "tokenizer", processor)
+    module: nn.Module = _Network(network)
+    if task in ("text", "causal"):
+        has_decoder = hasattr(network, "classification_head") and network.config.is_encoder_decoder
+        module = (_EncoderDecoderClassifier if has_decoder else _TextModel)(
+            network, task == "causal"
+        )
+    has_labels = task in ("text", "tagging", "span", "sound")
+    return LoadedModel(
+        name,
+        module,
+        class_names=labels if has_labels else Vocabulary(tokenizer),
+        tokenizer=tokenizer,
+        task=task,
+        processor=processor if task in HEARING else None,
     )
-    module = kind(network, causal="Causal" in task, max_tokens=tokenizer.model_max_length)
-    _check_embeddings(request.name, module, tokenizer("A short test.")["input_ids"])
-    names = _Vocabulary(tokenizer) if module.causal else labels
-    return LoadedModel(request.name, module, class_names=names, tokenizer=tokenizer)
 
 
-class _ImageClassifier(Wrapper):
+class _Network(Wrapper):
     def __init__(self, wrapped: nn.Module) -> None:
         super().__init__()
         self.wrapped = wrapped
 
+
+class _ImageClassifier(_Network):
     def forward(self, x: Tensor) -> Tensor:
         return self.wrapped(pixel_values=x).logits
 
 
-class _TextModel(Wrapper):
+class _TextModel(_Network):
     """From input embeddings, (N, tokens, width), to the labels' or the next token's logits."""
 
-    def __init__(self, wrapped: Any, causal: bool, max_tokens: int) -> None:
-        super().__init__()
-        self.wrapped, self.causal = wrapped, causal
-        positions = getattr(wrapped.config, "max_position_embeddings", None) or -1
-        self.max_tokens = min(max_tokens, positions) if positions > 0 else max_tokens
+    def __init__(self, wrapped: Any, causal: bool) -> None:
+        super().__init__(wrapped)
+        self.causal = causal
         accepted = inspect.signature(wrapped.forward).parameters
         options = {"use_cache": False, "logits_to_keep": 1}
         self.options = {key: value for key, value in options.items() if key in accepted}
@@ -93,20 +124,6 @@ class _TextModel(Wrapper):
     @torch.no_grad()
     def embed(self, ids: list[int]) -> Tensor:
         return self.wrapped.get_input_embeddings()(torch.tensor([ids], device=self.wrapped.device))
-
-    @staticmethod
-    def spell(tokenizer: Any, ids: list[int]) -> list[str]:
-        """Each token as it reads in the text, with the space that comes before it."""
-        tokens = []
-        for end in range(1, len(ids) + 1):
-            # A token's spelling depends on those before it, and a character may span several.
-            before, after = (
-                tokenizer.decode(ids[max(0, end - 8) : stop], clean_up_tokenization_spaces=False)
-                for stop in (end - 1, end)
-            )
-            before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
-            tokens.append(after[len(os.path.commonprefix([before, after])) :])  # noqa: RUF071
-        return tokens
 
 
 class _EncoderDecoderClassifier(_TextModel):
@@ -122,19 +139,6 @@ class _EncoderDecoderClassifier(_TextModel):
             inputs_embeds=embeddings, decoder_inputs_embeds=shifted, use_cache=False
         )[0]
         return self.wrapped.classification_head(hidden[:, -1])
-
-
-class _Vocabulary(Sequence[str]):
-    """A language model's class names, decoded when asked for."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self._length = tokenizer, len(tokenizer)
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._tokenizer.decode([range(self._length)[index]])
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from torch import nn
 from knowmat.core.errors import InvalidInput, KnowmatError
 
 _ARCHITECTURES = {"SEQ_CLS": "ForSequenceClassification", "CAUSAL_LM": "ForCausalLM"}
+_TRAINING_ONLY = ("num_batches_tracked", "masked_spec_embed")
 _HEAD = re.compile(r"\.(classifier|score|out_proj)\.weight$")
 
 
@@ -46,8 +47,7 @@ class Checkpoint:
         bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
         if not sys.stderr.isatty():
             logging.disable_progress_bar()
-        if replaced:  # It would say that the head is untrained.
-            logging.set_verbosity_error()
+        logging.set_verbosity_error()  # What matters in its report is checked below.
         try:
             network, report = auto.from_pretrained(
                 self.source,
@@ -62,7 +62,7 @@ class Checkpoint:
                 logging.enable_progress_bar()
         resized = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
         for key in sorted([*report["missing_keys"], *resized]):
-            if "num_batches" not in key and key not in replaced:
+            if not key.endswith(_TRAINING_ONLY) and key not in replaced:
                 raise InvalidInput(
                     f"The checkpoint of {self.source} lacks {key}, which would be left random. Use "
                     "a checkpoint that was saved from the whole model."

@@ -7,14 +7,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.class_names import class_names_of
+from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Inputs
+from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
-from knowmat.models.preprocessing import Preprocessing
-
-MAX_TOKENS = 8192
-_LONGEST_TOKEN = 256  # In characters, so an enormous text is refused without being tokenised.
+from knowmat.models.hf_tasks import ONLY_EXPLAINED
+from knowmat.models.preprocessing import Preprocessing, resampled
+from knowmat.models.tokens import encoded, spelled
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,17 @@ class Prepared:
 
     Attributes:
         x: a batch of one, on the model's device and in its dtype.
-        provenance: "name", and where they apply "label", "tokens" and "columns".
+        provenance: "name", and where they apply "label", "tokens", "columns" and "rate".
+        arguments: set for several inputs, or for integers to look up. `x` is then the first.
     """
 
     x: Tensor
     provenance: dict[str, Any]
+    arguments: Inputs | None = None
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.x if self.arguments is None else self.arguments
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,8 @@ class LoadedModel:
         fingerprint: a hash of the weights, and of the source code of a user's model.
         class_names: one for each output, where known. A language model's are its tokens.
         tokenizer: set for text models only.
+        task: what a Hugging Face model does, as in `hf_tasks.py`. `module.wrapped` is that model.
+        processor: set for speech models only.
     """
 
     name: str
@@ -69,16 +80,39 @@ class LoadedModel:
     class_names: Sequence[str] = field(default=(), repr=False)
     fingerprint: str = ""
     tokenizer: Any = field(default=None, repr=False)
+    task: str = ""
+    processor: Any = field(default=None, repr=False)
 
-    def prepare(self, sample: Sample) -> Prepared:
-        """Read and preprocess one sample. A bad one raises a `KnowmatError` that names it."""
+    def prepare(self, sample: Sample, several: bool = False) -> Prepared:
+        """Read and preprocess one sample. A bad one raises a `KnowmatError` that names it.
+
+        Args:
+            several: whether the caller can take a result with `arguments`.
+        """
+        if self.task in ONLY_EXPLAINED:
+            raise InvalidInput(
+                f"{self.name} is {ONLY_EXPLAINED[self.task]}, whose outputs differ from input to "
+                "input. Use `knowmat explain`, or knowmat.explain, whose matrix can be saved."
+            )
         content = sample.read()
         label = content.label if sample.label is None else sample.label
         about: dict[str, Any] = {"name": sample.name}
         if label is not None:
             about["label"] = label
+        if several and (arguments := content.arguments or self._as_ids(content)):
+            return self._with_arguments(arguments, about)
+        if content.arguments is not None:
+            raise InvalidInput(
+                f"Sample {sample.name} holds several inputs, which only compute and explain take. "
+                "Pass the one that varies, and fix the others in the model."
+            )
         if isinstance(content.data, str):
             x, about["tokens"] = self.embed(content.data, sample.name)
+        elif content.rate is not None and isinstance(content.data, Tensor):
+            if self.tokenizer is not None or self.preprocessing.size:
+                raise InvalidInput(f"{sample.name} is a sound, which {self.name} does not take.")
+            about["rate"] = getattr(self.module, "sampling_rate", content.rate)
+            x = resampled(content.data, content.rate, about["rate"])[None]
         elif isinstance(content.data, Tensor) and not content.pixels and self.tokenizer is None:
             x = self.preprocessing.without_preprocessing(content.data, sample.name, content.raw)
             if content.columns:
@@ -103,15 +137,8 @@ class LoadedModel:
                 "hf:distilbert/distilgpt2."
             )
         module: Any = self.module
-        limit = min(MAX_TOKENS, module.max_tokens or MAX_TOKENS)
-        ids = self.tokenizer(text[: _LONGEST_TOKEN * limit], verbose=False)["input_ids"]
-        if len(ids) > limit or len(text) > _LONGEST_TOKEN * limit:
-            raise TooLarge(
-                f"{name} has more than {limit:,} tokens, the limit for {self.name}. Shorten it."
-            )
-        if not ids:
-            raise InvalidInput(f"{name} has no tokens. Give a text that is not empty.")
-        return module.embed(ids), module.spell(self.tokenizer, ids)
+        ids = encoded(self.tokenizer, module.wrapped, [text], name)["input_ids"][0].tolist()
+        return module.embed(ids), spelled(self.tokenizer, ids)
 
     def provenance(self, classes: Iterable[int] | None = None) -> dict[str, Any]:
         """What a stored matrix records of its model, with the names of `classes` (default: all)."""
@@ -129,6 +156,32 @@ class LoadedModel:
             raise InvalidInput(f"{self.name} takes texts, and {name} is not one. Use --text.")
         return self.preprocessing.pixels(content, name)
 
+    def _with_arguments(self, arguments: Any, about: dict[str, Any]) -> Prepared:
+        is_mapping = isinstance(arguments, Mapping)
+        found, layout = flatten_with_paths(dict(arguments) if is_mapping else arguments)
+        moved = [self._placed(leaf) if isinstance(leaf, Tensor) else leaf for _, leaf in found]
+        first = next(leaf for leaf in moved if isinstance(leaf, Tensor))
+        placed = layout.unflatten(moved)
+        if hasattr(arguments, "encodings"):  # A tokenizer's output knows its tokens.
+            placed = type(arguments)(placed, arguments.encodings)
+        return Prepared(first, about, placed)
+
+    def _as_ids(self, content: Content) -> tuple[Tensor] | None:
+        """Whole numbers stay whole for a model that starts with an embedding."""
+        data, module = content.data, self.module
+        if not isinstance(data, Tensor) or data.dtype not in (torch.int32, torch.int64):
+            return None
+        layers = module.modules() if isinstance(module, nn.Module) else ()
+        first = next(
+            (m for m in layers if next(m.parameters(recurse=False), None) is not None), None
+        )
+        return (data[None],) if isinstance(first, nn.Embedding | nn.EmbeddingBag) else None
+
+    def _placed(self, x: Tensor) -> Tensor:
+        if x.is_floating_point():
+            return self.to_device(x)
+        return x.to(self.to_device(torch.zeros(0)).device)
+
     def to_device(self, x: Tensor) -> Tensor:
         """`x` on the device and in the dtype of the model's parameters, or else its buffers."""
         if isinstance(self.module, nn.Module):
@@ -140,10 +193,7 @@ class LoadedModel:
 
 def from_module(name: str, module: nn.Module, fingerprint: str) -> LoadedModel:
     """A user's module, with its `class_names`. It takes grey pixels if its first layer does."""
-    names = getattr(module, "class_names", ())
-    if isinstance(names, Mapping):
-        names = [names.get(i, names.get(str(i), f"class {i}")) for i in range(len(names))]
-    names = tuple(map(str, names)) if isinstance(names, Iterable) else ()
+    names = class_names_of(module)
     first = next((m for m in module.modules() if isinstance(m, nn.Conv2d | nn.Linear)), None)
     grey = isinstance(first, nn.Conv2d) and first.in_channels == 1
     preprocessing = Preprocessing(channels=1 if grey else None)

@@ -151,3 +151,12 @@ def _per_channel(values: tuple[float, ...], image: Tensor) -> Tensor:
             f"{len(values)}. Give --mean and --std one value, or one for each channel."
         )
     return torch.tensor(values, dtype=image.dtype, device=image.device).view(-1, 1, 1)
+
+
+def resampled(wave: Tensor, rate: int, wanted: int) -> Tensor:
+    """A sound, (samples,), at another sampling rate."""
+    if rate == wanted:
+        return wave
+    from scipy.signal import resample_poly
+
+    return torch.from_numpy(resample_poly(wave.numpy(), wanted, rate))

@@ -8,33 +8,17 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from knowmat.api.matrix import KnowledgeMatrix, row_positions
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.arguments import whole
-from knowmat.core.classes import Classes, choose, output_indices
-from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.classes import Classes, Names
+from knowmat.core.errors import InvalidInput
+from knowmat.report.outputs import Output, aligned, drawn_outputs
+from knowmat.report.shown import Labels, Shown, shown_inputs
+from knowmat.report.sound import Strip, strip_of
 
-MAX_ROWS = 32
-Names = Sequence[str] | Mapping[int, str]
-
-
-@dataclass(frozen=True)
-class Output:
-    """One output, or the difference of two, and how it divides between input and bias."""
-
-    index: int
-    name: str
-    logit: float
-    bias: float
-
-    @property
-    def input(self) -> float:
-        return self.logit - self.bias
-
-    @property
-    def caption(self) -> str:
-        """Such as "9.31 = 7.10 input + 2.21 bias"."""
-        logit, input, bias = aligned(self.logit, self.input, abs(self.bias))
-        return f"{logit} = {input} input {'−' if self.bias < 0 else '+'} {bias} bias"
+COLUMNS = "The matrix's input columns"
+_CELLS_A_SIDE = 56
+_FEW_CELLS = 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +29,7 @@ class Panel:
     caption: str
     values: np.ndarray
     bias: float
+    warning: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +41,12 @@ class Chart:
         labels: the tokens, or the bars' names.
         picture: the input as (height, width, 3) in [0, 1], where it is an image.
         cell: the side, in the picture's pixels, of one entry of a map.
+        heading: says what is drawn.
+        quantity: what the values are. A heat map's do not sum to the output.
+        smooth: whether a map's entries are blended into one another.
+        strip: the input, where it runs along time and the map has one row.
+        rate: for a spectrogram that is a `picture`, the pixels in a second.
+        title: which input it is, where there are several.
     """
 
     kind: Literal["map", "tokens", "bars"]
@@ -64,97 +55,135 @@ class Chart:
     labels: tuple[str, ...] = ()
     picture: np.ndarray | None = None
     cell: int = 1
+    heading: str = ""
+    quantity: Literal["contribution", "heat"] = "contribution"
+    smooth: bool = False
+    strip: Strip | None = None
+    rate: float | None = None
+    title: str = ""
+
+    @property
+    def meaning(self) -> str:
+        return f"{self.quantity} per {self.unit}"
 
     @property
     def limit(self) -> float:
-        """The end of the colour scale that the panels share. A few extreme pixels lie beyond it."""
-        sizes = np.abs(np.stack([panel.values for panel in self.panels])).ravel()
-        sizes = sizes[sizes > 0]
-        if not sizes.size:
-            return 1.0
-        many = self.kind == "map" and sizes.size > 500
-        return float(np.quantile(sizes, 0.995) if many else sizes.max())
+        """The end of the colour scale that the panels share."""
+        return colour_limit(np.stack([panel.values for panel in self.panels]), self.kind)
 
 
-def outputs(
-    matrix: KnowledgeMatrix,
-    classes: Classes | str,
-    against: int | None = None,
-    names: Names | None = None,
-) -> list[Output]:
-    """The chosen outputs, each less `against` if that is given. Computes no row."""
-    base = None if against is None else _output(matrix, _one_index(against), names)
-    if isinstance(classes, str):
-        order = [matrix.classes[row] for row in choose(f"top{matrix.shape[0]}", 0, matrix.logits)]
-        order = [index for index in order if index != against] or order
-        chosen = order[: len(choose(classes, len(order), matrix.logits))]
-    else:
-        chosen = output_indices(classes)
-    found = [_output(matrix, index, names) for index in chosen]
-    if base is None:
-        return found
-    return [
-        Output(o.index, f"{o.name} − {base.name}", o.logit - base.logit, o.bias - base.bias)
-        for o in found
-    ]
+def colour_limit(values: np.ndarray, kind: str) -> float:
+    """The end of a colour scale. viewer.js follows the same rule.
+
+    Transformers park large values in a text's first token, and in a few patches of an image's
+    background. Those lie beyond the end.
+    """
+    sizes = np.abs(values)
+    if kind == "tokens" and sizes[..., 1:].any():
+        sizes = sizes[..., 1:]
+    sizes = sizes[sizes > 0]
+    if not sizes.size:
+        return 1.0
+    if kind == "map" and sizes.size > _FEW_CELLS:
+        return float(min(sizes.max(), 1.5 * np.quantile(sizes, 0.95, method="lower")))
+    return float(sizes.max())
+
+
+def columns_warning(values: np.ndarray, bias: float) -> str:
+    """Says so where the input columns are a poor account of their output."""
+    raising, lowering = values[values > 0].sum(), values[values < 0].sum()
+    total = raising + lowering
+    logit = total + bias
+    if abs(total) < 0.1 * (raising - lowering):
+        return "These nearly cancel: +{} and {}".format(*aligned(raising, lowering))
+    if abs(total) < 0.25 * abs(logit):
+        return f"These are only {abs(total / logit):.0%} of the logit's size"
+    if total * logit < 0 or abs(total) > 2 * abs(logit):
+        return "The bias column cancels these"
+    return ""
 
 
 def matrix_chart(
     matrix: KnowledgeMatrix,
     classes: Classes | str | None = None,
-    against: int | None = None,
+    against: int | str | None = None,
     names: Names | None = None,
-    labels: Sequence[str] | None = None,
+    labels: Labels | None = None,
     patch: int | None = None,
 ) -> Chart:
-    """Computes the chosen rows only: by default the top three, or the top one less `against`."""
-    if classes is None:
-        classes = "top3" if against is None else "top1"
-    chosen = outputs(matrix, classes, against, names)
-    if len(chosen) > MAX_ROWS:
-        raise TooLarge(
-            f"A picture holds at most {MAX_ROWS} classes, not {len(chosen):,}. Choose fewer."
-        )
-    extra = [] if against is None else [against]
-    rows = _array(matrix.rows([output.index for output in chosen] + extra))[:, :-1]
+    """The columns of the first input."""
+    chosen = drawn_outputs(matrix, classes, against, names)
+    return column_charts(matrix, chosen, shown_inputs(matrix, labels)[:1], patch)[0]
+
+
+def column_charts(
+    matrix: KnowledgeMatrix, chosen: Sequence[Output], inputs: Sequence[Shown], patch: int | None
+) -> list[Chart]:
+    """The input columns, in a chart for each of `inputs`. Computes the chosen rows only."""
+    extra = [] if chosen[0].against is None else [chosen[0].against]
+    rows = as_array(matrix.rows([output.index for output in chosen] + extra))[:, :-1]
     if extra:
         rows = rows[:-1] - rows[-1]
-    panels = [Panel(o.name, o.caption, row, o.bias) for o, row in zip(chosen, rows, strict=True)]
-    return arranged(panels, matrix.input, matrix.provenance, labels, patch)
+    charts = []
+    for shown in inputs:
+        pairs = zip(chosen, map(shown.values, rows), strict=True)
+        chart = arranged([Panel(o.name, o.caption, own, o.bias) for o, own in pairs], shown, patch)
+        if not shown.title:
+            warned = (replace(p, warning=columns_warning(p.values, p.bias)) for p in chart.panels)
+            chart = replace(chart, panels=tuple(warned))
+        charts.append(replace(chart, heading=COLUMNS, title=shown.title))
+    return charts
 
 
 def displacement_chart(columns: Tensor, input: Tensor, provenance: Mapping[str, Any]) -> Chart:
     """The norms of a difference's columns, (d + 1,). Those of one pixel or token add in squares."""
-    squares = _array(columns) ** 2
+    squares = as_array(columns) ** 2
     total = squares.sum()
     caption = f"{squares[-1] / (total or 1):.0%} of its square is in the bias column"
     panel = Panel(f"Displacement {math.sqrt(total):.3g}", caption, squares[:-1], 0.0)
-    chart = arranged([panel], input, provenance)
+    labels = provenance.get("tokens", provenance.get("columns"))
+    chart = arranged([panel], Shown(None, "", input, provenance, labels))
     root = replace(panel, values=np.sqrt(chart.panels[0].values), bias=math.sqrt(squares[-1]))
     return replace(chart, panels=(root,))
 
 
-def arranged(
-    panels: Sequence[Panel],
-    input: Tensor,
-    provenance: Mapping[str, Any],
-    labels: Sequence[str] | None = None,
-    patch: int | None = None,
-) -> Chart:
+def arranged(panels: Sequence[Panel], shown: Shown, patch: int | None = None) -> Chart:
     """Sum each panel's flat values into what suits the input: a map, tokens or bars."""
-    if patch is not None:
-        patch = whole(patch, "patch", 1, allow_bool=True)
-    groups = provenance.get("groups") or {}
-    by, shape = groups.get("by"), tuple(groups.get("shape", input.shape))
-    labels = provenance.get("tokens", provenance.get("columns")) if labels is None else labels
+    patch, labels = checked_patch(patch), shown.labels
+    groups = {} if "columns" in shown.about else shown.about.get("groups") or {}
+    by, shape = groups.get("by"), tuple(groups.get("shape", shown.input.shape))
     if by == "token" or (not groups and len(shape) == 3 and labels is not None):
         tokens = math.prod(shape[:-1])
         summed = [replace(p, values=p.values.reshape(tokens, -1).sum(1)) for p in panels]
         return _labelled(Chart("tokens", "token", tuple(summed)), labels)
+    if not groups and shown.about.get("rate") and len(shape) < 4:
+        strip = strip_of(as_array(shown.input), shown.about, patch)
+        summed = [
+            replace(p, values=strip.binned(p.values.reshape(-1, shape[-1]).sum(0))[None])
+            for p in panels
+        ]
+        return Chart("map", strip.unit, tuple(summed), cell=strip.side, strip=strip)
     if by in ("pixel", "patch") or (not groups and len(shape) >= 3 and labels is None):
-        picture = None if groups else _picture(_array(input), provenance.get("preprocessing"))
-        return replace(_heat_maps(panels, shape, groups, patch), picture=picture)
+        picture = picture_of(shown.input, shown.about)
+        chart = _maps(panels, shape, groups, patch)
+        return replace(chart, picture=picture, rate=shown.about.get("rate"))
     return _labelled(Chart("bars", "group" if groups else "feature", tuple(panels)), labels)
+
+
+def checked_patch(patch: int | None) -> int | None:
+    return None if patch is None else whole(patch, "patch", 1, allow_bool=True)
+
+
+def default_patch(shape: Sequence[int]) -> int:
+    """Neighbouring pixels of a photograph nearly cancel, and single ones show only noise."""
+    return max(1, round(max(shape) / _CELLS_A_SIDE))
+
+
+def patch_sums(planes: np.ndarray, side: int) -> np.ndarray:
+    """Sums over squares of the last two axes. The last squares may be cut short."""
+    for axis in (-2, -1):
+        planes = np.add.reduceat(planes, np.arange(0, planes.shape[axis], side), axis)
+    return planes
 
 
 def _labelled(chart: Chart, labels: Sequence[str] | None) -> Chart:
@@ -166,18 +195,16 @@ def _labelled(chart: Chart, labels: Sequence[str] | None) -> Chart:
     return replace(chart, labels=tuple(map(str, labels)))
 
 
-def _heat_maps(
+def _maps(
     panels: Sequence[Panel], shape: tuple[int, ...], groups: Mapping[str, Any], patch: int | None
 ) -> Chart:
     cell = groups.get("patch", 16) if groups.get("by") == "patch" else 1
     planes = _planes(np.stack([p.values for p in panels]), shape, cell, summed=bool(groups))
     if patch is None:
-        # Neighbouring pixels of a photograph nearly cancel, and single ones show only noise.
-        side = max(1, round(max(planes.shape[1:]) / 56)) if len(shape) == 4 else 1
+        side = default_patch(planes.shape[1:]) if len(shape) == 4 else 1
     else:
         side = max(1, patch // cell)
-    for axis in (1, 2):
-        planes = np.add.reduceat(planes, np.arange(0, planes.shape[axis], side), axis)
+    planes = patch_sums(planes, side)
     cell *= side
     entry = "pixel" if len(shape) == 4 else "position"
     maps = tuple(replace(panel, values=plane) for panel, plane in zip(panels, planes, strict=True))
@@ -199,42 +226,7 @@ def bars(
     return [*names, "bias"], np.column_stack([*columns, [panel.bias for panel in chart.panels]])
 
 
-def aligned(*numbers: float) -> list[str]:
-    """The numbers with the same decimals, enough for at least three digits of the largest."""
-    top = max(map(abs, numbers)) or 1.0
-    if not 1e-3 <= top < 1e6:
-        return [f"{number:.2e}".replace("-", "−") for number in numbers]
-    decimals = 0 if top >= 1000 else max(2, 2 - math.floor(math.log10(top)))
-    return [f"{number:z.{decimals}f}".replace("-", "−") for number in numbers]
-
-
-def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
-    row = int(row_positions(matrix, [index]))
-    if names is None:
-        name = matrix.provenance.get("class_names", {}).get(str(index))
-    elif isinstance(names, Mapping):
-        name = names.get(index)
-    elif isinstance(names, str) or index >= len(names):
-        raise InvalidInput(
-            f"names has no entry for output {index}. Give a list with a name for every output of "
-            "the model, or a dict from output index to name."
-        )
-    else:
-        name = names[index]
-    name = f"class {index}" if name is None else str(name)
-    if name != name.strip() or not any(map(str.isalnum, name)):
-        name = f"“{name}”"  # A language model's " the" differs from its "the".
-    return Output(index, name, float(matrix.logits[row]), float(matrix.bias[row]))
-
-
-def _one_index(against: Any) -> int:
-    try:
-        return output_indices([against])[0]
-    except InvalidInput:
-        raise InvalidInput(f"against is one output index, such as 285, not {against!r}.") from None
-
-
-def _array(tensor: Tensor) -> np.ndarray:
+def as_array(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().double().numpy()
 
 
@@ -252,9 +244,11 @@ def _planes(values: np.ndarray, shape: tuple[int, ...], cell: int, summed: bool)
     return values.reshape(len(values), -1, height, width).sum(1)
 
 
-def _picture(x: np.ndarray, preprocessing: Mapping[str, Any] | None) -> np.ndarray | None:
-    if x.ndim != 4 or len(x) != 1:
+def picture_of(input: Tensor, provenance: Mapping[str, Any]) -> np.ndarray | None:
+    """The input as (height, width, 3) in [0, 1], where it is an image."""
+    if input.ndim != 4 or len(input) != 1 or provenance.get("groups"):
         return None
+    x, preprocessing = as_array(input), provenance.get("preprocessing")
     image = x[0] if _channels_last(x.shape) else x[0].transpose(1, 2, 0)
     if preprocessing and len(preprocessing["mean"]) in (1, image.shape[2]):
         image = image * preprocessing["std"] + preprocessing["mean"]

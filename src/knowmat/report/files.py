@@ -12,10 +12,15 @@ from knowmat.core.errors import InvalidInput
 _FIGURES = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 
-def check_figure_path(path: Path) -> None:
+def is_page_path(path: Path) -> bool:
+    return path.suffix.lower() in (".html", ".htm")
+
+
+def check_figure_path(path: Path, also: str = "") -> None:
     # The suffix also keeps a slip of the hand from replacing a result or a model.
     if path.suffix.lower() not in _FIGURES:
-        raise InvalidInput(f"Cannot draw to {path}. End the name in one of {', '.join(_FIGURES)}.")
+        endings = ", ".join(filter(None, [*_FIGURES, also]))
+        raise InvalidInput(f"Cannot draw to {path}. End the name in one of {endings}.")
 
 
 def save_figure(figure: Figure, path: Path) -> None:
@@ -25,7 +30,7 @@ def save_figure(figure: Figure, path: Path) -> None:
 
 
 def save_page(page: str, path: Path) -> None:
-    if path.suffix.lower() not in (".html", ".htm"):
+    if not is_page_path(path):
         raise InvalidInput(f"Cannot write a page to {path}. End the name in .html.")
     with replacing(path) as file:
         file.write(page.encode())

@@ -11,10 +11,11 @@ from matplotlib.figure import Figure
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import Progress
 from knowmat.core.text import printable
-from knowmat.report.chart import Chart, matrix_chart
-from knowmat.report.notebook import page_html
+from knowmat.inside.explanation import Explanation, explain_matrix
+from knowmat.report.outputs import drawn_outputs
 from knowmat.report.plot import plot_matrix
 from knowmat.report.terminal import listing, matrix_record, matrix_text
+from knowmat.report.viewer import page_html
 from knowmat.store.folder import open_store
 from knowmat.store.matrix_file import load
 
@@ -28,8 +29,8 @@ class Selection:
         self,
         path: Path,
         patterns: list[str] | None,
-        classes: list[int] | str | None,
-        against: int | None,
+        classes: list[Any] | str | None,
+        against: int | str | None,
         limit: int,
     ) -> None:
         if not path.exists():
@@ -45,19 +46,21 @@ class Selection:
         if limit < len(self.chosen):
             count = f"{limit:,} of {len(self.chosen):,}"
             self._notes.append(f"These are the first {count}. Name others, or raise --limit.")
-        if needed := {*(classes if isinstance(classes, list) else ()), against} - {None}:
+        named = [*(classes if isinstance(classes, list) else ()), against]
+        if needed := {index for index in named if isinstance(index, int)}:
             for name in self._shown:
                 _check_rows(name, self._matrices[name].classes, needed)
 
-    def figure(self, patch: int | None) -> Figure:
+    def figure(self, patch: int | None, columns: bool) -> Figure:
         """A figure of the first matrix."""
         first = self._matrices[self.chosen[0]]
-        return plot_matrix(first, self._classes, against=self._against, patch=patch)
+        return plot_matrix(
+            first, self._classes, against=self._against, patch=patch, columns=columns
+        )
 
-    def page(self, patch: int | None) -> str:
-        model = self._matrices[self.chosen[0]].provenance.get("model")
-        notes = [f"Model: {model}", *self._notes] if model else self._notes
-        return page_html(self._path.resolve().name, self._charts(patch), notes)
+    def page(self, patch: int | None, columns: bool) -> str:
+        title = self._path.resolve().name
+        return page_html(title, self._explanations(), self._notes, patch=patch, columns=columns)
 
     def record(self, limit: int | None) -> dict[str, Any]:
         """JSON values for the first `limit` matrices, or for all."""
@@ -96,15 +99,20 @@ class Selection:
             parts.append("\n".join(printable(f"Failed: {name}: {why}") for name, why in failures))
         return "\n\n".join(filter(None, parts))
 
-    def _charts(self, patch: int | None) -> Iterator[tuple[str, Chart]]:
-        classes = self._classes or "top5"
+    def _explanations(self) -> Iterator[tuple[str, Explanation]]:
         with Progress("Drawing", len(self._shown), shown=len(self._shown) > 10) as progress:
             for name in self._shown:
-                yield name, matrix_chart(self._matrices[name], classes, self._against, patch=patch)
+                matrix = self._matrices[name]
+                chosen = drawn_outputs(matrix, self._classes or "top5", self._against)
+                target, *others = (output.index for output in chosen)
+                label = matrix.provenance.get("label")
+                if self._classes is None and isinstance(label, int) and label in matrix.classes:
+                    others.append(label)
+                yield name, explain_matrix(matrix, target, chosen[0].against, others)
                 progress.advance()
 
 
-def _check_rows(name: str, held: Sequence[int], needed: set[int | None]) -> None:
+def _check_rows(name: str, held: Sequence[int], needed: set[int]) -> None:
     if missing := needed - set(held):
         raise InvalidInput(
             f"{name} has no row for class {missing.pop()}; its {len(held):,} rows start with "

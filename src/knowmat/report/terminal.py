@@ -14,7 +14,9 @@ from rich.console import Console
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes
 from knowmat.core.text import printable, visible
-from knowmat.report.chart import MAX_ROWS, Chart, Output, aligned, bars, matrix_chart, outputs
+from knowmat.report.chart import Chart, bars, column_charts
+from knowmat.report.outputs import MAX_ROWS, Output, aligned, outputs, true_label
+from knowmat.report.shown import shown_inputs
 
 if TYPE_CHECKING:
     from knowmat.report.blocks import Block
@@ -28,7 +30,7 @@ _console = partial(Console, markup=False, emoji=False, highlight=False)  # Users
 
 
 def matrix_record(
-    matrix: KnowledgeMatrix, classes: Classes | str = "top5", against: int | None = None
+    matrix: KnowledgeMatrix, classes: Classes | str = "top5", against: int | str | None = None
 ) -> dict[str, Any]:
     """What `matrix_text` prints. Rows are read only for a text's or a table's contributions."""
     chosen = outputs(matrix, classes, against)
@@ -37,27 +39,30 @@ def matrix_record(
         for o in chosen
     ]
     about = matrix.provenance
-    record: dict[str, Any] = {key: about[key] for key in ("name", "label", "model") if key in about}
-    if chart := _itemised(matrix, chosen[:MAX_ROWS], against):
-        record["tokens" if chart.kind == "tokens" else "columns"] = list(chart.labels)
-        for entry, panel in zip(entries, chart.panels, strict=False):
-            entry["contributions"] = panel.values.tolist()
+    record: dict[str, Any] = {
+        key: about[key] for key in ("name", "label", "label_name", "model") if key in about
+    }
+    if charts := _itemised(matrix, chosen[:MAX_ROWS]):
+        kind = "tokens" if all(chart.kind == "tokens" for chart in charts) else "columns"
+        record[kind] = [label for chart in charts for label in chart.labels]
+        for row, entry in enumerate(entries[:MAX_ROWS]):
+            entry["contributions"] = [v for c in charts for v in c.panels[row].values.tolist()]
     return record | {
         "shape": list(matrix.shape),
         "rule": matrix.rule,
         "is_germ": matrix.is_germ,
         "residual": matrix.residual,
-        **({} if against is None else {"against": against}),
+        **({} if against is None else {"against": chosen[0].against}),
         "classes": entries,
     }
 
 
 def matrix_text(
-    matrix: KnowledgeMatrix, classes: Classes | str = "top5", against: int | None = None
+    matrix: KnowledgeMatrix, classes: Classes | str = "top5", against: int | str | None = None
 ) -> str:
     """The chosen outputs with their input and bias shares, then any tokens or columns."""
     chosen = outputs(matrix, classes, against)
-    chart = _itemised(matrix, chosen[:_MAX_COLUMNS], against)
+    charts = _itemised(matrix, chosen[:_MAX_COLUMNS])
     rows, columns = matrix.shape
     facts = [f"{rows:,} × {columns:,} matrix", f"rule {matrix.rule}"]
     if matrix.residual is not None:
@@ -74,7 +79,7 @@ def matrix_text(
         "\n".join(filter(None, [", ".join(about), ", ".join(facts)])),
         table(["class", "name", "logit", "= input", "+ bias"], shares, left={1}),
     ]
-    return "\n\n".join(parts + ([_items_text(chart)] if chart else []))
+    return "\n\n".join(parts + list(map(_items_text, charts)))
 
 
 def print_outcome(outcome: "Outcome", out: Path | None) -> None:
@@ -108,7 +113,7 @@ def listing(matrices: Mapping[str, KnowledgeMatrix], names: Iterable[str]) -> st
         lines.append(
             [
                 visible(name, 400),
-                str(matrix.provenance.get("label", "")),
+                visible(true_label(matrix.provenance) or "", 30),
                 str(top.index),
                 visible(top.name, 30),
                 *aligned(top.logit, top.input, top.bias),
@@ -155,10 +160,14 @@ def _grid(
     return grid
 
 
-def _itemised(matrix: KnowledgeMatrix, chosen: list[Output], against: int | None) -> Chart | None:
-    if "tokens" in matrix.provenance or "columns" in matrix.provenance or matrix.input.ndim <= 2:
-        return matrix_chart(matrix, [output.index for output in chosen], against)
-    return None
+def _itemised(matrix: KnowledgeMatrix, chosen: list[Output]) -> list[Chart]:
+    """The inputs whose entries can be listed: tokens, and the columns of a table."""
+    listed = [
+        shown
+        for shown in shown_inputs(matrix)
+        if shown.labels is not None or (shown.input.ndim <= 2 and not shown.about.get("rate"))
+    ]
+    return column_charts(matrix, chosen, listed, None) if listed else []
 
 
 def _items_text(chart: Chart) -> str:
@@ -168,5 +177,8 @@ def _items_text(chart: Chart) -> str:
     quoted = '"{}"' if chart.kind == "tokens" else "{}"
     names[:shown] = [quoted.format(visible(name, 30)) for name in names[:shown]]
     cells = np.reshape(aligned(*values.T.ravel()), (len(names), -1)).tolist()
-    header = [chart.unit, *(visible(panel.title, 24) for panel in chart.panels)]
+    header = [
+        visible(chart.title, 30) or chart.unit,
+        *(visible(panel.title, 24) for panel in chart.panels),
+    ]
     return table(header, [[name, *line] for name, line in zip(names, cells, strict=True)], left={0})

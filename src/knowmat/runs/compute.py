@@ -10,9 +10,12 @@ import torch
 
 from knowmat.api.groups import Groups
 from knowmat.core.arguments import whole
-from knowmat.core.classes import Classes, output_indices
+from knowmat.core.classes import Classes, class_items
+from knowmat.core.given import Key
+from knowmat.core.outputs import Position
 from knowmat.core.progress import say
 from knowmat.inputs import Inputs, open_inputs
+from knowmat.inputs.several import required_arguments
 from knowmat.runs.labels import read_names
 from knowmat.runs.options import RunOptions
 from knowmat.runs.recipe import Recipe
@@ -34,6 +37,8 @@ def compute(
     patch: int = 16,
     half: bool = False,
     inside: bool = False,
+    hold: Sequence[Key] = (),
+    at: Position | None = None,
     text: str | Sequence[str] = (),
     layout: str | None = None,
     label: str | int | None = None,
@@ -58,13 +63,14 @@ def compute(
 
     Args:
         model: what `matrix` takes, or a name such as "timm:resnet50.a1_in1k".
-        inputs: paths, a tensor or array with samples along its first axis, a `DataFrame`, or a
-            `Dataset`.
-        classes: "all", "top5" and the like, or output indices. The default is all, and the top
-            five for a language model.
+        inputs: paths, a tensor or array with samples along its first axis, a tuple or mapping of
+            such tensors, a `DataFrame`, or a `Dataset`.
+        classes: "all", "top5" and the like, output indices or names. The default is all, and the
+            top five for a language model.
         group, patch: store sums of columns, as `KnowledgeMatrix.grouped` gives them.
         half: store slopes in float16, with a scale for each row.
         inside: also keep the heat maps and the bias column by layer, at two more passes a row.
+        hold, at: as in `matrix`.
         text: texts for a language model, beside or in place of `inputs`.
         layout: the axes of arrays, such as "NHWC"; "raw" skips all preprocessing.
         label: a table's label column: its name, its number from 1, or "none".
@@ -88,9 +94,15 @@ def compute(
     device = None if device is None else str(device)
     options = RunOptions(device, workers, scheduler, shard, progress)
     samples = open_inputs(
-        inputs, text=text, layout=layout, label=label, header=header, encoding=encoding
+        inputs,
+        text=text,
+        layout=layout,
+        label=label,
+        header=header,
+        encoding=encoding,
+        arguments=required_arguments(model),
     )
-    chosen = classes if classes is None or isinstance(classes, str) else output_indices(classes)
+    chosen = classes if classes is None or isinstance(classes, str) else class_items(classes)
     recipe = Recipe(
         chosen,
         rule,
@@ -101,6 +113,8 @@ def compute(
         backend=backend,
         max_memory=max_memory,
         inside=bool(inside),
+        hold=(hold,) if isinstance(hold, int | str) else tuple(hold),
+        at=at,
     )
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     outcome = fill_store(

@@ -48,8 +48,8 @@ class Cost:
 
     @property
     def batch_shape(self) -> torch.Size | None:
-        """The shape of the inputs to compute together. Top classes differ from input to input."""
-        together = self.per_task > 1 and not isinstance(self.recipe.classes, str)
+        """The shape of the inputs to compute together."""
+        together = self.per_task > 1 and "inputs" not in self.matrix.provenance
         return self.sample.x.shape if together else None
 
     def seconds(self, count: int) -> float:
@@ -103,7 +103,7 @@ def _readable_inputs(model: LoadedModel, samples: Sequence[Sample]) -> list[Prep
     for first in range(step):
         for sample in samples[first::step]:
             try:
-                inputs.append(model.prepare(sample))
+                inputs.append(model.prepare(sample, several=True))
             except KnowmatError as error:
                 if len(samples) == 1:
                     raise

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from knowmat.api.functions import matrix
+from knowmat.api.matrix import traced_of
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.sample import Sample
 from knowmat.inputs.texts import decoded, file_bytes
@@ -31,7 +33,10 @@ def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample
 
 
 def _outputs(model: LoadedModel, sample: Sample) -> int:
-    return record(model.module, model.prepare(sample).x).output.tensor.numel()
+    prepared = model.prepare(sample, several=True)
+    if prepared.arguments is not None:
+        return traced_of(matrix(model.module, prepared.arguments, "top1"), "").trace.output.numel()
+    return record(model.module, prepared.x).output.tensor.numel()
 
 
 def read_names(names: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:

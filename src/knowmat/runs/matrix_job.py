@@ -85,7 +85,7 @@ class MatrixJob:
 
     def _read(self, model: LoadedModel, position: int) -> tuple[Item, Prepared]:
         sample = self.samples[position]
-        return Item(sample.name, position, sample.digest()), model.prepare(sample)
+        return Item(sample.name, position, sample.digest()), model.prepare(sample, several=True)
 
     def _together(self, model: LoadedModel, samples: list[Prepared]) -> list[KnowledgeMatrix]:
         return [self.recipe.to_store(matrix) for matrix in self.recipe.together(model, samples)]

@@ -1,10 +1,10 @@
 """`Recipe`: how `compute` turns an input into the matrix that it stores."""
 
 import math
-import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,23 @@ import torch
 from torch import Tensor
 
 from knowmat.api import functions
-from knowmat.api.groups import Groups, group_columns
-from knowmat.api.matrix import KnowledgeMatrix, SavedInside, maps_by_depth, slope_of, why_not_germ
+from knowmat.api.columns import grouped_parts
+from knowmat.api.groups import Groups
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    SavedInside,
+    maps_by_input,
+    parts_of,
+    slope_of,
+    why_not_germ,
+)
 from knowmat.api.slope import Held
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
+from knowmat.core.given import Inputs, Key
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import readable
+from knowmat.core.outputs import Position
+from knowmat.core.text import json_values
 from knowmat.models import LoadedModel, Prepared
 from knowmat.store.inside_file import inside_size
 from knowmat.store.manifest import Manifest
@@ -35,7 +46,7 @@ WAYS_OUT = (
 class Recipe:
     """The options of `compute` that apply to each matrix."""
 
-    classes: list[int] | str | None
+    classes: list[Any] | str | None
     rule: str
     group: Groups | None
     patch: int
@@ -44,12 +55,10 @@ class Recipe:
     backend: str = "auto"
     max_memory: int | None = None
     inside: bool = False
+    hold: tuple[Key, ...] = ()
+    at: Position | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.classes, str) and not re.fullmatch(r"all|top[1-9]\d*", self.classes):
-            raise InvalidInput(
-                f"classes is 'all', 'top5' and the like, or output indices, not {self.classes!r}."
-            )
         if isinstance(self.group, str) and self.group not in ("pixel", "patch", "token"):
             raise InvalidInput(f"group is 'pixel', 'patch' or 'token', not {self.group!r}.")
 
@@ -61,7 +70,9 @@ class Recipe:
         patch = {"patch": self.patch} if group == "patch" else {}
         classes = "all" if self.classes is None else self.classes
         stored = {"half": self.half, "inside": True} if self.inside else {"half": self.half}
-        return {"rule": self.rule, "classes": classes, "group": group, **patch, **stored}
+        settings = {"rule": self.rule, "classes": classes, "group": group, **patch, **stored}
+        optional = {"hold": self.hold or None, "at": self.at}
+        return json_values(settings | {k: v for k, v in optional.items() if v is not None})
 
     def check_inside(self, folder: Path) -> None:
         """Refuse a store whose matrices would differ in whether they keep their inside."""
@@ -76,33 +87,35 @@ class Recipe:
 
     def trace(self, model: LoadedModel, sample: Prepared) -> KnowledgeMatrix:
         """The sample's whole matrix, with no row computed yet."""
-        matrix = functions.matrix(model.module, sample.x, classes=self.classes, **self._engine)
+        matrix = self._matrix(model, sample.inputs, self.classes)
         if (size := self._matrix_size(matrix)) > MAX_MATRIX_BYTES:
             rows, columns = matrix.shape
             raise TooLarge(
                 f"A matrix of {rows:,} × {columns:,} takes {readable(size)}; the limit for one "
                 f"result is {readable(MAX_MATRIX_BYTES)}. {WAYS_OUT}"
             )
-        matrix.provenance |= model.provenance(matrix.classes) | sample.provenance
+        about = model.provenance(matrix.classes)
+        if "output_shape" in matrix.provenance:  # Its own names hold the positions.
+            del about["class_names"]
+        matrix.provenance |= about | sample.provenance
         return matrix
 
     def together(self, model: LoadedModel, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
         """The whole matrices of samples of one shape, in one vectorised pass."""
-        assert not isinstance(self.classes, str)
         batch = torch.cat([sample.x for sample in samples])
         matrices = functions.batch_matrices(model.module, batch, self.classes, **self._engine)
-        shared = model.provenance(matrices[0].classes)
+        about = cache(model.provenance)
         for matrix, sample in zip(matrices, samples, strict=True):
-            matrix.provenance |= shared | sample.provenance
+            matrix.provenance |= about(matrix.classes) | sample.provenance
         return matrices
 
-    def again(self, model: LoadedModel, x: Tensor, classes: Sequence[int]) -> KnowledgeMatrix:
+    def again(self, model: LoadedModel, x: Inputs, classes: Sequence[int]) -> KnowledgeMatrix:
         """Some rows of a finished input's matrix as they would be stored now."""
-        return self._summed(functions.matrix(model.module, x, classes=classes, **self._engine))
+        return self._summed(self._matrix(model, x, classes))
 
-    def logits(self, model: LoadedModel, x: Tensor, classes: Sequence[int]) -> Tensor:
+    def logits(self, model: LoadedModel, x: Inputs, classes: Sequence[int]) -> Tensor:
         with warnings.catch_warnings(action="ignore"):
-            return functions.matrix(model.module, x, classes=classes, **self._engine).logits
+            return self._matrix(model, x, classes).logits
 
     def stored_size(self, matrix: KnowledgeMatrix) -> int:
         """The bytes that the result takes in a file."""
@@ -122,13 +135,18 @@ class Recipe:
             rule=stored.rule,
             not_germ=why_not_germ(stored),
             provenance=stored.provenance,
-            inside=SavedInside(maps_by_depth(matrix), matrix.biases()),
+            inside=SavedInside(list(maps_by_input(matrix).values()), matrix.biases()),
+        )
+
+    def _matrix(self, model: LoadedModel, x: Inputs, classes: Any) -> KnowledgeMatrix:
+        return functions.matrix(
+            model.module, x, classes, hold=self.hold, at=self.at, **self._engine
         )
 
     def _matrix_size(self, matrix: KnowledgeMatrix) -> int:
         if self.group is None:
             return stored_size(matrix, self.half, factored=not is_small(matrix))
-        groups = math.prod(self._group_shape(matrix.input))
+        groups = math.prod(self._group_shape(matrix))
         rows, width = matrix.shape[0], matrix.bias.element_size()
         return rows * groups * (2 if self.half else width) + (groups + 5 * rows) * width
 
@@ -138,6 +156,11 @@ class Recipe:
             return matrix
         sums = matrix.grouped(self.group, patch=self.patch)[:, :-1]
         by = self.group if isinstance(self.group, str) else "labels"
+        about: dict[str, Any] = {}
+        if _has_parts(matrix):  # Each input has groups of its own kind, which only names can tell.
+            about["columns"] = grouped_parts(
+                self.group, parts_of(matrix), matrix.input, self.patch
+            )[1]
         groups: dict[str, Any] = {"by": by, "shape": list(matrix.input.shape)}
         if by == "patch":
             groups["patch"] = self.patch
@@ -145,23 +168,24 @@ class Recipe:
             groups["labels"] = self.settings()["group"].split()[-1]
         return KnowledgeMatrix(
             Held(sums, matrix.residual),
-            input=sums.new_ones(self._group_shape(matrix.input)),
+            input=sums.new_ones(self._group_shape(matrix)),
             logits=matrix.logits,
             bias=matrix.bias,
             classes=matrix.classes,
             rule=matrix.rule,
             not_germ=why_not_germ(matrix) or f"its columns are sums by {by}",
-            provenance=matrix.provenance | {"groups": groups},
+            provenance=matrix.provenance | about | {"groups": groups},
         )
 
     @property
     def _engine(self) -> dict[str, Any]:
         return {"rule": self.rule, "backend": self.backend, "max_memory": self.max_memory}
 
-    def _group_shape(self, x: Tensor) -> tuple[int, ...]:
+    def _group_shape(self, matrix: KnowledgeMatrix) -> tuple[int, ...]:
         assert self.group is not None
-        _, count = group_columns(self.group, x, self.patch)
-        if not isinstance(self.group, str):
+        x = matrix.input
+        count = len(grouped_parts(self.group, parts_of(matrix), x, self.patch)[1])
+        if not isinstance(self.group, str) or _has_parts(matrix):
             return 1, count
         if self.group == "token":
             if x.ndim != 3:
@@ -172,6 +196,11 @@ class Recipe:
             return *x.shape[:-1], 1
         side = self.patch if self.group == "patch" else 1
         return 1, 1, *(math.ceil(length / side) for length in x.shape[2:])
+
+
+def _has_parts(matrix: KnowledgeMatrix) -> bool:
+    parts = parts_of(matrix)
+    return len(parts) > 1 or parts[0].ids is not None
 
 
 def dense_size(matrix: KnowledgeMatrix) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import StoreError, warn
+from knowmat.core.given import Inputs
 from knowmat.core.sample import Sample
 from knowmat.inputs import tables
 from knowmat.models import HUBS, LoadedModel, Prepared
@@ -90,22 +91,21 @@ def _read_probe(folder: Path) -> tuple[str, Tensor, Tensor, Sequence[int]] | Non
 
 def _finished_inputs(
     index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
-) -> Iterator[tuple[str, Tensor, KnowledgeMatrix]]:
+) -> Iterator[tuple[str, Inputs, KnowledgeMatrix]]:
     """The name, input and stored matrix of each finished input that can be had."""
     probe = _read_probe(index.folder)
     by_name = {sample.name: sample for sample in samples}
     for file in index.present():
         for number, item in enumerate(index.files.get(file, ())):
-            x = None  # Group sums do not hold their input.
-            if probe and probe[0] == item.name:
-                x = probe[1]
-            elif recipe.group is not None:
-                prepared = item.name in by_name and attempt(model.prepare, by_name[item.name])
-                if not isinstance(prepared, Prepared):
-                    continue
-                x = prepared.x
             stored = read_matrix(index.open(file), number)
-            yield item.name, model.to_device(stored.input if x is None else x), stored
+            if probe and probe[0] == item.name:
+                yield item.name, model.to_device(probe[1]), stored
+            elif recipe.group is None and "inputs" not in stored.provenance:
+                yield item.name, model.to_device(stored.input), stored
+            elif item.name in by_name:  # Group sums do not hold their input, nor masks a column.
+                prepared = attempt(model.prepare, by_name[item.name], True)
+                if isinstance(prepared, Prepared):
+                    yield item.name, prepared.inputs, stored
 
 
 def check_stored_model(
@@ -113,12 +113,12 @@ def check_stored_model(
 ) -> None:
     """Refuse a model that no longer gives a finished input its stored logits and matrix."""
 
-    def check_logits(name: str, x: Tensor, old: Tensor, classes: Sequence[int]) -> None:
+    def check_logits(name: str, x: Inputs, old: Tensor, classes: Sequence[int]) -> None:
         logits = partial(recipe.logits, model, classes=classes)
-        check_same_model(index.folder, model.name, repr(name), model.to_device(x), old, logits)
+        check_same_model(index.folder, model.name, repr(name), x, old, logits)
 
     if probe := _read_probe(index.folder):
-        check_logits(*probe)
+        check_logits(probe[0], model.to_device(probe[1]), *probe[2:])
     differing: list[str] = []
     # On another device, one input can fall on the other side of a kink. Several in a row do not.
     for name, x, stored in islice(_finished_inputs(index, model, recipe, samples), _CHECKED_INPUTS):
@@ -136,7 +136,7 @@ def check_stored_model(
         )
 
 
-def _same_rows(model: LoadedModel, recipe: Recipe, x: Tensor, stored: KnowledgeMatrix) -> bool:
+def _same_rows(model: LoadedModel, recipe: Recipe, x: Inputs, stored: KnowledgeMatrix) -> bool:
     """Whether a few rows, spread over the classes, come out as they are stored."""
     classes = list(stored.classes[:: -(-len(stored.classes) // _CHECKED_ROWS)])
     with warnings.catch_warnings(action="ignore"):  # The run that stored them gave these.
@@ -145,13 +145,13 @@ def _same_rows(model: LoadedModel, recipe: Recipe, x: Tensor, stored: KnowledgeM
     if old.shape != now.shape:
         return False
     # Apart from the bias column, so that a large constant does not excuse the input's columns.
-    tolerance = 1e-2 + 16 * torch.finfo(x.dtype).eps
+    tolerance = 1e-2 + 16 * torch.finfo(_dtype_of(x, stored.logits)).eps
     size, change = old[:, :-1].norm(dim=1), (now - old)[:, :-1].norm(dim=1)
     return bool((change <= tolerance * size.clamp(min=size.median())).all())
 
 
 def check_same_model(
-    folder: object, model: str, name: str, x: Tensor, old: Tensor, logits: Callable[..., Tensor]
+    folder: object, model: str, name: str, x: Inputs, old: Tensor, logits: Callable[..., Tensor]
 ) -> None:
     """Refuse a model whose `logits(x)` are no longer `old`, as after an edit to its code."""
     now = attempt(logits, x)
@@ -160,11 +160,15 @@ def check_same_model(
             f"{folder} holds results for {name}, but this model fails on that input: "
             f"{now.reason.rstrip('.')}. {_ELSEWHERE} if the model has changed."
         )
-    if not _same_outputs(old, now, x.dtype):
+    if not _same_outputs(old, now, _dtype_of(x, old)):
         raise StoreError(
             f"{folder} holds the results of another model called {model}: it has the same weights, "
             f"but gave {name} other outputs than this one does. {_ELSEWHERE}."
         )
+
+
+def _dtype_of(x: Inputs, logits: Tensor) -> torch.dtype:
+    return x.dtype if isinstance(x, Tensor) else logits.dtype
 
 
 def _same_outputs(old: Tensor, now: Tensor, dtype: torch.dtype) -> bool:

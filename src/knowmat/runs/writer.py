@@ -9,6 +9,7 @@ from typing import Any
 
 from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.atomic import remove_abandoned
+from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
 from knowmat.core.progress import Progress, duration, say
@@ -91,7 +92,7 @@ class StoreWriter:
         if defaults and self.options.progress:
             say(defaults)
         self.index.note(planned=len(self.finished) + lacking)
-        if self.recipe.group is not None:
+        if self.recipe.group is not None and "inputs" not in cost.matrix.provenance:
             resume.keep_probe(self.folder, cost.matrix)
         run = self.manifest.identity
         return MatrixJob(self.folder, run, self.recipe, todo, cost.batch_shape, cost.per_task)
@@ -122,7 +123,14 @@ class StoreWriter:
 
 
 def _recipe_for(model: LoadedModel, recipe: Recipe) -> Recipe:
-    """The recipe with this model's default classes filled in."""
+    """The recipe with this model's default classes filled in, and with indices for names."""
+    named = recipe.classes
+    if isinstance(named, str) and named != "all" and not top_count(named):
+        named = [named]
+    if isinstance(named, list):
+        outputs = Outputs(names=model.class_names)
+        indices = [outputs.indices(item)[0] if isinstance(item, str) else item for item in named]
+        recipe = replace(recipe, classes=indices)
     if model.tokenizer is not None:
         if isinstance(recipe.group, str) and recipe.group == "pixel":
             raise InvalidInput("A text has no pixels to group by. Group by 'token'.")

@@ -1,18 +1,24 @@
 """`open_store`: the folder that `compute` wrote, as a lazy mapping from names to matrices."""
 
 import difflib
+import math
 import os
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.about import MANIFEST_NAME
-from knowmat.core.errors import StoreError
+from knowmat.core.errors import StoreError, TooLarge
+from knowmat.core.memory import free_memory, readable
 from knowmat.store.index import Index, items_of
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, read_matrix
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 
 def open_store(folder: str | os.PathLike[str]) -> "Store":
@@ -85,6 +91,26 @@ class Store(Mapping[str, KnowledgeMatrix]):
             known = (index for index in matrix.classes if index < len(names))
             matrix.provenance["class_names"] = {str(index): names[index] for index in known}
         return matrix
+
+    def to_pandas(self, by: Groups | None = None) -> "DataFrame":
+        """Every matrix's `to_pandas(by)`, with rows indexed by input and class.
+
+        Where inputs have different columns, as texts do, a row holds NaN in those that it lacks.
+        """
+        import pandas as pd
+
+        if not self:
+            raise StoreError(f"{self.folder} holds no matrix yet.")
+        first = self[next(iter(self))]
+        if by is None:
+            needed = 2 * len(self) * math.prod(first.shape) * first.logits.element_size()
+            if needed > free_memory(first.logits.device):
+                raise TooLarge(
+                    f"A table of all {len(self):,} matrices needs {readable(needed)}. Sum columns "
+                    "with by=, or take one matrix at a time."
+                )
+        table = pd.concat({name: m.to_pandas(by) for name, m in self.items()}, names=["input"])
+        return table[[*table.columns.drop("bias"), "bias"]]
 
     def __contains__(self, name: object) -> bool:
         return name in self._places

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from knowmat.api.heatmap import DepthMap, DepthMaps
-from knowmat.api.matrix import KnowledgeMatrix, SavedInside, maps_by_depth
+from knowmat.api.matrix import KnowledgeMatrix, SavedInside, maps_by_input
 from knowmat.store.tensor_file import TensorFile
 
 _HELD_CELLS = 1 << 20
@@ -17,25 +18,29 @@ _HELD_CELLS = 1 << 20
 
 def inside_size(matrix: KnowledgeMatrix) -> int:
     """The bytes of the maps in a file, from one row's. The biases are far smaller."""
-    maps = maps_by_depth(matrix, matrix.classes[:1]).maps
+    maps = [m for own in maps_by_input(matrix, matrix.classes[:1]).values() for m in own.maps]
     return matrix.shape[0] * sum(m.cells.numel() + 1 for m in maps) * matrix.bias.element_size()
 
 
 def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The matrix's inside as a field of the header, and tensors by name."""
-    depths, biases = maps_by_depth(matrix), matrix.biases()
-    record = {
-        "axes": depths.axes,
-        "lengths": depths.lengths,
-        "cuts": [{"name": m.name, "shape": m.cells.shape[1:]} for m in depths.maps],
-        "biases": list(biases),
-    }
+    inputs, biases = list(maps_by_input(matrix).values()), matrix.biases()
+    maps = [m for depths in inputs for m in depths.maps]
+    records = [
+        {
+            "axes": depths.axes,
+            "lengths": depths.lengths,
+            "cuts": [{"name": m.name, "shape": m.cells.shape[1:]} for m in depths.maps],
+        }
+        for depths in inputs
+    ]
     no_biases = matrix.bias.new_empty(matrix.shape[0], 0)
-    return record, {
-        "inside.cells": torch.cat([m.cells.flatten(1) for m in depths.maps], 1),
-        "inside.unplaced": torch.stack([m.unplaced for m in depths.maps], 1),
-        "inside.centres": torch.cat([along for m in depths.maps for along in m.centres]),
-        "inside.readout": depths.readout,
+    return {"inputs": records, "biases": list(biases)}, {
+        "inside.cells": torch.cat([m.cells.flatten(1) for m in maps], 1),
+        "inside.unplaced": torch.stack([m.unplaced for m in maps], 1),
+        "inside.damping": torch.cat([m.damping.flatten() for m in maps]),
+        "inside.centres": torch.cat([along for m in maps for along in m.centres]),
+        "inside.readout": torch.cat([depths.readout for depths in inputs], 1),
         "inside.biases": torch.stack(list(biases.values()), 1) if biases else no_biases,
     }
 
@@ -53,21 +58,35 @@ class _FileInside(SavedInside):
         self._file, self._prefix, self._record = file, prefix, record
 
     @cached_property
-    def maps(self) -> DepthMaps:
-        cuts = self._record["cuts"]
-        cells = self._read("cells").split([math.prod(cut["shape"]) for cut in cuts], 1)
+    def maps(self) -> list[DepthMaps]:
+        inputs = self._record["inputs"]
+        cuts = [cut for own in inputs for cut in own["cuts"]]
+        sizes = [math.prod(cut["shape"]) for cut in cuts]
+        cells, dampings = (
+            self._read("cells").split(sizes, 1),
+            iter(self._read("damping").split(sizes)),
+        )
         centres = iter(self._read("centres").split([n for cut in cuts for n in cut["shape"]]))
-        maps = tuple(
+        maps = (
             DepthMap(
                 name=cut["name"],
                 centres=tuple(next(centres) for _ in cut["shape"]),
                 cells=flat.unflatten(1, cut["shape"]),
                 unplaced=unplaced,
+                damping=next(dampings).view(cut["shape"]),
             )
             for cut, flat, unplaced in zip(cuts, cells, self._read("unplaced").T, strict=True)
         )
-        axes, lengths = tuple(self._record["axes"]), tuple(self._record["lengths"])
-        return DepthMaps(axes, lengths, maps, self._read("readout"))
+        readouts = self._read("readout").split([len(own["axes"]) for own in inputs], 1)
+        return [
+            DepthMaps(
+                axes=tuple(own["axes"]),
+                lengths=tuple(own["lengths"]),
+                maps=tuple(islice(maps, len(own["cuts"]))),
+                readout=readout,
+            )
+            for own, readout in zip(inputs, readouts, strict=True)
+        ]
 
     @cached_property
     def biases(self) -> dict[str, Tensor]:

@@ -64,7 +64,9 @@ class Options(TypedDict, total=False):
 
 def opened(inputs: Any, options: Mapping[str, Any]) -> Inputs:
     """The inputs, read as a study's options say."""
-    reading = {key: options.get(key) for key in ("layout", "label", "header", "encoding")}
+    reading: dict[str, Any] = {
+        key: options.get(key) for key in ("layout", "label", "header", "encoding")
+    }
     return open_inputs(() if inputs is None else inputs, **reading)
 
 

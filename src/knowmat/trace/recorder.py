@@ -15,6 +15,7 @@ from knowmat.core.pytorch import DispatchMode, Op
 from knowmat.trace import rules
 from knowmat.trace.custom import custom_rules
 from knowmat.trace.guards import Guard, escape_error, training_error
+from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
 from knowmat.trace.pairs import stored_pairs
 from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
@@ -76,6 +77,7 @@ class Recorder(DispatchMode):
 
     Attributes:
         error: the first refusal, kept in case the model's own code catches it.
+        lookups: runs the operations that read an integer input, if there is one.
     """
 
     def __init__(self, tangent: bool, hold: Container[str], differentiable: bool) -> None:
@@ -85,6 +87,7 @@ class Recorder(DispatchMode):
         self.branched = False
         self.decisions: set[int] = set()
         self.error: KnowmatError | None = None
+        self.lookups: Lookups | None = None
         self._tangent = tangent
         self._differentiable = differentiable
         self._hold = hold
@@ -134,6 +137,8 @@ class Recorder(DispatchMode):
             return views
         if error := training_error(op, name, named):
             raise error
+        if self.lookups is not None and self.lookups.follows(tensors):
+            return self._through_lookups(self.lookups, op, name, named)
 
         written = leaves([named[n] for n in signature.written], Tensor)
         for unread in signature.outs:
@@ -184,6 +189,14 @@ class Recorder(DispatchMode):
                 call.args["on"] = result > 0
             self.calls.append(call)
         return result
+
+    def _through_lookups(self, lookups: Lookups, op: Op, name: str, named: dict[str, Any]) -> Any:
+        self.lookups = None
+        try:
+            with self:
+                return lookups.run(op, name, named)
+        finally:
+            self.lookups = lookups
 
     def _shapes_by_decision(self, op: Op, named: dict[str, Any]) -> bool:
         """Whether the input sets the result's shape, as a mask does that trims padding."""

@@ -1,0 +1,107 @@
+"""`knowmat explain`: from a model's name and one input to a picture of why."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from knowmat.cli import options
+from knowmat.core.errors import InvalidInput
+from knowmat.core.progress import say
+
+
+def explain(
+    model: options.ModelName,
+    input: Annotated[
+        str | None,
+        Argument(
+            metavar="INPUT",
+            help="An image, a sound, an array, a table or a .txt file; or the text itself.",
+            show_default=False,
+        ),
+    ] = None,
+    target: Annotated[
+        str | None,
+        Option(metavar="CLASS", help="An index, a name or a token. Default: the top class."),
+    ] = None,
+    against: Annotated[
+        str | None, Option(metavar="CLASS", help="Explain why the target, and not this class.")
+    ] = None,
+    out: Annotated[
+        Path,
+        Option("--out", "-o", metavar="FILE", help="A .png, .svg or .pdf, or an .html to explore."),
+    ] = Path("knowmat-explain.png"),
+    text: Annotated[
+        str | None, Option("--text", metavar="TEXT", help="A text, in place of INPUT.")
+    ] = None,
+    at: Annotated[
+        str | None,
+        Option(metavar="N|TOKEN", help="The position to explain, in the text or in the answer."),
+    ] = None,
+    context: Annotated[
+        str | None,
+        Option(metavar="TEXT", help="The passage that answers the question, or a second text."),
+    ] = None,
+    chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
+    generate: Annotated[
+        int | None, Option(metavar="N", help="Write up to N tokens, and explain each.")
+    ] = None,
+    names: options.Names = None,
+    index: options.Index = None,
+    rule: options.Rule = "chord",
+    weights: options.Weights = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    layout: options.Layout = None,
+    label: options.Label = None,
+    header: options.Header = None,
+    encoding: options.Encoding = None,
+    device: options.Device = None,
+    json: options.Json = False,
+) -> None:
+    """Draw where one output comes from: in the input, along the depth, and by head or channel."""
+    if (input is None) == (text is None):
+        raise InvalidInput("Give one input: a file after the model, or a text with --text.")
+    if input is not None and os.path.realpath(input) == os.path.realpath(out):
+        raise InvalidInput(f"That would overwrite the input, {input}. Choose another name.")
+
+    from knowmat.core.arguments import check_rule
+    from knowmat.inputs import open_inputs, texts
+    from knowmat.models import ModelSpec
+    from knowmat.report import files
+    from knowmat.report.explained import Explained
+    from knowmat.runs.explain import find
+    from knowmat.runs.labels import read_names
+    from knowmat.runs.options import usable_device
+    from knowmat.runs.questions import Asked
+
+    check_rule(rule)
+    if not files.is_page_path(out):
+        files.check_figure_path(out, also=".html")
+    spec = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std)
+    loaded, where = None, usable_device(device) or "cpu"
+    if input and not os.path.exists(input) and Path(input).suffix not in texts.SUFFIXES:
+        loaded = spec.load(where)
+        if loaded.tokenizer is not None and loaded.processor is None:
+            input, text = None, input
+    samples = open_inputs(
+        () if input is None else [input],
+        text=text or (),
+        layout=layout,
+        label=label,
+        header=header,
+        encoding=encoding,
+    )
+    sample = options.one_sample(samples, index, input or "The text")
+    position = int(at) if at and at.removeprefix("-").isdecimal() else at
+    asked = Asked(target, against, position, chat, generate, context)
+    class_names = () if names is None else read_names(names)
+    explained = Explained(find(loaded or spec.load(where), sample, asked, rule, class_names))
+    explained.save(out)
+    if json:
+        options.print_json(explained.to_dict() | {"figure": out})
+    else:
+        print(explained)
+    say(f"Wrote {out}.")

@@ -1,0 +1,101 @@
+"""`Attribution`: one row for each sample of a batch, in Captum's convention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowmat.api.batch import fill_batch
+from knowmat.api.functions import matrix
+from knowmat.api.matrix import maps_by_input, parts_of, traced_of
+from knowmat.core.arguments import check_options
+from knowmat.core.class_names import class_names_of
+from knowmat.core.classes import Outputs, choose, class_items
+from knowmat.core.errors import InvalidInput
+from knowmat.core.given import samples_of
+from knowmat.core.outputs import Model
+
+
+class Attribution:
+    """Contributions as Captum's methods give them, so that `captum.metrics` and Quantus apply.
+
+    Args:
+        model: what `matrix` takes.
+        rule: as in `matrix`.
+        heatmap: give `M.heatmap`, shared evenly among channels, in place of the input columns.
+    """
+
+    def __init__(self, model: Model, rule: str = "chord", *, heatmap: bool = False) -> None:
+        check_options(model, None, rule, None)
+        self._model, self._rule, self._heatmap = model, rule, heatmap
+
+    def attribute(
+        self, inputs: Any, target: Any = None, additional_forward_args: Any = None
+    ) -> Any:
+        """Each entry's contribution to its sample's target, in the shape of `inputs`.
+
+        Args:
+            inputs: a batch, or a tuple of batches, which gives a tuple.
+            target: an output's index, name or index tuple, or a list or tensor with one for each
+                sample. None is for a model with one output.
+            additional_forward_args: further arguments of the model, held constant. Tensors as long
+                as the batch are cut into samples.
+        """
+        varied = inputs if isinstance(inputs, tuple) else (inputs,)
+        extra = () if additional_forward_args is None else additional_forward_args
+        extra = extra if isinstance(extra, tuple) else (extra,)
+        if not varied or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in varied):
+            raise InvalidInput("inputs is a tensor with samples along its first axis, or a tuple.")
+        targets = _for_each_sample(target, len(varied[0]))
+        is_plain = len(varied) == 1 and varied[0].is_floating_point() and varied[0].ndim > 1
+        if is_plain and not extra and not self._heatmap:
+            found: tuple[Tensor, ...] = (self._together(varied[0], targets),)
+        else:
+            samples = zip(samples_of(varied + extra), targets, strict=True)
+            each = [self._alone(sample, len(varied), own) for sample, own in samples]
+            found = tuple(torch.cat(parts) for parts in zip(*each, strict=True))
+        return found if isinstance(inputs, tuple) else found[0]
+
+    def _together(self, batch: Tensor, targets: list[Any]) -> Tensor:
+        first = matrix(self._model, batch[:1], "top1", self._rule)
+        output = traced_of(first, "Attribution").trace.output
+        outputs = Outputs.of(output, class_names_of(self._model))
+        _check_one_output(targets[0], output.numel())
+        index = choose([own or 0 for own in targets], output.numel(), outputs=outputs)
+        done = fill_batch(
+            self._model, batch, [0], self._rule, "auto", None, True, torch.tensor(index)[:, None]
+        )
+        return done.matrices[:, 0, :-1].reshape(batch.shape)
+
+    def _alone(self, sample: Any, count: int, target: Any) -> list[Tensor]:
+        classes = None if target is None else [target]
+        found = matrix(self._model, sample, classes, self._rule, hold=range(count, len(sample)))
+        _check_one_output(target, found.shape[0])
+        results = [found.logits.new_zeros(x.shape) for x in sample[:count]]
+        if self._heatmap:
+            for key, maps in maps_by_input(found).items():
+                whole = results[int(key)]
+                shape = [n if axis in maps.axes else 1 for axis, n in enumerate(whole.shape)]
+                whole += maps.heatmap().view(shape) * math.prod(shape) / whole.numel()
+        else:
+            row = found.dense()[0]
+            for part in parts_of(found):
+                results[int(part.key)] += row[part.columns].view(part.shape)
+        return results
+
+
+def _for_each_sample(target: Any, count: int) -> list[Any]:
+    if hasattr(target, "tolist"):
+        target = torch.as_tensor(target).flatten().tolist()
+        target = target[0] if len(target) == 1 else target
+    if not isinstance(target, list):
+        return [None if target is None else class_items([target])[0]] * count
+    if len(target) != count:
+        raise InvalidInput(f"target has {len(target)} entries for {count} samples. Give one each.")
+    return class_items(target)
+
+
+def _check_one_output(target: Any, count: int) -> None:
+    if target is None and count > 1:
+        raise InvalidInput(f"The model has {count:,} outputs. Choose among them with target=.")

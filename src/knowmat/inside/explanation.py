@@ -1,0 +1,135 @@
+"""`Explanation`: what a matrix can say of why one output is what it is."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from knowmat.api.heatmap import DepthMaps
+from knowmat.api.matrix import (
+    KnowledgeMatrix,
+    knows_inside,
+    lazy_matrix,
+    maps_by_input,
+    row_positions,
+    slope_of,
+)
+from knowmat.api.traced import Traced
+from knowmat.core.given import Key
+from knowmat.quiver import Conv, MatMul
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """The contributions of all attention heads, or else of one late layer's channels or units.
+
+    Attributes:
+        places: the layer of each part, and its number there.
+        values: (C, parts), summed over positions.
+    """
+
+    kind: Literal["head", "channel", "unit"]
+    places: tuple[tuple[str, int], ...]
+    values: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """One output, or one less another, with other outputs that a reader may turn to.
+
+    Attributes:
+        matrix: has a row for each of `classes`, and holds the input and all names.
+        classes: the output of each row of `maps`, `biases` and `parts`. The first is the target.
+        maps: for each input. Like `biases`, empty for a matrix that was saved without its inside.
+        parts: missing for any saved matrix, and for a model with no named layer.
+    """
+
+    matrix: KnowledgeMatrix
+    classes: tuple[int, ...]
+    against: int | None
+    maps: dict[Key, DepthMaps]
+    biases: dict[str, Tensor]
+    parts: Parts | None
+
+    @property
+    def target(self) -> int:
+        return self.classes[0]
+
+    def explained(self, rows: Tensor) -> Tensor:
+        """From (C, ...), the target's row less that of `against`."""
+        return rows[0] if self.against is None else rows[0] - rows[self.classes.index(self.against)]
+
+    def explained_maps(self, key: Key | None) -> DepthMaps | None:
+        """The same of an input's `maps`, as maps of one row."""
+        if key is None or key not in self.maps:
+            return None
+        own = self.maps[key].rows(torch.tensor([0]))
+        if self.against is None:
+            return own
+        return own.less(self.maps[key].rows(torch.tensor([self.classes.index(self.against)])))
+
+
+def explain_matrix(
+    matrix: KnowledgeMatrix,
+    target: int,
+    against: int | None = None,
+    others: Iterable[int] = (),
+    maps_only: bool = False,
+) -> Explanation:
+    """Pulls only the rows named here. A matrix with its model need not hold them already."""
+    classes = tuple(dict.fromkeys([target, *others, *([] if against is None else [against])]))
+    traced = slope_of(matrix)
+    if isinstance(traced, Traced):
+        narrow = lazy_matrix(
+            traced.trace, matrix.input, classes, matrix.rule, traced.backend, traced.max_memory
+        )
+        top = matrix.classes[int(matrix.logits.argmax())]
+        narrow.provenance = matrix.provenance | {"top_class": top}
+        maps = maps_by_input(narrow)
+        if maps_only:
+            return Explanation(narrow, classes, against, maps, {}, None)
+        first = next(iter(maps.values()))
+        parts = _heads(narrow) or _channels(narrow, first) or _units(narrow, traced)
+        return Explanation(narrow, classes, against, maps, narrow.biases(), parts)
+    rows = row_positions(matrix, classes)
+    if not knows_inside(matrix):
+        return Explanation(matrix, classes, against, {}, {}, None)
+    biases = {name: shares[rows] for name, shares in matrix.biases().items()}
+    return Explanation(matrix, classes, against, maps_by_input(matrix, classes), biases, None)
+
+
+def _heads(matrix: KnowledgeMatrix) -> Parts | None:
+    heads = matrix.heads()
+    if not heads:
+        return None
+    places = tuple(
+        (name, head) for name, values in heads.items() for head in range(values.shape[1])
+    )
+    return Parts("head", places, torch.cat([values.sum(2) for values in heads.values()], 1))
+
+
+def _channels(matrix: KnowledgeMatrix, depths: DepthMaps) -> Parts | None:
+    """At the last cut that has positions and is a layer's output."""
+    cut = next((cut for cut in reversed(depths.maps[1:]) if cut.name in matrix.layers), None)
+    if cut is None:
+        return None
+    units, grid = matrix.through(cut.name)[cut.name], cut.cells.shape[1:]
+    if units.ndim < 4:
+        return None
+    channels_last = units.shape[3:] != grid and math.prod(units.shape[2:-1]) == math.prod(grid)
+    values = units.movedim(-1 if channels_last else 2, 1).flatten(2).sum(2)
+    return Parts("channel", tuple((cut.name, n) for n in range(values.shape[1])), values)
+
+
+def _units(matrix: KnowledgeMatrix, traced: Traced) -> Parts | None:
+    """Of the last layer before the last weights."""
+    edges = traced.trace.quiver.edges
+    last = max((e.target for e in edges if isinstance(e.arrow, MatMul | Conv)), default=0)
+    hidden = [name for name, vertex in traced.trace.layers.vertices.items() if 0 < vertex < last]
+    if not hidden:
+        return None
+    values = matrix.through(hidden[-1])[hidden[-1]].flatten(1)
+    return Parts("unit", tuple((hidden[-1], n) for n in range(values.shape[1])), values)

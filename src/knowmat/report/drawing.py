@@ -1,0 +1,176 @@
+"""The pieces that figures are made of, each drawn on the axes that it is given."""
+
+import io
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
+from matplotlib.figure import Figure, SubFigure
+from matplotlib.patches import Rectangle
+
+from knowmat.core.text import visible
+from knowmat.report.chart import Chart
+from knowmat.report.colours import SCALE, coloured, ink, overlay
+from knowmat.report.sound import Strip
+
+PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
+WARNING: dict[str, Any] = {"color": "#9a4a00", "fontsize": 8.5}
+TITLE: dict[str, Any] = PLAIN | {"fontsize": 10, "weight": "bold"}
+GREY = (0.55, 0.55, 0.55)
+CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
+LINE_HEIGHT = 0.27
+GRID_TOKENS = 70
+_MAX_TOKENS = 400
+_TOKEN: dict[str, Any] = PLAIN | {
+    "family": "DejaVu Sans Mono",
+    "size": 10,
+    "va": "center",
+    "in_layout": False,
+}
+
+
+class NotebookFigure(Figure):
+    """Shows itself in a notebook. pyplot does not know of it, so a loop leaks no figures."""
+
+    def _repr_png_(self) -> bytes:
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png", dpi=100)
+        return buffer.getvalue()
+
+
+class TokenLines:
+    """A text broken into lines of `length` characters.
+
+    Attributes:
+        hidden: how many of the first tokens are left out. The last ones are nearest to what a
+            language model predicts.
+    """
+
+    def __init__(self, tokens: Sequence[str], length: int) -> None:
+        self.hidden, self._length = max(0, len(tokens) - _MAX_TOKENS), length
+        self._texts = [visible(token, 40) or "·" for token in tokens[self.hidden :]]
+        self._places, line, column = [], 0, 0.0
+        for text in self._texts:
+            width = sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text) + 0.4
+            if column + width > length:
+                line, column = line + 1, 0
+            self._places.append((column, line, width))
+            column += width
+        self.count = line + 1
+
+    def draw(self, axes: Axes, values: np.ndarray, limit: float) -> None:
+        shown = values[self.hidden :]
+        for text, value, (x, y, width) in zip(self._texts, shown, self._places, strict=True):
+            colour = tuple(coloured(value, limit))
+            axes.add_artist(Rectangle((x, y + 0.06), width - 0.1, 0.88, color=colour, linewidth=0))
+            axes.text(x + 0.15, y + 0.52, text, color=ink(value, limit), **_TOKEN)
+        axes.set(xlim=(0, self._length), ylim=(self.count, 0))
+        axes.set_axis_off()
+
+    def hidden_note(self, values: np.ndarray) -> str:
+        if not self.hidden:
+            return ""
+        return f"; {self.hidden:,} earlier tokens give {values[: self.hidden].sum():.3g}"
+
+
+def map_ratio(chart: Chart) -> float:
+    """Height over width, of the room that a map is given."""
+    if chart.strip is not None:
+        return 0.16
+    height, width = (chart.panels[0].values if chart.picture is None else chart.picture).shape[:2]
+    return 0.25 if height == 1 < width else min(max(height / width, 0.6), 1.6)
+
+
+def draw_map(axes: Axes, chart: Chart, values: np.ndarray, limit: float) -> None:
+    """Over its picture. A map with none has axes that count the input's positions."""
+    if chart.strip is not None:
+        draw_strip(axes, chart.strip, overlay(chart, values, limit))
+        return
+    if chart.picture is not None and chart.rate:
+        height, width = chart.picture.shape[:2]
+        extent = 0, width / chart.rate, 0, height
+        axes.imshow(overlay(chart, values, limit), origin="lower", aspect="auto", extent=extent)
+        axes.set_xlabel("seconds", fontsize=9)
+        axes.tick_params(labelsize=8)
+        return
+    if chart.picture is not None:
+        axes.imshow(overlay(chart, values, limit), interpolation="nearest")
+        axes.set(xticks=[], yticks=[])
+        return
+    height, width = (side * chart.cell for side in values.shape)
+    axes.imshow(
+        coloured(values, limit),
+        interpolation="nearest",
+        aspect=map_ratio(chart) * width / height,
+        extent=(-0.5, width - 0.5, height - 0.5, -0.5),
+    )
+    axes.tick_params(labelsize=8)
+    axes.locator_params(integer=True, min_n_ticks=1, nbins=5)
+    if len(values) == 1:
+        axes.set_yticks([])
+
+
+def draw_strip(axes: Axes, strip: Strip, colours: np.ndarray) -> None:
+    """Grey or RGB values, with a column for each of the strip's bins."""
+    extent = 0, strip.end, 0, 1
+    axes.imshow(colours, "gray", aspect="auto", interpolation="nearest", extent=extent)
+    axes.set_xlabel("seconds" if strip.rate else "position", fontsize=9, labelpad=1)
+    axes.set_yticks([])
+    axes.tick_params(labelsize=8)
+
+
+def draw_grid(axes: Axes, chart: Chart, values: np.ndarray, limit: float, heat: np.ndarray) -> str:
+    """Rows over a sound, or over the tokens with the most `heat`. Says if that is not all."""
+    if chart.strip is not None:
+        extent = 0, chart.strip.end, len(values) - 0.5, -0.5
+        axes.imshow(coloured(values, limit), aspect="auto", interpolation="nearest", extent=extent)
+        axes.set_xlabel("seconds" if chart.strip.rate else "position", fontsize=9, labelpad=1)
+        axes.tick_params(labelsize=8)
+        return ""
+    shown = np.sort(np.argsort(-heat, kind="stable")[:GRID_TOKENS])
+    axes.imshow(coloured(values[:, shown], limit), aspect="auto", interpolation="nearest")
+    tokens = [visible(chart.labels[i].strip(" "), 12) or "·" for i in shown]
+    is_crowded = chart.title or len(tokens) * max(map(len, tokens)) > 130
+    axes.set_xticks(
+        range(len(tokens)), tokens, fontsize=9, rotation=90 if is_crowded else 0, **PLAIN
+    )
+    return "" if len(shown) == len(heat) else f" (the {len(shown)} hottest of {len(heat):,} tokens)"
+
+
+def heading(band: SubFigure, title: str, facts: str) -> None:
+    band.text(0.008, 0.52, title, fontsize=14, weight="bold", **PLAIN)
+    band.text(0.008, 0.17, visible(facts, 170), fontsize=9.5, color="#444444", **PLAIN)
+
+
+def draw_bars(
+    axes: Axes, names: Sequence[str], values: np.ndarray, grey_last: bool = False
+) -> None:
+    colours = list(map(tuple, coloured(np.sign(values), 1.4)))
+    if grey_last:
+        colours[-1] = GREY
+    axes.barh(range(len(values)), values, color=colours)
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(names)), [visible(name, 28) for name in names], fontsize=9, **PLAIN)
+    axes.set_ylim(len(names) - 0.4, -0.6)
+    axes.tick_params("x", labelsize=8)
+    axes.tick_params("y", length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+def colour_bar(
+    axes: Sequence[Axes], meaning: str, limit: float, largest: float, signed: bool, **place: Any
+) -> None:
+    """Under `axes`. Its ends are pointed if `largest` lies beyond them."""
+    extend = "neither" if largest <= limit else "both" if signed else "max"
+    scale = SCALE if signed else ListedColormap(SCALE(np.linspace(0.5, 1, 128)))
+    colours = ScalarMappable(Normalize(-limit if signed else 0, limit), scale)
+    bar = axes[0].figure.colorbar(
+        colours, ax=axes, extend=extend, orientation="horizontal", format="{x:.2g}", **place
+    )
+    bar.set_label(meaning, fontsize=9)
+    bar.ax.tick_params(labelsize=8)
+    bar.ax.locator_params(nbins=4)

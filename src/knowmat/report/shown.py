@@ -1,0 +1,136 @@
+"""A matrix's inputs as pictures show them: one panel for each, and one for all of a table."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from knowmat.api.columns import column_names, grouped_parts
+from knowmat.api.groups import Groups
+from knowmat.api.matrix import KnowledgeMatrix, parts_of
+from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Key, Part, main_parts
+
+Labels = Sequence[str] | Mapping[Key, Sequence[str]]
+
+_LONGEST_TABLE = 1000
+_TITLES = {
+    "input_values": "sound",
+    "input_features": "sound",
+    "decoder_input_ids": "decoder tokens",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Shown:
+    """One panel's input.
+
+    Attributes:
+        key: the input whose heat map it shows. None for a table or groups, which have none.
+        title: empty if it is the only one.
+        input: in a shape that says how to draw it. Tokens are (1, tokens, any width).
+        about: the part of the provenance that applies to it.
+        labels: its tokens, or the names of its entries.
+        places: (d,), the entry that each column adds to, or -1. None if they are the same.
+    """
+
+    key: Key | None
+    title: str
+    input: Tensor
+    about: Mapping[str, Any]
+    labels: Sequence[str] | None = None
+    places: np.ndarray | None = None
+
+    def values(self, row: np.ndarray) -> np.ndarray:
+        """Its share of a row's input columns."""
+        if self.places is None:
+            return row
+        return np.bincount(self.places + 1, row, self.input.numel() + 1)[1:]
+
+
+def shown_inputs(
+    matrix: KnowledgeMatrix,
+    labels: Labels | None = None,
+    groups: Groups | None = None,
+    rate: float | None = None,
+) -> list[Shown]:
+    """The arguments are those of `KnowledgeMatrix.plot`."""
+    parts, about = parts_of(matrix), matrix.provenance
+    if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
+        raise InvalidInput(f"rate is how many entries make a second, such as 16000, not {rate!r}.")
+    if groups is not None:
+        places, names = grouped_parts(groups, parts, matrix.input, 16)
+        ones, sums = matrix.input.new_ones(1, len(names)), {"groups": {"by": "labels"}}
+        shown = [Shown(None, "", ones, sums, names, places.cpu().numpy())]
+    elif len(parts) == 1 and parts[0].ids is None:
+        part, is_table = parts[0], "columns" in about
+        own = about.get("tokens", about.get("columns", part.labels))
+        about = about | {"rate": rate or part.rate or about.get("rate"), "length": part.length}
+        shown = [Shown(None if is_table else part.key, "", matrix.input, about, own)]
+    else:
+        shown = _of_several(matrix, parts, labels, rate)
+    if isinstance(labels, Mapping):
+        if unknown := [key for key in labels if key not in matrix.columns]:
+            known = ", ".join(map(repr, matrix.columns))
+            raise InvalidInput(f"labels names the input {unknown[0]!r}. The inputs are {known}.")
+        by_key: dict[Key | None, Sequence[str]] = dict(labels.items())
+        return [replace(s, labels=by_key.get(s.key, s.labels)) for s in shown]
+    if labels is not None and len(shown) > 1:
+        raise InvalidInput("With several inputs, labels is a dict from an input's key to a list.")
+    return shown if labels is None else [replace(shown[0], labels=labels)]
+
+
+def _of_several(
+    matrix: KnowledgeMatrix, parts: list[Part], labels: Labels | None, rate: float | None
+) -> list[Shown]:
+    main, flat = main_parts(parts), matrix.input.flatten()
+    if isinstance(labels, Mapping):
+        main = [
+            replace(p, labels=_checked(labels[p.key], p)) if p.key in labels else p for p in main
+        ]
+    table = [part for part in main if len(main) > 1 and _is_table(part)]
+    shown = []
+    for part in main:
+        if part in table:
+            continue
+        places, own = np.full(len(flat), -1), np.arange(math.prod(part.shape))
+        for other in parts:
+            if other.key == part.key or other.is_beside(part):
+                places[other.columns] = own
+        title = _title(part, main) if len(main) > 1 else ""
+        if part.ids is None:
+            about = {"rate": part.rate or rate, "length": part.length}
+            x, names = flat[part.columns].view(part.shape), part.labels
+        else:
+            about, x = {}, flat[part.columns].view(1, -1, 1)
+            names = part.labels or tuple(f" {entry}" for entry in part.ids)
+        shown.append(Shown(part.key, title, x, about, names, places))
+    if table:
+        columns = np.concatenate([np.arange(len(flat))[part.columns] for part in table])
+        places = np.full(len(flat), -1)
+        places[columns] = np.arange(len(columns))
+        entries = [n for p in table for n in (p.labels or column_names([p], keyed=True))]
+        title = "features" if shown else ""
+        shown.append(Shown(None, title, flat[columns][None], {}, entries, places))
+    return shown
+
+
+def _checked(labels: Sequence[str], part: Part) -> tuple[str, ...]:
+    if _is_table(part) and (isinstance(labels, str) or len(labels) != math.prod(part.shape)):
+        raise InvalidInput(f"labels[{part.key!r}] must list {math.prod(part.shape):,} names.")
+    return tuple(map(str, labels))
+
+
+def _is_table(part: Part) -> bool:
+    is_short = len(part.shape) <= 2 and math.prod(part.shape) <= _LONGEST_TABLE
+    return is_short and part.rate is None and not str(part.key).endswith("input_ids")
+
+
+def _title(part: Part, parts: list[Part]) -> str:
+    if part.key == "input_ids":
+        has_decoder = any(other.key == "decoder_input_ids" for other in parts)
+        return "encoder tokens" if has_decoder else "tokens"
+    return f"input {part.key}" if isinstance(part.key, int) else _TITLES.get(part.key, part.key)

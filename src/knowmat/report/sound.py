@@ -1,0 +1,58 @@
+"""An input that runs along time, as a grey strip to draw a map on."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_MOST_BINS = 400
+_WAVE_ROWS = 96
+
+
+@dataclass(frozen=True, eq=False)
+class Strip:
+    """The part of the input that is drawn, in bins.
+
+    Attributes:
+        image: (rows, bins) in [0, 1], with the lowest frequency last. Dark is loud.
+        length: how many entries of the last axis are drawn. The rest is padding.
+        side: the entries in a bin.
+        rate: the entries in a second, if that is known.
+    """
+
+    image: np.ndarray
+    length: int
+    side: int
+    rate: float | None
+
+    @property
+    def unit(self) -> str:
+        if self.rate:
+            return f"{1000 * self.side / self.rate:.3g} ms"
+        return "position" if self.side == 1 else f"{self.side} positions"
+
+    @property
+    def end(self) -> float:
+        """Where the last bin ends, in seconds if the rate is known."""
+        return self.image.shape[1] * self.side / (self.rate or 1)
+
+    def binned(self, values: np.ndarray) -> np.ndarray:
+        """Sums over the bins of the last axis."""
+        return np.add.reduceat(values[..., : self.length], range(0, self.length, self.side), -1)
+
+
+def strip_of(x: np.ndarray, about: Mapping[str, Any], side: int | None = None) -> Strip:
+    """`x` has time along its last axis: a waveform, or the bands of a spectrogram."""
+    length = min(about.get("length") or x.shape[-1], x.shape[-1])
+    side = side or math.ceil(length / _MOST_BINS)
+    rows, starts = x.reshape(-1, x.shape[-1])[:, :length], np.arange(0, length, side)
+    highest = np.maximum.reduceat(rows, starts, 1)
+    if len(rows) > 2:
+        image = 1 - (highest[::-1] - highest.min()) / (np.ptp(highest) or 1)
+    else:
+        lowest, top = np.minimum.reduceat(rows, starts, 1).min(0), np.abs(rows).max() or 1
+        levels, half = np.linspace(top, -top, _WAVE_ROWS)[:, None], top / _WAVE_ROWS
+        image = 1.0 - ((lowest - half <= levels) & (levels <= highest.max(0) + half))
+    return Strip(image, length, side, about.get("rate"))

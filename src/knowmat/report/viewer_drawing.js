@@ -1,0 +1,184 @@
+// The page's pictures. Each function returns an element. Users' text is only ever set as text.
+
+const $ = (selector) => document.querySelector(selector);
+const settings = JSON.parse($("#settings").textContent);
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const sortedSizes = (values) => Float64Array.from(values.filter(Boolean), Math.abs).sort();
+
+function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  for (const child of children) made.append(child);
+  return made;
+}
+
+function shape(tag, attributes, ...children) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
+  made.append(...children);
+  return made;
+}
+
+function number(value) {
+  const size = Math.abs(value);
+  const text = size >= 0.1 || size === 0 ? size.toFixed(2) : size.toPrecision(2);
+  return (value < 0 ? "−" : "") + text;
+}
+
+const signed = (value) => (value > 0 ? "+" : "") + number(value);
+
+function colour(value, limit) {
+  const middle = (settings.ramp.length - 1) / 2;
+  return settings.ramp[Math.round(middle + middle * clamp(value / limit, -1, 1))];
+}
+
+// As colour_limit in chart.py.
+function colourLimit(values, kind) {
+  const later = values.slice(1);
+  const sizes = sortedSizes(kind === "tokens" && later.some(Boolean) ? later : values);
+  const largest = sizes.at(-1) ?? 1;
+  if (kind !== "map" || sizes.length <= 20) return largest;
+  return Math.min(largest, 1.5 * sizes[Math.floor(0.95 * (sizes.length - 1))]);
+}
+
+// As axis_limit in breakdown.py.
+function axisLimit(values) {
+  const sizes = sortedSizes(values);
+  const typical = sizes[Math.ceil(0.8 * (sizes.length - 1))];
+  return sizes.at(-1) > 5 * typical ? 3 * typical : sizes.at(-1) ?? 1;
+}
+
+// `describe` takes the pointer's place in the target, as fractions down and across.
+function hover(target, describe) {
+  const tip = $("#tip");
+  target.onpointermove = (event) => {
+    tip.textContent = describe(...placeIn(target, event));
+    tip.hidden = false;
+    tip.style.left = `${Math.min(event.clientX + 14, innerWidth - tip.offsetWidth - 20)}px`;
+    tip.style.top = `${event.clientY + 14}px`;
+  };
+  target.onpointerleave = () => { tip.hidden = true; };
+  return target;
+}
+
+function placeIn(target, event) {
+  const box = target.getBoundingClientRect();
+  const fractions = [(event.clientY - box.top) / box.height, (event.clientX - box.left) / box.width];
+  return fractions.map((fraction) => clamp(fraction, 0, 0.999999));
+}
+
+function scale(limit, meaning) {
+  const ramp = element("div", { className: "ramp" });
+  ramp.style.background = `linear-gradient(to right, ${settings.ramp.join()})`;
+  const ends = [signed(-limit), meaning, signed(limit)].map((text) => element("span", {}, text));
+  return element("div", { className: "scale" }, ramp, element("div", { className: "ends" }, ...ends));
+}
+
+// Cell (i, j) lies between down[i] and down[i + 1], and between across[j] and across[j + 1].
+function cells([down, across], values, limit) {
+  const canvas = element("canvas", { width: 768, height: 768 });
+  const pen = canvas.getContext("2d");
+  const [ys, xs] = [down, across].map((edges) => edges.map((e) => Math.round(768 * e / edges.at(-1))));
+  values.forEach((value, cell) => {
+    const i = Math.floor(cell / (xs.length - 1)), j = cell % (xs.length - 1);
+    pen.fillStyle = colour(value, limit);
+    pen.fillRect(xs[j], ys[i], xs[j + 1] - xs[j], ys[i + 1] - ys[i]);
+  });
+  return canvas;
+}
+
+function map(view, values, limit) {
+  const [down, across] = view.edges;
+  const canvas = cells(view.edges, values, limit);
+  if (view.smooth) canvas.style.filter = "blur(2px)";
+  const frame = element("div", { className: "frame" }, canvas);
+  const ratio = across.at(-1) / down.at(-1);
+  frame.style.aspectRatio = view.backdrop && down.length > 2 ? ratio : clamp(ratio, 0.6, 3);
+  if (view.backdrop) frame.prepend(element("img", { src: view.backdrop, alt: "" }));
+  const span = (edges, at) => {
+    const first = Math.round(edges[at]), last = Math.round(edges[at + 1]) - 1;
+    return first < last ? `${first}–${last}` : `${first}`;
+  };
+  return hover(frame, (...place) => {
+    const [i, j] = view.edges.map((edges, axis) => edges.findIndex((e) => e > place[axis] * edges.at(-1)) - 1);
+    let where = down.length > 2 ? `y ${span(down, i)}, x ${span(across, j)}` : `position ${span(across, j)}`;
+    if (view.rate) where = `${(across[j] / view.rate).toFixed(2)} s`;
+    return `${where}: ${signed(values[i * (across.length - 1) + j])}`;
+  });
+}
+
+function tokens(labels, values, limit) {
+  const line = element("div", { className: "tokens" });
+  labels.forEach((label, at) => {
+    const token = element("span", {}, label || "·");
+    token.style.background = colour(values[at], limit);
+    token.style.color = Math.abs(values[at]) > 0.6 * limit ? "white" : "black";
+    line.append(hover(token, () => `token ${at} “${label}”: ${signed(values[at])}`));
+  });
+  return line;
+}
+
+// As Bars.largest in breakdown.py. Returns pairs of a name and a value.
+function largest(names, values, count, inOrder, withRest = inOrder) {
+  const order = [...values.keys()].sort((a, b) => Math.abs(values[b]) - Math.abs(values[a]));
+  const shown = order.slice(0, count).sort((a, b) => (inOrder ? a - b : values[b] - values[a]));
+  const pairs = shown.map((at) => [names[at], values[at]]);
+  const rest = order.slice(count).map((at) => values[at]);
+  if (withRest && rest.length) pairs.push([`the other ${rest.length}`, sum(rest)]);
+  return pairs;
+}
+
+// Each entry is a name, a value and perhaps a colour.
+function bars(entries) {
+  const limit = axisLimit(entries.map(([, value]) => value));
+  const table = element("div", { className: "bars" });
+  for (const [name, value, fill] of entries) {
+    const width = 50 * clamp(value / limit, -1, 1);
+    const bar = element("span", {}, Math.abs(value) > limit ? "//" : "");
+    bar.style.cssText = `margin-left: ${50 + Math.min(width, 0)}%; width: ${Math.abs(width)}%`;
+    bar.style.background = fill ?? colour(Math.sign(value), 1.4);
+    table.append(
+      element("span", { className: "name" }, name),
+      element("span", { className: "track" }, bar),
+      element("span", {}, signed(value)),
+    );
+  }
+  return table;
+}
+
+// Lines along the depth, with the `current` one marked. A click calls `choose` with a depth.
+function curves(names, lines, logit, current, choose) {
+  const width = 360, height = 220, left = 44, top = 8, bottom = height - 20;
+  const every = [...lines.flatMap((line) => line.values), 0, logit];
+  const limit = Math.max(axisLimit(every), Math.abs(logit));
+  const [low, high] = [Math.min(...every), Math.max(...every)].map((end) => clamp(end, -limit, limit));
+  const step = (width - left - 8) / (names.length - 1);
+  const x = (at) => left + at * step;
+  const y = (value) => bottom - (bottom - top) * (clamp(value, low, high) - low) / (high - low || 1);
+  const level = (value, style) => shape("line", { x1: left, x2: width, y1: y(value), y2: y(value), ...style });
+  const label = (text, x, y, anchor) => shape("text", { x, y, "text-anchor": anchor }, text);
+  const svg = shape("svg", { viewBox: `0 0 ${width} ${height}`, role: "img" },
+    level(0, { stroke: "#bbb" }), level(logit, { stroke: "#888", "stroke-dasharray": 4 }),
+    ...[low, high].map((end) => label(number(end), left - 6, y(end) + 4, "end")),
+    label(names[0], left, height - 3, "start"), label(names.at(-1), width, height - 3, "end"));
+  if (current !== undefined) {
+    svg.append(shape("line", { x1: x(current), x2: x(current), y1: top, y2: bottom, stroke: "#c9d7e8", "stroke-width": 7 }));
+  }
+  const key = element("p", { className: "note" }, "Dashed: the logit. A hollow dot is off the scale.");
+  lines.forEach(({ name, values }, order) => {
+    const stroke = ["black", "#1b7837"][order];
+    svg.append(shape("polyline", { points: values.map((v, at) => `${x(at)},${y(v)}`).join(" "), stroke, fill: "none" }));
+    values.forEach((value, at) => {
+      const fill = Math.abs(value) > limit ? "white" : stroke;
+      svg.append(shape("circle", { cx: x(at), cy: y(value), r: 2.5, stroke, fill }));
+    });
+    key.append(element("br"), element("span", { style: `color: ${stroke}` }, `● ${name}`));
+  });
+  const nearest = (across) => clamp(Math.round((across * width - left) / step), 0, names.length - 1);
+  svg.onclick = (event) => choose(nearest(placeIn(svg, event)[1]));
+  hover(svg, (_, across) => {
+    const at = nearest(across);
+    return [names[at], ...lines.map((line) => `${line.name}: ${signed(line.values[at])}`)].join("\n");
+  });
+  return element("div", {}, svg, key);
+}

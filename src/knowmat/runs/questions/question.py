@@ -1,0 +1,116 @@
+"""`Asked` and `Question`, and what the kinds of question share."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from knowmat.core.classes import Names
+from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Inputs, Key
+from knowmat.core.outputs import Model, Position, Wrapper
+from knowmat.core.sample import Sample
+from knowmat.models import LoadedModel
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The options of `explain` that choose what is explained."""
+
+    target: int | str | None = None
+    against: int | str | None = None
+    at: Position | str | None = None
+    chat: bool = False
+    generate: int | None = None
+    context: str | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    """The arguments of `matrix`, and what its result should know.
+
+    Attributes:
+        about: provenance. "answer" marks outputs that are shown side by side, and "note" is a
+            remark for the heading.
+        parts: fields of each input's `Part`.
+        target: the output to explain, if the question has settled that.
+    """
+
+    function: Model
+    inputs: Inputs
+    names: Names
+    about: Mapping[str, Any]
+    parts: Mapping[Key, Mapping[str, Any]] = field(default_factory=dict)
+    at: Position | None = None
+    target: int | None = None
+
+
+class Scores(Wrapper):
+    """A Hugging Face model, with `read` applied to its output. It gets the options it takes."""
+
+    def __init__(self, wrapped: Any, read: Callable[[Any], Tensor], **options: Any) -> None:
+        super().__init__()
+        self.wrapped, self._read = wrapped, read
+        accepted = inspect.signature(wrapped.forward).parameters
+        self._options = {k: v for k, v in (options | {"use_cache": False}).items() if k in accepted}
+
+    def forward(self, **inputs: Any) -> Tensor:
+        return self._read(self.wrapped(**inputs, **self._options))
+
+
+def of_classifier(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
+    if isinstance(asked.at, str):
+        raise InvalidInput(f"at is a position of the output, as a number, not {asked.at!r}.")
+    prepared = model.prepare(sample, several=True)
+    return Question(
+        model.module, prepared.inputs, model.class_names, prepared.provenance, at=asked.at
+    )
+
+
+def network_of(model: LoadedModel) -> Any:
+    module: Any = model.module
+    return module.wrapped
+
+
+def text_of(model: LoadedModel, sample: Sample) -> str:
+    text = sample.read().data
+    if not isinstance(text, str):
+        raise InvalidInput(f"{model.name} takes texts, and {sample.name} is not one. Use --text.")
+    return text
+
+
+def centred(logits: Tensor) -> Tensor:
+    """A vocabulary's logits share a large offset, which would be all that a map showed."""
+    return logits - logits.mean(-1, keepdim=True)
+
+
+def vocabulary_at(position: int, asked: Asked) -> Callable[[Any], Tensor]:
+    """The logits at one position. A difference of two has no offset to take away."""
+    if asked.against is not None:
+        return lambda output: output.logits[:, position]
+    return lambda output: centred(output.logits[:, position])
+
+
+def position_among(tokens: Sequence[str], at: object) -> int:
+    """`at` is a token's number, or its text."""
+    if isinstance(at, int) and -len(tokens) <= at < len(tokens):
+        return at % len(tokens)
+    if isinstance(at, str):
+        bare = [token.strip().removeprefix("##") for token in tokens]
+        folded = [token.casefold() for token in bare]
+        if at.strip() in bare:
+            return bare.index(at.strip())
+        if at.strip().casefold() in folded:
+            return folded.index(at.strip().casefold())
+    listed = ", ".join(f"{number} {token!r}" for number, token in enumerate(tokens[:40]))
+    raise InvalidInput(
+        f"There is no position {at!r}. Give one of these, by number or text: {listed}."
+    )
+
+
+@torch.no_grad()
+def output_of(network: Any, inputs: Mapping[str, Tensor]) -> Any:
+    return network(**inputs)

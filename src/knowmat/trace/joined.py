@@ -1,0 +1,102 @@
+"""A model with several inputs, or with integer ones, traced as a function of one real vector."""
+
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from torch import Tensor, nn
+
+from knowmat.core import pytorch
+from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.given import Given, Key, Part
+from knowmat.core.outputs import Model, Position, at_position, logits_of
+from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.lookups import Lookups
+from knowmat.trace.modules import call_model
+
+_FOR_PIXELS = "Convert pixels and other quantities to real numbers, as with x.float() / 255."
+
+
+def trace_given(
+    model: Model, given: Given, rule: str, at: Position | None
+) -> tuple[Trace, list[Part]]:
+    """The trace at `given.joined`, and the inputs that have columns in it.
+
+    Only a pass shows which integers are looked up, and in what precision. A wrong guess costs
+    another.
+    """
+    dtype = _first_guess_of_dtype(model, given)
+    while True:
+        joined = _Joined(model, given, at)
+        frozen = trace(joined, given.joined(dtype), rule)
+        if not joined.unused and not joined.needs_float64:
+            break
+        dtype = torch.float64 if joined.needs_float64 else dtype
+        for key in joined.unused:
+            given.keep_constant(key)
+    own = {
+        pytorch.storage_key(t) for t in (*given.tensors.values(), *given.constants, *joined.made)
+    }
+    weights = [data for data in frozen.weights if pytorch.storage_key(data) not in own]
+    return replace(frozen, weights=weights), joined.parts
+
+
+def _first_guess_of_dtype(model: Model, given: Given) -> torch.dtype:
+    dtypes = [tensor.dtype for tensor in given.tensors.values() if tensor.is_floating_point()]
+    if not dtypes and isinstance(model, nn.Module):
+        dtypes = [weight.dtype for weight in model.parameters() if weight.is_floating_point()][:1]
+    return reduce(torch.promote_types, dtypes) if dtypes else torch.float32
+
+
+class _Joined(nn.Module):
+    """Calls the model on the parts of one vector. A module, so that the model is left as found."""
+
+    def __init__(self, model: Model, given: Given, at: Position | None) -> None:
+        super().__init__()
+        self.model, self.parts = model, given.parts()
+        self._given, self._at = given, at
+        self._integers = [part.key for part in self.parts if part.ids is not None]
+        self._passes: list[Lookups] = []
+
+    @property
+    def unused(self) -> list[Key]:
+        """The integer inputs that were not looked up."""
+        return [key for n, key in enumerate(self._integers) if n not in self._passes[0].used]
+
+    @property
+    def needs_float64(self) -> bool:
+        return self._passes[0].needs_float64
+
+    @property
+    def made(self) -> list[Tensor]:
+        return [tensor for lookups in self._passes for tensor in lookups.made]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Not `forward`, since this is no layer of the model."""
+        tensors, pieces = self._given.tensors, {self.parts[0].key: x}
+        if len(self.parts) > 1:
+            pieces = {part.key: x[0, part.columns].view(part.shape).clone() for part in self.parts}
+        real = {k: t.to(tensors[k]) for k, t in pieces.items() if k not in self._integers}
+        recorder = pytorch.innermost_mode()
+        lookups = Lookups([(tensors[key], pieces[key]) for key in self._integers], recorder.varies)
+        self._passes.append(lookups)
+        recorder.lookups = lookups if self._integers else None
+        positional, keywords = self._given.arguments(real)
+        try:
+            output = call_model(self.model, *positional, **keywords)
+        except RuntimeError as error:
+            if real or lookups.used or isinstance(error, KnowmatError):
+                raise
+            raise InvalidInput(
+                f"The model failed on {self._kinds()} before it looked any up in an embedding: "
+                f"{error}. {_FOR_PIXELS}"
+            ) from error
+        if not real and not lookups.used:
+            raise InvalidInput(
+                f"The model is given only {self._kinds()}, and looks none up in an embedding, so "
+                f"the matrix would have no columns. {_FOR_PIXELS}"
+            )
+        return at_position(logits_of(output), self._at)
+
+    def _kinds(self) -> str:
+        return f"integers ({self._given.tensors[self._integers[0]].dtype})"
