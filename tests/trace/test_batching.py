@@ -3,10 +3,12 @@
 import warnings
 
 import pytest
+import timm
 import torch
 from torch import nn
 
 import knowmat as km
+from knowmat.trace.record import record
 from tests.support import autograd_matrix, relative
 
 
@@ -44,3 +46,54 @@ def test_a_padding_mask_for_each_sample_keeps_the_batch_together():
 
     km.matrices(model, torch.randn(8, 5, 8))
     assert passes == [1, 8, 1]
+
+
+ACROSS = {
+    "a running maximum": lambda x: x >= x.cummax(0)[0],
+    "a neighbour": lambda x: x >= x.roll(1, 0) - 9 * (x > 5),
+    "a sort": lambda x: x >= x.sort(0)[0].flip(0) - 9 * (x > 5),
+    "a count of decisions": lambda x: ((x > 0).cumsum(0) < 2) | (x > 5),
+    "the first sample": lambda x: x >= x[:1].expand_as(x) - 9 * (x > 5),
+    "a scrambling view": lambda x: (x.view(4, -1).T > 0) | (x > 5),
+    "a softmax": lambda x: (x.softmax(0) > 0.5) | (x > 5),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS)
+def test_a_middle_sample_gets_its_own_matrix_though_the_ends_are_unaffected(name):
+    layer, batch = nn.Linear(4, 3).double(), torch.randn(5, 4).double()
+    batch[0], batch[-1] = 6, 7
+
+    def model(x):
+        return layer(x * ACROSS[name](x) + x)
+
+    expected = torch.stack([autograd_matrix(model, x[None]) for x in batch])
+    assert relative(km.matrices(model, batch), expected) < 1e-12
+    assert not record(model, batch, batched=True).apart
+
+
+class Steps(nn.Module):
+    def forward(self, x):
+        out = x.new_zeros(x.shape[1], len(x), x.shape[2])
+        for step, value in enumerate(x.unbind(1)):
+            out[step] = value.tanh() + out[step - 1]
+        return out.transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True), (5, 4)),
+        (lambda: nn.GRU(4, 3, batch_first=True), (5, 4)),
+        (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), (5, 4)),
+        (lambda: nn.InstanceNorm2d(2), (2, 4, 4)),
+        (lambda: nn.GroupNorm(2, 4), (4, 3)),
+        (Steps, (5, 4)),
+        (lambda: timm.create_model("test_resnet"), (3, 32, 32)),
+        (lambda: timm.create_model("test_efficientnet"), (3, 32, 32)),
+        (lambda: timm.create_model("test_convnext"), (3, 32, 32)),
+        (lambda: timm.create_model("test_vit", img_size=32), (3, 32, 32)),
+    ],
+)
+def test_ordinary_layers_keep_samples_apart(layer, shape):
+    assert record(layer().eval(), torch.randn(3, *shape), batched=True).apart

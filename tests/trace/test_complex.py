@@ -44,7 +44,7 @@ AFFINE = {
     "conjugate": lambda z: lifted(z).conj().imag,
     "conjugates in a product": lambda z: pairs(lifted(z)[:5].mH @ WEIGHT.conj()),
     "viewed as complex": lambda z: pairs(torch.view_as_complex(z.view(len(z), -1, 2)) / (1 + 2j)),
-    "moved": lambda z: pairs(torch.cat([lifted(z), WEIGHT]).flip(0)[[0, 7, 7]].sum(1)),
+    "moved": lambda z: pairs(torch.cat([lifted(z), WEIGHT]).flip(0)[[7, 0, 7]].sum(1)),
     "padded and masked": lambda z: pairs(F.pad(torch.where(z[:, :5] > 0, lifted(z), 1j), (1, 1))),
     "cast": lambda z: (z.to(torch.complex128) * 1j).imag,
     "fourier layer": fourier_layer,

@@ -44,7 +44,7 @@ def penalty(
     generator.manual_seed(generator.seed() if seed is None else check_seed(seed))
 
     grad = torch.is_grad_enabled()
-    run = partial(trace, model, rule=rule, differentiable=grad)
+    run = partial(trace, model, rule=rule, differentiable=grad, batched=True)
     alone = run(batch[:1])
     count = alone.output.numel()
     chosen = sorted(torch.randperm(count, generator=generator)[:rows].tolist())

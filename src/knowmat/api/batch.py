@@ -86,7 +86,7 @@ def fill_batch(
         fingerprints.append(slope.fingerprint)
 
     step = _samples_at_once(alone, count, len(chosen), max_memory)
-    in_passes(batch, step, alone, partial(trace, model, rule=rule), fill)
+    in_passes(batch, step, alone, partial(trace, model, rule=rule, batched=True), fill)
     return Batch(out, logits, residuals, picked, not_germ, fingerprints[-1])
 
 

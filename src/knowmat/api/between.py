@@ -63,7 +63,7 @@ def _recorded_to(traced: Traced, mark: int) -> Traced:
     with traced.computing():
         again = traced.trace.again(end=mark)
     found = Traced(again, [0], traced.backend, traced.max_memory)
-    if found.fingerprint != traced.fingerprint or again.sizes != traced.trace.sizes:
+    if found.fingerprint != traced.fingerprint or again.operations != traced.trace.operations:
         raise InvalidInput(
             "That layer needs a second pass, and the model no longer runs as it did when this "
             "matrix was made. Call knowmat.matrix again."

@@ -14,6 +14,7 @@ from torch import Tensor
 from knowmat.core.errors import Inexact, InvalidInput, warn
 from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
 from knowmat.trace.freeze import Trace
+from knowmat.trace.lost_paths import NO_PATH
 
 # Roundings allowed for the sum of a row's absolute values, and for the root of the summed squares
 # of all its units' contributions, which also sees cancellation inside the network.
@@ -76,6 +77,8 @@ class Check:
             self._keep_bias(index, *pulled_bias)
         probed = self._pushed_probe()[:, index] if len(sums) == 4 else None
         bias = self.bias(index)
+        if self.residuals is None and not sums[1].any():
+            self._warn_of_zeros()
         sums[1] += self._bias_size[:, index]
         error = self._verify(
             sums,
@@ -84,6 +87,12 @@ class Check:
             lambda row: f"Row {int(index[row])}",
         )
         self._note_residuals(error)
+
+    def _warn_of_zeros(self) -> None:
+        """Where the path is there but has no slope. Tracing has warned if there is none."""
+        has_path = 0 in self._quiver.last_reader
+        if has_path and not self._pushed_probe().any():
+            warn(f"{NO_PATH} Look for a layer whose units are all off, or all flat as rounding is.")
 
     def _pushed_probe(self) -> Tensor:
         if self._probed is None:

@@ -38,6 +38,7 @@ def check_input(x: object, single: bool, batched: bool = False) -> Tensor:
         raise InvalidInput(f"The input has shape {shape}. Pass {wanted}.")
     if single:
         check_single(x)
+    x = x.as_subclass(Tensor) if type(x) is not Tensor else x
     check_entries(x)
     return x
 

@@ -91,7 +91,9 @@ class Given:
         tree = dict(inputs) if isinstance(inputs, Mapping) else inputs
         found, self._layout = flatten_with_paths((tree,) if isinstance(tree, Tensor) else tree)
         self._leaves = {
-            _key_of(path): leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+            _key_of(path): leaf.detach().as_subclass(Tensor).clone()
+            if isinstance(leaf, Tensor)
+            else leaf
             for path, leaf in found
         }
         held = self._held([hold] if isinstance(hold, int | str) else list(hold))

@@ -168,3 +168,14 @@ def exact(device: torch.device, grad: bool = False) -> Iterator[None]:
 def widest(tensor: Tensor) -> torch.dtype:
     """The dtype for long sums on the tensor's device. Apple's GPUs have no float64."""
     return tensor.dtype if tensor.device.type == "mps" else torch.float64
+
+
+def storage_bytes(tensor: Tensor) -> Tensor:
+    """All the bytes of the tensor's storage, whichever part of it the tensor views."""
+    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return flat.set_(tensor.untyped_storage())
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the `forward` of one is running, which turns forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

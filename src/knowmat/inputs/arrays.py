@@ -136,7 +136,7 @@ def _content(tensor: Tensor, layout: str, place: str) -> Content:
 
 def _tensor(array: Any, place: str) -> Tensor:
     if isinstance(array, Tensor) and not array.is_complex():
-        return array.detach().cpu()
+        return array.detach().as_subclass(Tensor).cpu()
     if isinstance(array, Tensor) or array.dtype.kind not in "biuf":
         raise InvalidInput(f"{place} holds {array.dtype}, not real numbers. Convert it to float32.")
     return torch.from_numpy(np.array(array, array.dtype.newbyteorder("="), order="C"))

@@ -174,7 +174,7 @@ class Trial:
         batch = torch.where(masks[:, self._cells].to(x.device), x, self._baseline).flatten(0, 1)
         with exact(x.device):
             logits = logits_of(self._model(batch))
-        return Pass(logits, torch.finfo(logits.dtype).eps, branched=False, sizes=frozenset())
+        return Pass(logits, torch.finfo(logits.dtype).eps, branched=False, apart=True)
 
 
 def _axes_of(model: Model, x: Tensor) -> list[int]:

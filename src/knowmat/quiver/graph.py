@@ -15,7 +15,7 @@ from knowmat.quiver.moves import Gather, View, is_packed
 Visitor = Callable[[int, Tensor], None]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Edge:
     """An arrow between two vertices. `str(place)` names the operation that it came from."""
 

@@ -37,7 +37,9 @@ class Attention:
 def attentions(calls: list[Call], roles: Mapping[Value, Role]) -> list[Attention]:
     found = []
     for call in calls:
-        if call.name in _MATRIX_PRODUCTS:
+        if call.stays_fused:
+            found.append(Attention(call, call.outputs[0], call.outputs[0].shape, False))
+        elif call.name in _MATRIX_PRODUCTS:
             first, second = call.values[-2:]
             weights = [v for v in (first, second) if v.varying and is_softmax(v, roles)]
             if weights:

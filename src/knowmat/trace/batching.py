@@ -15,13 +15,13 @@ class Pass:
     Attributes:
         eps: the precision of the narrowest dtype between the input and `output`.
         branched: Python control flow depended on the input.
-        sizes: the sizes of all tensors computed from the input, frozen ones included.
+        apart: it was a batch, and no operation let one sample affect another.
     """
 
     output: Tensor
     eps: float
     branched: bool
-    sizes: frozenset[int]
+    apart: bool
 
 
 P = TypeVar("P", bound=Pass)
@@ -34,13 +34,15 @@ def in_passes(
 
     Args:
         alone: `run(batch[:1])`.
+        run: records with `batched=True`.
     """
     done = 0
     # The model may need a fixed batch size. Any real fault shows again one by one.
     with suppress(Exception):
         while not alone.branched and len(part := batch[done : done + step]) > 1:
             together = run(part)
-            if not _grows_with_batch(together, alone, len(part)):
+            is_stack = together.output.numel() == len(part) * alone.output.numel()
+            if together.branched or not together.apart or not is_stack:
                 break
             if done == 0 and not _ends_agree(together, alone, run(part[-1:])):
                 break
@@ -51,17 +53,8 @@ def in_passes(
         use(run(batch[one]) if sample else alone, one)
 
 
-def _grows_with_batch(together: Pass, alone: Pass, samples: int) -> bool:
-    """No branch was taken for all, and nothing has the size of a statistic across samples."""
-    return (
-        not together.branched
-        and together.sizes <= {size * samples for size in alone.sizes}
-        and together.output.numel() == samples * alone.output.numel()
-    )
-
-
 def _ends_agree(together: Pass, first: Pass, last: Pass) -> bool:
-    """The first and the last sample give what they give alone, up to rounding."""
+    """The first and the last sample give what they give alone, so their places do not count."""
     outputs = together.output.detach().reshape(-1, first.output.numel())
     for output, alone in ((outputs[0], first), (outputs[-1], last)):
         expected = alone.output.detach().flatten()

@@ -35,7 +35,7 @@ def penultimate(model: Model, batch: Tensor) -> Tensor:
 
 def _last_weight_input(model: Model, x: Tensor) -> Pass:
     """What enters the last weight layer that feeds the output."""
-    tape = record(model, x, hold=_WEIGHT_LAYERS)
+    tape = record(model, x, hold=_WEIGHT_LAYERS, batched=True)
     needed, last = {tape.output}, []
     for call in reversed(tape.calls):
         if needed.isdisjoint(call.outputs):
@@ -58,4 +58,4 @@ def _last_weight_input(model: Model, x: Tensor) -> Pass:
             f"input of the one that ran last, {place}. If that is a side branch or an adapter, "
             "merge it into the main layer, or take the features from the model yourself."
         )
-    return Pass(found.clone(), torch.finfo(found.dtype).eps, tape.branched, tape.sizes)
+    return Pass(found.clone(), torch.finfo(found.dtype).eps, tape.branched, tape.apart)

@@ -19,6 +19,7 @@ from knowmat.trace import rules
 from knowmat.trace.attention import Attention, attentions, through_weights
 from knowmat.trace.batching import Pass
 from knowmat.trace.layers import Heads, Layers, Site
+from knowmat.trace.lost_paths import warn_of_lost_paths
 from knowmat.trace.record import record
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
@@ -40,6 +41,7 @@ class Trace(Pass):
         weights: the bytes of every tensor that existed before the pass and took part in it.
         layers: where the modules, attentions and biases are in the quiver.
         again: records the same model at the same input once more, given `end=`.
+        operations: how many the pass recorded.
     """
 
     quiver: Quiver
@@ -50,6 +52,7 @@ class Trace(Pass):
     weights: list[Tensor]
     layers: Layers
     again: Callable[..., "Trace"] | None
+    operations: int
 
 
 def trace(
@@ -58,23 +61,28 @@ def trace(
     rule: str = "chord",
     differentiable: bool = False,
     end: int | None = None,
+    batched: bool = False,
 ) -> Trace:
-    """Record `model(x)` and freeze it. `differentiable` and `end` are those of `record`."""
+    """Record `model(x)` and freeze it. The last three arguments are those of `record`."""
     tangent = rule == "tangent"
-    tape = record(model, x, tangent=tangent, differentiable=differentiable, end=end)
-    given = x.detach().clone()
+    tape = record(
+        model, x, tangent=tangent, differentiable=differentiable, end=end, batched=batched
+    )
+    given = x.detach().as_subclass(Tensor).clone()
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     with exact(x.device, grad=differentiable):
         _check_finite(tape)
         context = Context(dtype, x.device, tangent)
         if differentiable:
-            _replay(tape, x.detach().clone(), context)
+            _replay(tape, given.clone(), context)
         roles = rules.roles(tape.calls)
         found = attentions(tape.calls, roles)
         if not tangent:
             context.roles = roles
             rules.warn_of_final_softmax(tape.output)
         forms = _forms(tape, context, through_weights(found, roles) if rule == "hybrid" else set())
+        if end is None:
+            warn_of_lost_paths(tape, forms, context)
         quiver, vertices, places = _quiver(tape, forms, context)
         x, output = given.to(dtype), tape.output.tensor.to(dtype)
     calls = [(call.place, form, call) for call, _, form in forms if call.place is not None]
@@ -99,7 +107,8 @@ def trace(
         steepest=steepest,
         weights=tape.weights,
         branched=tape.branched,
-        sizes=tape.sizes,
+        apart=tape.apart,
+        operations=len(tape.calls),
         layers=_layers(tape, found, vertices, places),
         again=partial(trace, model, given, rule),
     )

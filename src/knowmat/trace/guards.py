@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
-from knowmat.core.pytorch import Op
+from knowmat.core.pytorch import Op, without_function_modes, without_modes
 from knowmat.trace.memory import Memory
 from knowmat.trace.tape import Place, leaves
 
@@ -18,9 +18,11 @@ _ESCAPES = {
     "numpy", "tolist", "item", "__array__", "__dlpack__", "__float__", "__complex__",
     "__cuda_array_interface__", "__reduce_ex__", "apply_", "map_", "map2_",
 }  # fmt: skip
+_POINTERS = {"data_ptr", "untyped_storage", "storage", "_typed_storage", "const_data_ptr"}
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor", "new"}
 _DECISIONS = {"__bool__", "__int__", "__index__", "is_nonzero"}
 _PRINTING = {"__repr__", "__str__", "__format__"}
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -80,6 +82,9 @@ class Guard(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         recorder, name = self._recorder, getattr(func, "__name__", "")
+        if name in _POINTERS or name in _PRINTING or name in _ESCAPES:
+            with without_function_modes():
+                recorder.memory.unseen.hand_out(args[0], name, recorder.memory.varies(args[0]))
         if name in _PRINTING or name in _DECISIONS:
             recorder.branched |= name in _DECISIONS and recorder.depends(args[0])
             with recorder.paused():
@@ -88,6 +93,9 @@ class Guard(TorchFunctionMode):
             return args[0].clone()
         if name in _ESCAPES:
             self._leaving(name, list(args))
+        elif name == "__set__" and func == _SET_DATA:
+            with without_modes():
+                recorder.memory.before_rebinding(args[0])
         elif name in _FROM_DATA:
             self._leaving(name, [a for a in (*args, *kwargs.values()) if not isinstance(a, Tensor)])
         elif func is F.batch_norm and kwargs.get("training") and args[1] is not None:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from knowmat.core.pytorch import storage_key, without_modes
 from knowmat.quiver import View
@@ -17,15 +18,28 @@ class Marker:
 
     Args:
         keep: the number of a mark whose activations are wanted. `kept` is then its value.
+
+    Attributes:
+        saved: each module's tables of attributes, and a copy from before the pass changed them.
     """
 
     def __init__(self, memory: Memory, keep: int | None = None) -> None:
         self.marks: list[Mark] = []
         self.kept: Value | None = None
         self._memory, self._keep = memory, keep
+        self.saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._inputs: dict[ModuleCall, Tensor] = {}
 
+    def save(self, module: nn.Module) -> None:
+        own = vars(module)
+        if id(own) not in self.saved:
+            for table in (own, own.get("_buffers"), own.get("_parameters")):
+                if isinstance(table, dict):
+                    self.saved[id(table)] = table, dict(table)
+
     def entering(self, call: ModuleCall, arguments: tuple[Any, ...]) -> None:
+        if not isinstance(call.module, LazyModuleMixin):  # Its first call makes it what it is.
+            self.save(call.module)
         with without_modes():
             if (tensor := _first_tensor(arguments)) is not None:
                 self._inputs[call] = tensor

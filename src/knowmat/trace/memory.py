@@ -12,16 +12,23 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import UnsupportedOperation
-from knowmat.core.pytorch import StorageWeakRef, storage_key, tensor_key, with_autograd
+from knowmat.core.pytorch import (
+    StorageWeakRef,
+    storage_bytes,
+    storage_key,
+    tensor_key,
+    with_autograd,
+)
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
 from knowmat.quiver.moves import is_packed, memory_order
 from knowmat.trace.pairs import lazy_signs, stored_pairs
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
+from knowmat.trace.unseen import Unseen
 
 Geometry = tuple[Shape, Shape, int]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Storage:
     """The history of one storage.
 
@@ -58,7 +65,9 @@ class Memory:
         self._storages: dict[int, _Storage] = {}
         self._undo: list[tuple[Tensor, Tensor]] = []
         self._unrecorded: list[tuple[weakref.ref[Tensor], Tensor]] = []
+        self._rebound: list[tuple[Tensor, Tensor]] = []
         self.weights: list[Tensor] = []
+        self.unseen = Unseen()
 
     def varies(self, tensor: Tensor) -> bool:
         """Whether the tensor's storage holds anything varying."""
@@ -69,13 +78,15 @@ class Memory:
         storage = self._storages.get(storage_key(tensor) or 0)
         return storage is not None and storage.decided
 
-    def meet(self, tensor: Tensor, literal: bool = False) -> None:
-        """Note an argument. One that no recorded operation made is a weight, or a `literal`."""
+    def meet(self, tensor: Tensor, name: str = "") -> None:
+        """Note an argument of the operation `name`. One that none made is a weight or a literal."""
         key = storage_key(tensor)
         if key is None or key in self._storages:
             return
+        literal = name.startswith("lift_fresh")
+        self.unseen.met(tensor, name)
         self._storages[key] = _Storage(StorageWeakRef(tensor.untyped_storage()), not literal)
-        self.weights.append(_whole(tensor))
+        self.weights.append(storage_bytes(tensor))
         if not literal and tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
             self._unrecorded.append((weakref.ref(tensor), tensor.detach()))
 
@@ -144,6 +155,13 @@ class Memory:
         if storage.external:
             self._undo.append((tensor.detach(), tensor.clone()))
 
+    def before_rebinding(self, tensor: Tensor) -> None:
+        """Save what a tensor from before the pass points to, which `tensor.data = ...` changes."""
+        storage = self._storages.get(storage_key(tensor) or 0)
+        if storage is None or storage.external:
+            self.meet(tensor)
+            self._rebound.append((tensor, tensor.data))
+
     def write(self, tensor: Tensor, value: Value) -> None:
         """Note that `tensor` now holds `value`."""
         if (key := storage_key(tensor)) is None:
@@ -177,6 +195,8 @@ class Memory:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(old)
         self._undo.clear()
+        while self._rebound:
+            tensor, tensor.data = self._rebound.pop()
 
     def _release(self, storage: _Storage) -> None:
         for value in storage.holders:
@@ -232,12 +252,6 @@ def _geometry(tensor: Tensor) -> Geometry:
 def _fills(tensor: Tensor) -> bool:
     """Whether the tensor is its whole storage, each element once."""
     return tensor.nbytes == tensor.untyped_storage().nbytes() and is_packed(tensor)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    """The bytes of the tensor's storage: other views of it may be used later in the pass."""
-    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return flat.set_(tensor.untyped_storage())
 
 
 def _mark(storage: _Storage, geometry: Geometry, number: int) -> None:

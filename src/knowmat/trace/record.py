@@ -15,7 +15,9 @@ from knowmat.trace.guards import Guard
 from knowmat.trace.marks import Marker
 from knowmat.trace.modules import call_model, watching
 from knowmat.trace.recorder import Recorder
+from knowmat.trace.samples import Samples
 from knowmat.trace.tape import Tape, Value
+from knowmat.trace.unseen import Unseen
 
 
 def record(
@@ -26,6 +28,7 @@ def record(
     hold: Container[str] = (),
     differentiable: bool = False,
     end: int | None = None,
+    batched: bool = False,
 ) -> Tape:
     """The tape of `model(x)`.
 
@@ -33,27 +36,50 @@ def record(
         hold: operations whose activations are kept, whether or not their rules need them.
         differentiable: keep the autograd history of the constants.
         end: the number of a mark, to take as the output in place of what the model returns.
+        batched: find out whether the samples along the first axis affect one another.
     """
     recorder = Recorder(tangent, hold, differentiable)
-    tape, unrecorded = _record(model, x, recorder, differentiable, end)
-    if unrecorded:
-        # Made during the pass, but out of sight. They are harmless only if the input did not
-        # shape them, which a pass on another input shows.
-        moved = x.detach() * 0.75 + 0.125 * torch.arange(x.numel()).to(x).view(x.shape).cos()
-        _, again = _record(model, moved, Recorder(tangent, (), False), False)
-        if len(again) != len(unrecorded) or not all(map(torch.equal, unrecorded, again)):
-            raise UnsupportedOperation(
-                "Part of the forward pass runs where it cannot be recorded (in another thread, "
-                "through DLPack, or in a compiled extension), and its result depends on the "
-                "input; or the model carries state from call to call. Run such code in the calling "
-                "thread with tensor operations, or give it a rule with knowmat.register_rule. Pass "
-                "state, such as a key-value cache, as copy.deepcopy(cache) inside the lambda."
-            )
+    tape, unrecorded = _record(model, x, recorder, differentiable, end, batched and len(x) > 1)
+    if unrecorded or recorder.memory.unseen.is_suspect():
+        _settle(model, x, tangent, recorder.memory.unseen, unrecorded)
+        tape.apart = False
     return tape
 
 
+def _settle(
+    model: Model, x: Tensor, tangent: bool, unseen: Unseen, unrecorded: list[Tensor]
+) -> None:
+    """What came from out of sight is harmless only if a pass on another input gets the same."""
+    before, second = unseen.numbers(unseen.kept.values()), Recorder(tangent, (), False)
+    x = x.detach().as_subclass(Tensor)
+    moved = x * 0.75 + 0.125 * torch.arange(x.numel()).to(x).view(x.shape).cos()
+    try:
+        _, again = _record(model, moved, second, False)
+    except Exception:
+        if not (unrecorded or unseen.changes()):
+            return  # The model takes no such input, and nothing is known to have come back.
+    else:
+        is_same = len(again) == len(unrecorded) and all(map(torch.equal, unrecorded, again))
+        if is_same and second.memory.unseen.numbers(unseen.kept.values()) == before:
+            return
+    place = f" The first sign of it is {unseen.place}." if unseen.place else ""
+    raise UnsupportedOperation(
+        "Part of the forward pass runs where it cannot be recorded (in a compiled kernel, in "
+        f"another thread, or through NumPy, DLPack or text), and its result depends on the input."
+        f"{place} Write that part with tensor operations, or wrap it in an operator and give that "
+        "a rule with knowmat.register_rule. Or else the model carries state from call to call, "
+        "such as a key-value cache, and these two passes have changed that state. Build it again, "
+        "and pass it as copy.deepcopy(cache) inside the lambda."
+    )
+
+
 def _record(
-    model: Model, x: Tensor, recorder: Recorder, grad: bool, end: int | None = None
+    model: Model,
+    x: Tensor,
+    recorder: Recorder,
+    grad: bool,
+    end: int | None = None,
+    batched: bool = False,
 ) -> tuple[Tape, list[Tensor]]:
     memory = recorder.memory
     marker = Marker(memory, end)
@@ -66,10 +92,14 @@ def _record(
         given = x.detach().as_subclass(Tensor).clone()
         source = Value(tuple(x.shape), x.dtype, True)
         memory.write(given, source)
+        memory.unseen.computed(given)
+        recorder.samples = Samples(given) if batched else None
         try:
-            with watching(marker):
-                output = logits_of(_run_model(model, given, recorder))
+            with _attributes_kept(model, marker), watching(marker):
+                output = logits_of(_run_model(model, given, recorder)).as_subclass(Tensor)
             memory.meet(output)
+            memory.unseen.reading("return", [output])
+            apart = recorder.samples is not None and recorder.samples.are_in_order(output)
             result = marker.kept or memory.read(output, hold=True)
             result.held = result.tensor.clone()
             del output
@@ -81,7 +111,8 @@ def _record(
         calls=recorder.calls,
         weights=memory.weights,
         branched=recorder.branched,
-        decisions=recorder.decisions,
+        apart=apart,
+        straight_through=recorder.straight_through,
         marks=marker.marks,
     )
     return tape, memory.unrecorded_tensors()
@@ -89,7 +120,7 @@ def _record(
 
 def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
     try:
-        with _attributes_kept(model), pytorch.eager(), Guard(recorder), recorder:
+        with pytorch.eager(), Guard(recorder), recorder:
             output = call_model(model, x)
     except Exception as error:
         if recorder.error is not None and recorder.error is not error:
@@ -103,17 +134,17 @@ def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
 
 
 @contextmanager
-def _attributes_kept(model: Model) -> Iterator[None]:
+def _attributes_kept(model: Model, marker: Marker) -> Iterator[None]:
     """Undo assignments such as `self.state = ...`, and caches filled with gradients off."""
     modules = list(model.modules()) if isinstance(model, nn.Module) else []
     if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):
         raise InvalidInput("The model has lazy layers with no weights yet. Run it once first.")
-    tables = [table for m in modules for table in (vars(m), vars(m).get("_buffers"))]
-    saved = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    for module in modules:
+        marker.save(module)
     try:
         yield
     finally:
-        for table, before in saved:
+        for table, before in marker.saved.values():
             table.update(before)
             for added in table.keys() - before.keys():
                 del table[added]

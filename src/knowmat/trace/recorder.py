@@ -18,6 +18,7 @@ from knowmat.trace.guards import Guard, escape_error, training_error
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
 from knowmat.trace.pairs import stored_pairs
+from knowmat.trace.samples import Samples
 from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
 
 # These read only the shape of `self`.
@@ -77,6 +78,8 @@ class Recorder(DispatchMode):
 
     Attributes:
         error: the first refusal, kept in case the model's own code catches it.
+        samples: follows the samples of a batch, if the pass is to show whether they stay apart.
+        straight_through: steps in an autograd `Function`, which has a gradient of its own.
         lookups: runs the operations that read an integer input, if there is one.
     """
 
@@ -85,14 +88,17 @@ class Recorder(DispatchMode):
         self.calls: list[Call] = []
         self.memory = Memory(self.calls, differentiable)
         self.branched = False
-        self.decisions: set[int] = set()
+        self.samples: Samples | None = None
+        self.straight_through: set[Call] = set()
         self.error: KnowmatError | None = None
         self.lookups: Lookups | None = None
         self._tangent = tangent
         self._differentiable = differentiable
+        self._keeps_attention_fused = tangent and not differentiable
         self._hold = hold
         self._paused = False
         self._spelling: list[str] = []
+        self._froze: set[Call] = set()  # The calls whose spelling froze a value.
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -130,8 +136,10 @@ class Recorder(DispatchMode):
         named = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
         tensors = leaves(list(named.values()), Tensor)
         for tensor in tensors:
-            memory.meet(tensor, literal=name.startswith("lift_fresh"))
+            memory.meet(tensor, name)
         if op.is_view or torch.Tag.inplace_view in op.tags:
+            if not op.is_view:
+                memory.before_rebinding(tensors[0])
             views = op(*args, **kwargs)
             memory.note_views(tensors[0], leaves(views, Tensor))
             return views
@@ -146,13 +154,18 @@ class Recorder(DispatchMode):
         if name in _IGNORE_SELF:
             named["self"] = None
         read = leaves(list(named.values()), Tensor)
+        memory.unseen.reading(name, tensors, named.values())
         decided = any(map(self.depends, read))
         call = spelled = None
+        twins: list[Any] = []
         if any(map(memory.varies, read)):
             if name == "_local_scalar_dense":
                 raise escape_error("item")
             call = Call(name, {}, Place.here(name), signature.function, None, signature.pointwise)
-            spelled = self._spell(op, call, named, args, kwargs)
+            twins = self._spell(op, call, named, args, kwargs)
+            spelled = [self._copy_of(twin, call) for twin in twins]
+            if self._tangent and name in rules.STEPS and pytorch.is_in_autograd_function():
+                self.straight_through.add(call)
             hold = name in self._hold or (
                 not spelled and rules.reads_values(name, named, memory.varies)
             )
@@ -166,14 +179,12 @@ class Recorder(DispatchMode):
         returned = leaves(result, Tensor)
         if decided:
             self.branched |= not (returned or written) or self._shapes_by_decision(op, named)
-            # A reshape copies at some batch sizes only.
-            if call is None and name not in ("clone", "_unsafe_view"):
-                self.decisions.update(tensor.numel() for tensor in returned[:1])
         keys = {pytorch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if pytorch.storage_key(tensor) not in keys]
         if returned and "::" not in name:
             # Some kernels declare their scratch space and statistics as written.
             written = [tensor for tensor in written if any(tensor is r for r in returned)]
+        self._note_results(signature, named, twins, fresh, written, call is not None)
         if call is not None:
             rules.note_complex(call, named, fresh + written)
         # An output that shares an argument's memory without writing to it is a view.
@@ -189,6 +200,30 @@ class Recorder(DispatchMode):
                 call.args["on"] = result > 0
             self.calls.append(call)
         return result
+
+    def _note_results(
+        self,
+        signature: _Signature,
+        named: dict[str, Any],
+        twins: list[Any],
+        fresh: list[Tensor],
+        written: list[Tensor],
+        varies: bool,
+    ) -> None:
+        """Tell those who look for unseen writes and for mixed samples."""
+        unseen, samples = self.memory.unseen, self.samples
+        for tensor in written:
+            unseen.wrote(tensor, signature.name, varies)
+        if not varies:
+            for tensor in fresh:
+                unseen.made(tensor, signature.name, is_copy=named.get("self") is not None)
+        elif not self._spelling:
+            for tensor in (fresh + written)[:1]:
+                unseen.computed(tensor)
+        if samples is not None and twins:
+            samples.follow_twins(twins, fresh + written)
+        elif samples is not None and not samples.mixed:
+            samples.follow(signature.name, signature.pointwise, named, fresh + written)
 
     def _through_lookups(self, lookups: Lookups, op: Op, name: str, named: dict[str, Any]) -> Any:
         self.lookups = None
@@ -223,23 +258,23 @@ class Recorder(DispatchMode):
 
     def _spell(
         self, op: Op, call: Call, named: dict[str, Any], args: Any, kwargs: dict[str, Any]
-    ) -> list[Call | None] | None:
+    ) -> list[Any]:
         """Record a fused or user-defined operation in simpler ones, beside the real call.
 
         The model goes on with the real outputs, so the self-check also tests the spelling.
-        Returns one copying call for each output that has a twin.
+        Returns the twin of each output, or nothing if there is no spelling.
         """
         if call.name in self._spelling:
-            return None
-        froze = False
+            return []
 
         def freeze(tensor: Tensor) -> Tensor:
-            nonlocal froze
-            if self._tangent or not self.varies(tensor):
-                return tensor
-            froze = True
-            with self.paused():
+            with pytorch.without_function_modes(), self.paused():
+                if self._tangent or not self.varies(tensor):
+                    return tensor
+                self._froze.add(call)
                 copy = tensor.clone()
+                if self.samples is not None:
+                    self.samples.follow_twins([tensor], [copy])
                 pairs = stored_pairs(copy)
                 self.memory.write(pairs, Value(tuple(pairs.shape), pairs.dtype, False, True))
             return copy
@@ -251,10 +286,15 @@ class Recorder(DispatchMode):
         spell: Callable[[], Any]
         if custom := custom_rules.get(pytorch.schema(op).name):
             spell = partial(users, custom)
+        elif self._keeps_attention_fused and rules.stays_fused(
+            call.name, named, self.memory.varies
+        ):
+            call.stays_fused = True
+            return []
         elif spelling := rules.spelling(call, named, self.memory.varies):
             spell = partial(spelling, named)
         else:
-            return None
+            return []
         self._spelling.append(call.name)
         try:
             with pytorch.with_autograd(self._differentiable), self:
@@ -262,15 +302,15 @@ class Recorder(DispatchMode):
         finally:
             self._spelling.pop()
         if outputs is None:
+            return []
+        return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+    def _copy_of(self, twin: Any, call: Call) -> Call | None:
+        """A call that takes its value from the twin of one of the outputs of `call`."""
+        if not isinstance(twin, Tensor):
             return None
-        copies: list[Call | None] = []
-        for output in outputs if isinstance(outputs, list | tuple) else [outputs]:
-            if not isinstance(output, Tensor):
-                copies.append(None)
-                continue
-            self.memory.meet(output)
-            twin = self.memory.read(output, hold=False)
-            bias = None if twin.varying else twin.tensor.clone()
-            frozen = Frozen([(twin, [])] if twin.varying else [], bias, curved=froze)
-            copies.append(Call("twin", {"self": twin}, call.place, frozen=frozen))
-        return copies
+        self.memory.meet(twin)
+        value = self.memory.read(twin, hold=False)
+        bias = None if value.varying else value.tensor.clone()
+        frozen = Frozen([(value, [])] if value.varying else [], bias, curved=call in self._froze)
+        return Call("twin", {"self": value}, call.place, frozen=frozen)

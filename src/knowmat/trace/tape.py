@@ -1,6 +1,5 @@
 """The recorded forward pass, with views and in-place writes already resolved."""
 
-import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ _SCALARS = {int, float, bool, type(None)}
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Value:
     """One tensor at one moment of the pass.
 
@@ -44,7 +43,7 @@ Term = tuple[Value, list[Arrow]]
 """A varying value, and the arrows that it passes through in turn."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class Frozen:
     """The frozen form of one output: the sum of `terms`, plus `bias`.
 
@@ -61,7 +60,7 @@ class Frozen:
     inner: tuple["Call", ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Place:
     """Where in the user's code an operation ran."""
 
@@ -86,13 +85,14 @@ class Place:
         return f"{text} at {self.line}" if self.line else text
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """One operation on at least one varying value, in its out-of-place form.
 
     Attributes:
         args: every argument under its name in the schema, with a `Value` for each tensor.
         function: runs the operation on such arguments, with tensors for the values.
+        stays_fused: it is an attention that was not spelled out.
         frozen: given where the call is a mere view or copy, which needs no rule.
     """
 
@@ -103,6 +103,7 @@ class Call:
     frozen: Frozen | None = None
     pointwise: bool = False
     outputs: list[Value] = field(default_factory=list)
+    stays_fused: bool = False
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]
@@ -144,7 +145,8 @@ class Tape:
     Attributes:
         weights: the tensors that existed before the pass and took part in it.
         branched: Python code read a decision that the input made, as in `if x.sum() > 0`.
-        decisions: the sizes of the constants that the input chose.
+        apart: the input is a batch whose samples were followed, and did not affect one another.
+        straight_through: steps in an autograd `Function`, which has a gradient of its own.
         marks: what went into and came out of each module, in the order of the pass.
     """
 
@@ -153,13 +155,9 @@ class Tape:
     calls: list[Call]
     weights: list[Tensor]
     branched: bool
-    decisions: set[int]
+    apart: bool
+    straight_through: set[Call]
     marks: list[Mark]
-
-    @property
-    def sizes(self) -> frozenset[int]:
-        """The sizes of all tensors computed from the input."""
-        return frozenset(math.prod(call.outputs[0].shape) for call in self.calls) | self.decisions
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:

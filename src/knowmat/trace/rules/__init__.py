@@ -25,16 +25,21 @@ from knowmat.trace.rules.derivative import by_tangent
 from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.rules.fused import SPELLINGS, log_add_exp
 from knowmat.trace.rules.gates import roles
+from knowmat.trace.rules.long_attention import attention_tangent, stays_fused
 from knowmat.trace.rules.softmax import warn_of_final_softmax
 from knowmat.trace.tape import Call, Frozen, Value, leaves
 
-__all__ = ["refusal", "roles", "warn_of_final_softmax"]
+STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "heaviside", "gt", "ge", "lt", "le"}
+
+__all__ = ["refusal", "roles", "stays_fused", "warn_of_final_softmax"]
 
 
 def freeze(call: Call, out: Value, context: Context) -> Frozen:
     """The frozen form of one output of a call."""
     if call.frozen is not None:
         return call.frozen
+    if call.stays_fused and out is call.outputs[0]:
+        return attention_tangent(call, out, context)
     if call.name in RULES:
         return RULES[call.name][0](call, out, context)
     if any(value.held is None for value in call.varying):

@@ -14,6 +14,14 @@ Arguments = dict[str, Any]
 Spelling = Callable[[Arguments], Any]
 
 SPELLINGS: dict[str, Spelling] = {}
+ATTENTIONS = {
+    "_scaled_dot_product_flash_attention_for_cpu",
+    "_scaled_dot_product_flash_attention",
+    "_scaled_dot_product_efficient_attention",
+    "_scaled_dot_product_cudnn_attention",
+    "_scaled_dot_product_fused_attention_overrideable",
+    "_scaled_dot_product_attention_math_for_mps",
+}
 
 
 def spells(names: str) -> Callable[[Spelling], Spelling]:
@@ -38,11 +46,7 @@ def _weights(query: Tensor, key: Tensor, scale: float | None, mask: Tensor | Non
     return torch.ops.aten._safe_softmax(scores, -1)
 
 
-@spells(
-    """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-    _scaled_dot_product_fused_attention_overrideable _scaled_dot_product_attention_math_for_mps"""
-)
+@spells(" ".join(ATTENTIONS))
 def _attention(args: Arguments) -> Tensor:
     query, key, value = args["query"], args["key"], args["value"]
     if (copies := query.shape[-3] // key.shape[-3]) > 1:

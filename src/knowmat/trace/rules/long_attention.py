@@ -1,0 +1,58 @@
+"""The tangent of fused attention over long sequences. Spelled out, it would take their square."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from knowmat.quiver import AttentionTangent
+from knowmat.trace.rules.base import Context, reshaped, spread, tangent_to
+from knowmat.trace.rules.fused import ATTENTIONS
+from knowmat.trace.rules.movement import placed
+from knowmat.trace.tape import Call, Frozen, Term, Value
+
+LEAST_WEIGHTS = 512 * 512  # For one head. Below this the spelling is quicker for many rows.
+
+
+def stays_fused(name: str, named: dict[str, Any], varies: Any) -> bool:
+    if name not in ATTENTIONS or named["query"].ndim != 4:
+        return False
+    mask = named.get("attn_mask", named.get("attn_bias"))
+    if mask is not None and (varies(mask) or named["is_causal"] or not mask.is_floating_point()):
+        return False
+    return named["query"].shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
+
+
+def attention_tangent(call: Call, out: Value, context: Context) -> Frozen:
+    given = [call[name] for name in ("query", "key", "value")]
+    copies = [out.shape[1] // value.shape[1] for value in given]  # Heads may share keys and values.
+    tensors = [
+        context.numbers(v).repeat_interleave(n, 1) for v, n in zip(given, copies, strict=True)
+    ]
+    shape, first = (sum(tensor.numel() for tensor in tensors),), 0
+    terms: list[Term] = []
+    for value, count, tensor in zip(given, copies, tensors, strict=True):
+        if value.varying:
+            batch, heads, *rest = value.shape
+            one, many = (batch, heads, 1, *rest), (batch, heads, count, *rest)
+            flat = (tensor.numel(),)
+            path = reshaped(value.shape, one) + spread(one, many) + reshaped(many, flat)
+            terms.append((value, path + placed(flat, shape, [first])))
+        first += tensor.numel()
+    inner = Call("cat", {}, None, frozen=Frozen(terms))
+    joined = Value(shape, context.dtype, True, call=inner)
+    joined.held = torch.cat([t.flatten() * v.varying for v, t in zip(given, tensors, strict=True)])
+    inner.outputs.append(joined)
+    mask = call.args.get("attn_mask", call.args.get("attn_bias"))
+    arrow = AttentionTangent(
+        shape,
+        out.shape,
+        query=tensors[0],
+        key=tensors[1],
+        value=tensors[2],
+        mask=None if mask is None else context.numbers(mask),
+        is_causal=call["is_causal"],
+        scale=1 / math.sqrt(given[0].shape[-1]) if call["scale"] is None else call["scale"],
+    )
+    return replace(tangent_to([(joined, [arrow])], out, context), inner=(inner,))
