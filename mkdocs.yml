@@ -49,10 +49,11 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start: [tutorial.md, inside.md, ideas.md, knowledgematrix.md]
+  - Start: [tutorial.md, explain.md, inside.md, heatmaps.md, ideas.md, knowledgematrix.md]
   - Computing:
       - models.md
       - inputs.md
+      - several-inputs.md
       - datasets.md
       - cluster.md
       - pictures.md

@@ -115,11 +115,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only LIBRARY:NAME that match")
     pattern = parser.parse_args().pattern
-    warnings.simplefilter("ignore")
     counts: Counter[tuple[str, str]] = Counter()
     for library, name in names():
         if re.search(pattern, f"{library}:{name}"):
-            outcome, detail = verdict(library, name)
+            with warnings.catch_warnings(record=True) as said:
+                warnings.simplefilter("ignore")
+                warnings.simplefilter("always", RuntimeWarning)
+                outcome, detail = verdict(library, name)
+            detail += "".join(dict.fromkeys(f"; {str(w.message)[:90]}" for w in said))
             counts[library, outcome] += 1
             print(f"{library + ':' + name:48}{outcome:9}{detail}", flush=True)
     print(

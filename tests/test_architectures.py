@@ -184,3 +184,53 @@ def test_eager_and_fused_attention_give_one_matrix(name):
     )
     assert relative(eager.dense(), fused.dense()) < (1e-6 if name == "llama" else 1e-10)
     assert eager.grouped("token")[:, :-1].abs().min() > 0
+
+
+def faster_rcnn():
+    from torchvision.models import detection
+
+    options = {"min_size": 64, "max_size": 64, "rpn_post_nms_top_n_test": 6, "box_score_thresh": 0}
+    model = detection.fasterrcnn_mobilenet_v3_large_320_fpn(
+        weights=None, weights_backbone=None, num_classes=3, **options
+    )
+    randomised(model.backbone, (3, 64, 64))
+    model.eval().double()
+    return (lambda x: model(x)[0]["scores"][:3].logit()), torch.rand(1, 3, 64, 64)
+
+
+def spectrogram_classifier():
+    layers = nn.Conv2d(1, 4, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)
+    head, window = randomised(nn.Sequential(*layers)).double(), torch.hann_window(64).double()
+
+    def model(wave):
+        power = torch.stft(wave, 64, 32, window=window, return_complex=True).abs() ** 2
+        return head((power + 1e-3).log()[:, None])
+
+    return model, torch.randn(1, 800)
+
+
+def qwen3_5():
+    if not hasattr(transformers, "Qwen3_5TextConfig"):
+        pytest.skip("this transformers has no Qwen3.5")
+    sizes = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 8)
+    heads = ["attention_heads", "key_value_heads"]
+    sizes |= {f"num_{name}": 2 for name in heads} | {"linear_num_key_heads": 2}
+    config = transformers.Qwen3_5TextConfig(
+        vocab_size=6, hidden_size=16, intermediate_size=24, num_hidden_layers=2,
+        linear_num_value_heads=2, layer_types=["linear_attention", "full_attention"], **sizes,
+    )  # fmt: skip
+    lm = randomised(transformers.Qwen3_5ForCausalLM(config)).double()
+    return (lambda e: lm(inputs_embeds=e).logits[:, -1]), torch.randn(1, 5, 16)
+
+
+# Qwen3.5 casts to float32 inside.
+@pytest.mark.parametrize(
+    ("make", "tolerance"), [(faster_rcnn, 1e-9), (spectrogram_classifier, 1e-10), (qwen3_5, 1e-5)]
+)
+def test_regions_spectra_and_solves_on_the_way(make, tolerance):
+    model, x = make()
+    x = x.double()
+    chord, tangent = (km.matrix(model, x, rule=rule) for rule in ("chord", "tangent"))
+    assert relative(tangent.dense()[:, :-1], autograd_matrix(model, x)[:, :-1]) < tolerance
+    assert chord.dense()[:, :-1].any()
+    assert chord.residual < tolerance

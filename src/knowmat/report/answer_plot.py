@@ -37,7 +37,7 @@ def plot_answer(explanation: Explanation) -> Figure:
             drawing.draw_strip(above, chart.strip, chart.strip.image)
             above.set(xlabel="", xticks=[])
         above.set_title(title.capitalize() + note, loc="left", **TITLE)
-        meaning = f"{chart.meaning}, scaled row by row"
+        meaning = f"{chart.quantity}, row by row"
         place = {"shrink": min(0.9, 0.25 * sum(widths) / _width(chart)), "aspect": 28, "pad": 0.03}
         drawing.colour_bar([axes], meaning, 1, np.abs(values).max(), True, anchor=(0, 1), **place)
     return figure
