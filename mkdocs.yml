@@ -56,6 +56,7 @@ nav:
       - several-inputs.md
       - datasets.md
       - cluster.md
+      - gpu.md
       - pictures.md
       - language-models.md
       - custom-rules.md

@@ -1,6 +1,7 @@
 """The models and photographs that the benchmarks run on."""
 
 import os
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +26,7 @@ TEXT = (
     "the glass, and wrote in the log which ships had passed, what the wind had done, and how much "
     "oil was left in the"
 )
-BATCHED = ["cifar_cnn3", "cifar_cnn6", "mlp"]
-NAMES = [*PRETRAINED, *RANDOM, *BATCHED]
+NAMES = [*PRETRAINED, *RANDOM]
 SAMPLES = 512
 
 
@@ -44,16 +44,6 @@ def photographs(count: int, transform=None) -> list[torch.Tensor]:
     files = sorted((data_folder() / "imagenet200").glob("*/*.JPEG"))
     files = files[:: len(files) // 5][:count] if count <= 5 else files[:count]
     return [transform(Image.open(file).convert("RGB"))[None] for file in files]
-
-
-def cifar_cnn(depth: int) -> nn.Module:
-    """Three stages of `depth` convolutions and a max pool, 32 to 128 channels wide."""
-    layers: list[nn.Module] = []
-    for before, after in ((3, 32), (32, 64), (64, 128)):
-        for width in (before, after)[:depth]:
-            layers += [nn.Conv2d(width, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU()]
-        layers.append(nn.MaxPool2d(2))
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 16, 10))
 
 
 class NextToken(nn.Module):
@@ -82,11 +72,12 @@ def load(name: str, count: int) -> tuple[nn.Module, list[torch.Tensor]]:
             NextToken(lm).eval(),
             list(lm.get_input_embeddings()(texts).detach().split(1)),
         )
-    elif name.startswith("cifar_cnn"):
-        images = np.load(data_folder() / "cifar10" / "train.npz")["images"][: count * SAMPLES]
+    elif name == "resnet20":
+        source = runpy.run_path(str(data_folder() / "resnet20" / "model.py"))
+        images = np.load(data_folder() / "cifar10" / "train.npz")["images"][: count * 256]
         pixels = torch.from_numpy(images).permute(0, 3, 1, 2).contiguous() / 255
-        model = randomised(cifar_cnn(int(name[-1]) // 3), (3, 32, 32))
-        inputs = list((4 * pixels - 2).split(SAMPLES))
+        normalise = torchvision.transforms.Normalize(source["MEAN"], source["STD"])
+        model, inputs = source["build"](), list(normalise(pixels).split(256))
     elif name == "mlp":
         hidden = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU()
         model = randomised(nn.Sequential(*hidden, nn.Linear(512, 10)))

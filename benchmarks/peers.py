@@ -21,7 +21,7 @@ class Setting:
     repeats: float
 
 
-def _layouts(model: nn.Module, x: Tensor) -> Iterator[tuple[str, nn.Module, torch.memory_format]]:
+def layouts(model: nn.Module, x: Tensor) -> Iterator[tuple[str, nn.Module, torch.memory_format]]:
     yield "", model, torch.contiguous_format
     if x.ndim == 4:
         last = torch.channels_last
@@ -30,37 +30,31 @@ def _layouts(model: nn.Module, x: Tensor) -> Iterator[tuple[str, nn.Module, torc
 
 def torch_func(model: nn.Module, x: Tensor, rows: int) -> Iterator[Setting]:
     """vjp under vmap, times the input."""
-    for label, network, layout in _layouts(model, x):
-        for chunk in (16, 64, 250) if x.is_cuda else (1, 4, 16):
+    for label, network, layout in layouts(model, x):
+        for chunk in (16, 64, 250) if x.is_cuda else (4, 16):
 
             def prepare(x, network=network, layout=layout, chunk=chunk):
                 _, vjp = torch.func.vjp(network, x.contiguous(memory_format=layout))
                 basis = torch.eye(chunk, CLASSES, device=x.device)[:, None]
                 return lambda: torch.vmap(vjp)(basis)[0] * x
 
-            yield Setting(f"chunk {chunk}{label}", prepare, rows / chunk)
+            yield Setting(f"torch.func, chunk {chunk}{label}", prepare, rows / chunk)
 
 
-def torch_func_batched(model: nn.Module, batch: Tensor, rows: int) -> Iterator[Setting]:
-    """One vjp of a chunk of samples under vmap over classes; or jacrev under vmap over samples."""
-    for label, network, layout in _layouts(model, batch):
+def fastest(model: nn.Module, x: Tensor, rows: int) -> Iterator[Setting]:
+    """`torch_func`, a loop over `autograd.grad`, and batched gradients."""
+    yield from torch_func(model, x, rows)
+    for label, network, layout in layouts(model, x):
+        for chunk in (1, 8):
 
-        def by_vjp(x, network=network):
-            _, vjp = torch.func.vjp(network, x)
-            basis = torch.eye(rows, device=x.device)[:, None].expand(-1, len(x), -1)
-            return torch.vmap(vjp)(basis)[0] * x
+            def prepare(x, network=network, layout=layout, chunk=chunk):
+                z = x.clone(memory_format=layout).requires_grad_()
+                y, basis = network(z), torch.eye(chunk, CLASSES, device=x.device)[:, None]
+                options = {"retain_graph": True, "is_grads_batched": chunk > 1}
+                return lambda: torch.autograd.grad(y, z, basis.squeeze(0), **options)[0] * x
 
-        def by_jacrev(x, network=network):
-            return torch.vmap(torch.func.jacrev(lambda z: network(z[None])[0]))(x) * x[:, None]
-
-        for method in (by_vjp, by_jacrev):
-            for chunk in (4, 16, 64) if batch.ndim == 4 and not batch.is_cuda else (32, 128, 512):
-
-                def prepare(x, method=method, layout=layout, chunk=chunk):
-                    return lambda: method(x[:chunk].contiguous(memory_format=layout))
-
-                name = f"{method.__name__[3:]}, {chunk} samples{label}"
-                yield Setting(name, prepare, len(batch) / chunk)
+            name = "loop" if chunk == 1 else f"batched gradients, chunk {chunk}"
+            yield Setting(name + label, prepare, rows / chunk)
 
 
 def captum(model: nn.Module, x: Tensor, rows: int) -> Iterator[Setting]:

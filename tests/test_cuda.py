@@ -46,6 +46,6 @@ def test_changed_weights_are_noticed():
         M.dense()
 
 
-def test_the_live_back_end_is_refused():
-    with pytest.raises(km.InvalidInput, match="CPU"):
-        km.matrix(torch.relu, torch.randn(3).cuda(), backend="live")
+def test_the_live_back_end_is_refused_in_float64():
+    with pytest.raises(km.InvalidInput, match="float32"):
+        km.matrix(torch.relu, torch.randn(3).double().cuda(), backend="live")

@@ -25,7 +25,7 @@ def third(monkeypatch):
             Third.calls += 1
             super().pull_rows(quiver, seeds, out)
 
-    monkeypatch.setitem(BACKENDS, "third", Third)
+    monkeypatch.setattr("knowmat.contract.backends.BACKENDS", [*BACKENDS, ("third", Third)])
     return Third
 
 

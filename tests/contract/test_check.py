@@ -6,10 +6,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import knowmat as km
-from knowmat.contract.backends import BACKENDS
+from knowmat.contract.backends.dense import Dense
+from knowmat.contract.backends.live import Live
 from knowmat.quiver import Operator, Quiver
 from tests.contract.test_live import wide_network
 from tests.support import autograd_matrix, relative
+
+BACKENDS = {"dense": Dense, "live": Live}
 
 
 def swap_columns(out):

@@ -19,7 +19,7 @@ from knowmat.trace.batching import in_passes
 from knowmat.trace.freeze import Trace, trace
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
-_CPU_UNITS = 1 << 23
+_CPU_UNITS = 1 << 24
 _GPU_UNITS = 1 << 27
 
 

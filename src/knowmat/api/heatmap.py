@@ -13,6 +13,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+# Where every map sums to zero, as before a norm under tangent, rounding must not set the weights.
+_LEAST_WEIGHT = 1e-8
+
 
 @dataclass(frozen=True, eq=False)
 class DepthMap:
@@ -72,11 +75,12 @@ class DepthMaps:
     def shares(self) -> Tensor:
         """(C, cuts): the factor that each map has in the heat map."""
         norms = torch.stack([m.damped.flatten(1).abs().sum(1) for m in self.maps], 1)
+        rounding = 16 * torch.finfo(norms.dtype).eps * norms.amax(1, keepdim=True)
+        norms = norms.where(norms > rounding, 0)  # Scaled up, such a map would be noise.
         scales = torch.where(norms > 0, 1 / norms, 0)
         # Everything gathers at the position that is read, which says nothing of where it came from.
         sums = [m.damped.flatten(1).sum(1) - self.at_readout(m) for m in self.maps]
-        weights = (torch.stack(sums, 1) * scales).square()
-        weights = torch.where(weights.sum(1, keepdim=True) > 0, weights, (norms > 0).to(weights))
+        weights = (torch.stack(sums, 1) * scales).square() + _LEAST_WEIGHT * (norms > 0)
         return (scales * weights / weights.sum(1, keepdim=True)).nan_to_num(0.0)
 
     def heatmap(self) -> Tensor:

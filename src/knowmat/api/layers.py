@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from knowmat.api.traced import Traced
-from knowmat.contract.contributions import Receiver, bias_terms
+from knowmat.contract.bias_terms import bias_terms
+from knowmat.contract.contributions import Receiver
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.quiver import Shape, View

@@ -79,7 +79,10 @@ class Traced:
 
     def bias(self, index: Tensor | slice = slice(None)) -> Tensor:
         """The bias column of these rows, (samples, rows). Rows that were computed have theirs."""
-        with exact(self._device) if self.check.has_bias(index) else self.computing():
+        with exact(self._device):
+            if (known := self.check.known_bias(index)) is not None:
+                return known.clone()
+        with self.computing():
             return self.check.bias(index).clone()
 
     def head(self) -> Tensor | None:

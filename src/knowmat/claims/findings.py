@@ -83,6 +83,7 @@ class Audit(Mapping[str, Finding]):
 
 def relative(actual: Tensor, expected: Tensor, scale: Tensor | float | None = None) -> float:
     """‖actual − expected‖ over `scale`, which is ‖expected‖ unless given."""
+    actual, expected = actual.cpu(), expected.cpu()
     difference = (actual.double() - expected.double()).norm()
     scale = expected.double().norm() if scale is None else scale
     return 0.0 if difference == 0 else float(difference / scale)

@@ -14,6 +14,7 @@ from knowmat.claims.findings import EXACT, Inapplicable, relative
 from knowmat.core.errors import Inexact, InvalidInput, TooLarge
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.outputs import logits_of
+from knowmat.core.pytorch import wide_device
 from knowmat.symmetry._draft import copied
 from knowmat.trace.record import record
 
@@ -49,8 +50,9 @@ class Subject:
         self.given, self.given_x = Outputs(model, whole.classes), x.detach().clone()
         self.bytes = 8 * sum(parameter.numel() for parameter in model.parameters())
         self.reserve(1.5)
-        self.model = copied(self.given).double().requires_grad_(False)
-        self.x = self.given_x.double()
+        device = wide_device(self.given_x.device)
+        self.model = copied(self.given).to(device).double().requires_grad_(False)
+        self.x = self.given_x.to(device).double()
         self._size = float(self.x.square().mean().sqrt()) or 1.0
         self.x = self.x + 1e-3 * self.noise().abs()
         try:
@@ -166,5 +168,6 @@ def gradients(model: Callable[[Tensor], Tensor], x: Tensor, mixes: Tensor) -> tu
 def autograd_matrix(model: Callable[[Tensor], Tensor], x: Tensor, count: int) -> Tensor:
     """Gradient × input, with the remainder in the last column."""
     y, jacobian = gradients(model, x, torch.eye(count))
-    rows = jacobian.double() * x.flatten()
-    return torch.cat([rows, (y - rows.sum(1))[:, None]], 1)
+    device = wide_device(x.device)
+    rows = jacobian.to(device).double() * x.flatten().to(device)
+    return torch.cat([rows, (y.to(device) - rows.sum(1))[:, None]], 1)

@@ -42,6 +42,7 @@ class Check:
         # never a remainder.
         self._bias, self._bias_size = logits.new_zeros(2, *logits.shape)
         self._has_bias = logits.new_zeros(logits.shape[1], dtype=torch.bool)
+        self._has_every_bias = not quiver.biases  # Known without waiting for the device.
         self._probed: Tensor | None = None
         largest = trace.output.reshape(len(logits), -1).abs().amax(1, keepdim=True)
         self._largest = torch.where(largest > 0, largest, 1)
@@ -57,12 +58,13 @@ class Check:
     def is_probe_pushed(self) -> bool:
         return self._probed is not None
 
-    def has_bias(self, index: Tensor | slice) -> bool:
-        return bool(self._has_bias[index].all())
+    def known_bias(self, index: Tensor | slice) -> Tensor | None:
+        is_known = self._has_every_bias or self._has_bias[index].all()
+        return self._bias[:, index] if is_known else None
 
     def bias(self, index: Tensor | slice = slice(None)) -> Tensor:
         """The bias column, (samples, rows). It takes a push, unless these rows have theirs."""
-        if not self.has_bias(index):
+        if self.known_bias(index) is None:
             self._push(with_probe=False)
         return self._bias[:, index]
 
@@ -73,10 +75,11 @@ class Check:
             sums: from `measure_and_scale`, with or without the probe's.
             pulled_bias: what the back end's `pull_rows` returned.
         """
-        if pulled_bias is not None and pulled_bias.isfinite().all():
+        is_pulled = pulled_bias is not None and bool(pulled_bias.isfinite().all())
+        if pulled_bias is not None and is_pulled:
             self._keep_bias(index, *pulled_bias)
         probed = self._pushed_probe()[:, index] if len(sums) == 4 else None
-        bias = self.bias(index)
+        bias = self._bias[:, index] if is_pulled else self.bias(index)
         if self.residuals is None and not sums[1].any():
             self._warn_of_zeros()
         sums[1] += self._bias_size[:, index]
@@ -102,12 +105,17 @@ class Check:
 
     def _push(self, with_probe: bool) -> None:
         """Push zero through the affine map if any row lacks its bias, and the probe if wanted."""
-        zeros = [] if self.has_bias(slice(None)) else [torch.zeros_like(self.x)]
+        zeros = (
+            []
+            if self._has_every_bias or (self.x.is_cpu and self._has_bias.all())
+            else [torch.zeros_like(self.x)]
+        )
         stack = self._stack(*zeros, self.probe) if with_probe else self._stack(*zeros)
         pushed = self._quiver.push(stack, affine=len(zeros))
         _check_finite(pushed)
         if zeros:
             self._keep_bias(slice(None), pushed[0], pushed[0].abs())
+            self._has_every_bias = True
         if with_probe:
             self._probed = pushed[-1].clone()
 
@@ -115,7 +123,7 @@ class Check:
         had = self._has_bias[index]
         self._bias[:, index] = torch.where(had, self._bias[:, index], bias)
         self._bias_size[:, index] = torch.where(had, self._bias_size[:, index], size)
-        self._has_bias[index] = True
+        self._has_bias[index] = torch.ones_like(had)
 
     def cuts(self, totals: Tensor, sizes: Tensor, index: Tensor) -> None:
         """Check, for the rows `index` of one sample, that each cut gives the logit.
@@ -181,9 +189,8 @@ class Check:
         tests = len(sums) // 2
         errors = (sums[::2] - torch.stack([e for e in expected if e is not None])).abs()
         # The model may round more coarsely than the quiver, which alone takes part in the probe.
-        eps = errors.new_tensor([self._trace.eps, torch.finfo(errors.dtype).eps])[
-            :tests, None, None
-        ]
+        own = self._trace.eps, torch.finfo(errors.dtype).eps
+        eps = torch.stack([errors.new_full((1, 1), number) for number in own[:tests]])
         allowed = _ROW_ROUNDINGS * eps * sums[1::2] + torch.finfo(errors.dtype).tiny
         passed = (errors <= allowed).flatten(0, 1).all(0)  # NaN does not pass.
         doubtful = (~passed).nonzero()[:, 0].tolist()

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from knowmat.contract.bias_terms import bias_terms
 from knowmat.contract.budget import Budget, block_rows, row_bytes
 from knowmat.contract.check import Check
 from knowmat.core.errors import TooLarge
@@ -111,12 +112,6 @@ class Contributions:
         if vertex != 0:  # No path is left from the input.
             found.append(later_biases)
         return torch.stack(found, 1)
-
-
-def bias_terms(g: Tensor, bias: Tensor) -> Tensor:
-    """g·b for each entry of the bias, which may serve many units."""
-    shape = (1,) * (g.ndim - 1 - bias.ndim) + bias.shape
-    return g.sum_to_size(len(g), *shape) * bias
 
 
 def _sums(terms: Tensor) -> Tensor:

@@ -56,9 +56,11 @@ def _reach(arrow: Arrow, mask: Tensor | None, device: torch.device) -> Tensor | 
 
 
 def nonzero(arrow: Scale) -> Tensor | None:
-    """Where the factor is not zero; None if that is everywhere."""
+    """Where the factor is not zero; None if that is known to be everywhere."""
     if arrow.factor.dtype is torch.bool:
         return arrow.factor
+    if not arrow.factor.is_cpu:  # Asking would wait for the device.
+        return arrow.factor != 0
     return None if arrow.factor.count_nonzero() == arrow.factor.numel() else arrow.factor != 0
 
 
@@ -150,8 +152,9 @@ class Plan:
 
     @cached_property
     def _counts(self) -> list[int]:
-        size = self.quiver.size
-        return [size(v) if m is None else int(m.count_nonzero()) for v, m in enumerate(self._masks)]
+        masked = [mask.count_nonzero() for mask in self._masks if mask is not None]
+        counts, size = iter(torch.stack(masked).tolist() if masked else ()), self.quiver.size
+        return [size(v) if mask is None else next(counts) for v, mask in enumerate(self._masks)]
 
     def _split(self, after: int, width: int) -> tuple[Quiver, Quiver]:
         """A body that ends by gathering the live units that cross the cut, and the tail."""

@@ -1,5 +1,6 @@
 """The errors that knowmat raises. Each message names the cause, the place and the fix."""
 
+import contextlib
 import os
 import sys
 import warnings
@@ -38,6 +39,8 @@ class StoreError(KnowmatError):
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warn at the line of the user's code that called into knowmat."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(
+        (_PACKAGE, contextlib.__file__)
+    ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

@@ -1,8 +1,11 @@
 """How much memory is free, and large allocations that refuse at once when it is not enough."""
 
 import ctypes
+import gc
 import math
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import psutil
@@ -53,3 +56,15 @@ def allocate(shape: tuple[int, ...], like: Tensor, ways_out: str) -> Tensor:
         return like.new_empty(shape)
     # NumPy asks Linux for huge pages and PyTorch does not; first writes are several times faster.
     return torch.from_numpy(np.empty(shape, like.new_empty(0).numpy().dtype))
+
+
+@contextmanager
+def without_collections() -> Iterator[None]:
+    """A tape is many small objects, and each collection that they set off visits the whole heap."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

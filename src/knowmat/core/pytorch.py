@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -32,9 +32,9 @@ class DispatchMode(TorchDispatchMode):
 
 def storage_key(tensor: Tensor) -> int | None:
     """What all views of one storage share. None for sparse and other opaque tensors."""
-    if tensor.layout != torch.strided or tensor.is_nested:
+    if tensor.layout is not torch.strided or tensor.is_nested:
         return None
-    return tensor.untyped_storage()._cdata
+    return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
 
 
 def schema(op: Op) -> Any:
@@ -139,18 +139,36 @@ def eager() -> Iterator[None]:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off TF32 and bfloat16 shortcuts in float32 products, and put the settings back."""
     backends: Any = torch.backends
-    if device.type == "cuda":
-        switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
-    else:
-        switches = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    reduced = [(s, s.fp32_precision) for s in switches if s.fp32_precision not in ("none", "ieee")]
-    try:
-        for switch, _ in reduced:
-            switch.fp32_precision = "ieee"
+    switches = [
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+        backends.mkldnn.rnn,
+        backends.cuda.matmul,
+    ]
+    on_cuda = device.type == "cuda" or torch.cuda.is_initialized()
+    if on_cuda:
+        switches += [backends.cudnn.conv, backends.cudnn.rnn]
+    before = [switch.fp32_precision for switch in switches]
+    with ExitStack() as undo:
+        undo.callback(_set_precisions, switches, before)
+        # The older switches go first. Their getters raise unless they agree with the newer ones.
+        with suppress(RuntimeError):
+            if on_cuda and backends.cudnn.allow_tf32:
+                backends.cudnn.allow_tf32 = False
+                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+        with suppress(RuntimeError):
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                torch.set_float32_matmul_precision("highest")
+                undo.callback(torch.set_float32_matmul_precision, precision)
+        now = [switch.fp32_precision for switch in switches]
+        _set_precisions(switches, ["none" if own == "none" else "ieee" for own in now])
         yield
-    finally:
-        for switch, setting in reduced:
-            switch.fp32_precision = setting
+
+
+def _set_precisions(switches: list[Any], precisions: list[str]) -> None:
+    for switch, precision in zip(switches, precisions, strict=True):
+        if switch.fp32_precision != precision:
+            switch.fp32_precision = precision
 
 
 @contextmanager
@@ -179,3 +197,8 @@ def storage_bytes(tensor: Tensor) -> Tensor:
 def is_in_autograd_function() -> bool:
     """Whether the `forward` of one is running, which turns forward-mode gradients off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def wide_device(device: torch.device) -> torch.device:
+    """Where float64 can be had."""
+    return torch.device("cpu") if device.type == "mps" else device

@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.export.passes import move_to_device_pass
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Wrapper, logits_of
@@ -51,8 +52,11 @@ def load(request: Request) -> LoadedModel:
     if len(shape) == 4:
         size = (shape[2], shape[3]) if shape[2] and shape[3] else None
         preprocessing = Preprocessing(size=size, resize=size, channels=shape[1])
+    text = str(program.graph)
+    if torch.device(request.device).type != "cpu":  # The graph names devices too.
+        program = move_to_device_pass(program, str(request.device))
     module: nn.Module = _Exported(program.module(), shape[0] if len(shape) > 1 else None)
-    return LoadedModel(request.name, module, preprocessing, fingerprint=str(program.graph))
+    return LoadedModel(request.name, module, preprocessing, fingerprint=text)
 
 
 def _read_program(path: Path) -> Any:

@@ -28,6 +28,7 @@ class Request:
     weights: str | None  # The checkpoint that will be loaded into the result.
     pretrained: bool  # False where the published weights would only be replaced.
     path: Callable[[str], str]  # Where a path that the user gave leads.
+    device: str | torch.device = "cpu"  # Where the result will be moved.
 
     def existing_file(self, name: str) -> Path:
         path = Path(self.path(name))
@@ -72,6 +73,7 @@ class LoadedModel:
         tokenizer: set for text models only.
         task: what a Hugging Face model does, as in `hf_tasks.py`. `module.wrapped` is that model.
         processor: set for speech models only.
+        device: where a bare function takes its inputs.
     """
 
     name: str
@@ -82,6 +84,7 @@ class LoadedModel:
     tokenizer: Any = field(default=None, repr=False)
     task: str = ""
     processor: Any = field(default=None, repr=False)
+    device: torch.device | None = None
 
     def prepare(self, sample: Sample, several: bool = False) -> Prepared:
         """Read and preprocess one sample. A bad one raises a `KnowmatError` that names it.
@@ -188,7 +191,10 @@ class LoadedModel:
             for tensor in chain(self.module.parameters(), self.module.buffers()):
                 if tensor.is_floating_point():
                     return x.to(tensor.device, tensor.dtype)
-        return x if x.is_floating_point() else x.float()
+        on_mps = self.device is not None and self.device.type == "mps"
+        return (
+            x if x.is_floating_point() and not (on_mps and x.dtype == torch.float64) else x.float()
+        ).to(self.device)
 
 
 def from_module(name: str, module: nn.Module, fingerprint: str) -> LoadedModel:

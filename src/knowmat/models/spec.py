@@ -94,7 +94,7 @@ class ModelSpec:
         pretrained = weights is None and self.untrained is None
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.untrained or 0)
-            model = _from_source(Request(self.name, weights, pretrained, self.path))
+            model = _from_source(Request(self.name, weights, pretrained, self.path, device))
             module = model.module
             assert isinstance(module, nn.Module)
             preprocessing = self.overridden(model.preprocessing)

@@ -74,7 +74,7 @@ class Quiver:
         """
         uses = Counter(edge.source for edge in self.edges)
         last_use = {edge.source: edge for edge in self.edges}
-        sums = _Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
+        sums = Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex, edges in enumerate(self.incoming):
             for edge in edges:
                 sums.carry(edge, pull=False, only_use=uses[edge.source] == 1)
@@ -106,7 +106,7 @@ class Quiver:
 
         If `in_place`, the next step may overwrite them.
         """
-        sums = _Sums({self.output: g}, in_place)
+        sums = Sums({self.output: g}, in_place)
         for vertex in range(self.output, -1, -1):
             if vertex not in sums.stacks:
                 continue
@@ -128,7 +128,7 @@ class Quiver:
 
 
 @dataclass
-class _Sums:
+class Sums:
     """Running sums at vertices.
 
     Attributes:

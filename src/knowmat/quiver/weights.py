@@ -1,4 +1,7 @@
-"""Arrows that carry a weight tensor. Half-precision weights are widened only while in use."""
+"""Arrows that carry a weight tensor. Half-precision weights are widened only while in use.
+
+A weight may lie on another device than the stack, which then travels there and back.
+"""
 
 import math
 from dataclasses import dataclass
@@ -20,16 +23,16 @@ class MatMul(Arrow):
     left: bool = False
 
     def push(self, v: Tensor) -> Tensor:
-        return self._times(self.weight.to(v.dtype), v)
+        return self._times(self.weight.to(v.dtype), v.to(self.weight.device)).to(v.device)
 
     def pull(self, g: Tensor) -> Tensor:
         weight = self.weight
-        if self._is_wide_head and g.device.type == "cpu" and not torch.is_grad_enabled():
+        if self._is_wide_head and g.is_cpu and weight.is_cpu and not torch.is_grad_enabled():
             # A row reads few of a vocabulary's outputs, and needs only their weights.
             used = g.flatten(0, -2).abs().amax(0).nonzero()[:, 0]
             if 0 < 8 * len(used) < weight.shape[1]:
                 weight, g = weight[:, used], g[..., used]
-        return self._times(weight.to(g.dtype).mT, g)
+        return self._times(weight.to(g.dtype).mT, g.to(weight.device)).to(g.device)
 
     @property
     def _is_wide_head(self) -> bool:
@@ -67,18 +70,18 @@ class Conv(Arrow):
 
     def push(self, v: Tensor) -> Tensor:
         out = torch.ops.aten.convolution(
-            v.flatten(0, 1), self.weight.to(v.dtype), None, *self._geometry
+            v.flatten(0, 1).to(self.weight.device), self.weight.to(v.dtype), None, *self._geometry
         )
-        return out.unflatten(0, (len(v), -1))
+        return out.unflatten(0, (len(v), -1)).to(v.device)
 
     def pull(self, g: Tensor) -> Tensor:
-        stack = g.flatten(0, 1)
+        stack = g.flatten(0, 1).to(self.weight.device)
         # Only the shape and the memory format of this stand-in for the input are read.
         like = stack.new_empty(1).expand(len(stack), *self.source[1:])
         out = torch.ops.aten.convolution_backward(
             stack, like, self.weight.to(g.dtype), None, *self._geometry, (True, False, False)
         )[0]
-        return out.unflatten(0, (len(g), -1))
+        return out.unflatten(0, (len(g), -1)).to(g.device)
 
     @property
     def _geometry(self) -> tuple[Shape, Shape, Shape, bool, Shape, int]:

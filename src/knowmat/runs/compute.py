@@ -91,6 +91,9 @@ def compute(
         TooLarge: the results would not fit on the disk.
         KnowmatError: some inputs failed, after all the others were stored.
     """
+    is_function = callable(model) and not isinstance(model, torch.nn.Module)
+    if device is None and is_function and isinstance(inputs, torch.Tensor) and not inputs.is_cpu:
+        device = inputs.device
     device = None if device is None else str(device)
     options = RunOptions(device, workers, scheduler, shard, progress)
     samples = open_inputs(

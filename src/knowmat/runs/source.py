@@ -46,7 +46,10 @@ class Source:
         own = as_model(model)
         preprocessing = ModelSpec.parse(own.name, **images).overridden(own.preprocessing)
         hashed = own.fingerprint or _function_fingerprint(model)
-        return Source(own.name, replace(own, preprocessing=preprocessing, fingerprint=hashed))
+        own = replace(own, preprocessing=preprocessing, fingerprint=hashed)
+        if not isinstance(own.module, nn.Module) and len(devices := _devices_of(own.module)) == 1:
+            own = replace(own, device=devices.pop())
+        return Source(own.name, own)
 
     def defaults(self, images: bool) -> str:
         """A note on the flags that were not given for a model file, as that raises no error."""
@@ -71,11 +74,13 @@ class Source:
         if device is None:
             return self._loaded
         module = self._loaded.module
+        here = torch.empty(0, device=device).device
         if not isinstance(module, nn.Module):
+            if _devices_of(module) <= {here}:
+                return replace(self._loaded, device=here)
             if device.type != "cpu":
                 warn("device= cannot move a function's weights. Wrap the function in an nn.Module.")
             return self._loaded
-        here = torch.empty(0, device=device).device
         tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
         if all(tensor.device == here for tensor in tensors):
             return self._loaded
@@ -97,6 +102,15 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loaded": None}
+
+
+def _devices_of(function: Any) -> set[torch.device]:
+    """Those of the weights that a function refers to."""
+    return {
+        tensor.device
+        for value in _referred(function, 3)
+        for tensor in ([value] if isinstance(value, Tensor) else value.parameters())
+    }
 
 
 def _function_fingerprint(function: Any) -> str:

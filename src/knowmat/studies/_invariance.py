@@ -14,6 +14,7 @@ from knowmat import attacks, symmetry
 from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
+from knowmat.core.pytorch import wide_device
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.runs.source import Source
@@ -110,7 +111,8 @@ class _Variants:
                 raise InvalidInput(
                     "float64 converts a copy of an nn.Module, and this is a function."
                 )
-            return replace(model, module=copy.deepcopy(model.module).double())
+            wide = wide_device(model.to_device(torch.zeros(0)).device)
+            return replace(model, module=copy.deepcopy(model.module).to(wide).double())
 
         self.model = load(source)
         self.untrained = load(untrained).module if untrained else None

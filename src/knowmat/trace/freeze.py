@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core.errors import InvalidInput, UnsupportedOperation, warn
+from knowmat.core.memory import without_collections
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Identity, Quiver, Shape
@@ -55,6 +56,7 @@ class Trace(Pass):
     operations: int
 
 
+@without_collections()
 def trace(
     model: Model,
     x: Tensor,
@@ -65,9 +67,7 @@ def trace(
 ) -> Trace:
     """Record `model(x)` and freeze it. The last three arguments are those of `record`."""
     tangent = rule == "tangent"
-    tape = record(
-        model, x, tangent=tangent, differentiable=differentiable, end=end, batched=batched
-    )
+    tape = record(model, x, rule=rule, differentiable=differentiable, end=end, batched=batched)
     given = x.detach().as_subclass(Tensor).clone()
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     with exact(x.device, grad=differentiable):

@@ -101,7 +101,7 @@ class Guard(TorchFunctionMode):
         elif func is F.batch_norm and kwargs.get("training") and args[1] is not None:
             # With one value per channel, PyTorch raises its own error before dispatching.
             self._refuse(_updating(name))
-        elif name in _RECURRENT and args[0].is_cuda:
+        elif name.partition(".")[0] in _RECURRENT and args[0].is_cuda:
             # cuDNN runs all layers and steps as one operation that keeps no gate values.
             enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
             try:

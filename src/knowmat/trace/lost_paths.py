@@ -60,7 +60,7 @@ def _warn_of_deciding_columns(
     near = {tape.input}  # The values whose entries each come from one entry of the input.
     steps, decisions = [], []
     for call in tape.calls:
-        own = [value for value in call.varying if value in near]
+        own = not near.isdisjoint(call.values)
         if own and call.outputs[0].varying and _keeps_entries_apart(call):
             near.update(call.outputs)
             steps.append(call)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from knowmat.core.pytorch import storage_key, without_modes
@@ -38,6 +40,9 @@ class Marker:
                     self.saved[id(table)] = table, dict(table)
 
     def entering(self, call: ModuleCall, arguments: tuple[Any, ...]) -> None:
+        if isinstance(call.module, ScriptModule):
+            # It may hold a recurrent layer, which the guard cannot see. The pass puts this back.
+            torch.backends.cudnn.enabled = False
         if not isinstance(call.module, LazyModuleMixin):  # Its first call makes it what it is.
             self.save(call.module)
         with without_modes():

@@ -22,7 +22,7 @@ from knowmat.core.pytorch import (
 from knowmat.quiver import Arrow, Gather, Scale, Shape, View
 from knowmat.quiver.moves import is_packed, memory_order
 from knowmat.trace.pairs import lazy_signs, stored_pairs
-from knowmat.trace.tape import Call, Frozen, Place, Term, Value
+from knowmat.trace.tape import Call, Frozen, Place, Term, Value, leaves
 from knowmat.trace.unseen import Unseen
 
 Geometry = tuple[Shape, Shape, int]
@@ -105,9 +105,8 @@ class Memory:
             with with_autograd(self._differentiable):
                 tensor = stored_pairs(tensor)
         where = _geometry(tensor), tensor.dtype
-        if where not in seen.reads:
-            seen.reads[where] = self._resolve(seen, tensor)
-        value = seen.reads[where]
+        if (value := seen.reads.get(where)) is None:
+            value = seen.reads[where] = self._resolve(seen, tensor)
         if value.held is None and (hold or not value.varying):
             # A detached alias keeps the old numbers when a parameter's `.data` is rebound.
             keep_graph = self._differentiable and not value.varying
@@ -141,11 +140,11 @@ class Memory:
         storage.apart[tensor_key(view)] = view, own
         return value
 
-    def note_views(self, base: Tensor, views: list[Tensor]) -> None:
+    def note_views(self, base: Tensor, views: Tensor | list[Tensor]) -> None:
         """Views of a tensor that was set apart are set apart with it."""
         storage = self._storages.get(storage_key(base) or 0)
         if storage is not None and (seen := storage.seen_through(base)) is not storage:
-            storage.apart.update((tensor_key(view), (view, seen)) for view in views)
+            storage.apart.update((tensor_key(view), (view, seen)) for view in leaves(views, Tensor))
 
     def before_write(self, tensor: Tensor) -> None:
         """Save whatever is about to be overwritten and is still needed."""
@@ -246,12 +245,13 @@ class Memory:
 
 
 def _geometry(tensor: Tensor) -> Geometry:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
 
 
 def _fills(tensor: Tensor) -> bool:
     """Whether the tensor is its whole storage, each element once."""
-    return tensor.nbytes == tensor.untyped_storage().nbytes() and is_packed(tensor)
+    is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_whole and (tensor.is_contiguous() or is_packed(tensor))
 
 
 def _mark(storage: _Storage, geometry: Geometry, number: int) -> None:

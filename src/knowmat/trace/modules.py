@@ -1,7 +1,8 @@
-"""Which module is running. `nn.Module.__call__` is wrapped for as long as any thread records.
+"""Which module is running. `nn.Module._call_impl` is wrapped for as long as any thread records.
 
 Hooks would not do. Global ones miss keyword arguments and what the user's own hooks return, and
-a module's own cannot be set on a model behind a lambda.
+a module's own cannot be set on a model behind a lambda. Setting `__call__` would visit every
+subclass's slots, which takes milliseconds.
 """
 
 import sys
@@ -39,7 +40,7 @@ class _Thread(threading.local):
 class _Wrapping:
     lock = threading.Lock()
     users = 0
-    original: Callable[..., Any] = nn.Module.__call__
+    original: Callable[..., Any] = nn.Module._call_impl
 
 
 _thread = _Thread()
@@ -70,8 +71,8 @@ def watching(watcher: Watcher) -> Iterator[None]:
     _thread.watcher, _thread.call = watcher, None
     with _Wrapping.lock:
         if not _Wrapping.users:
-            _Wrapping.original = nn.Module.__call__
-            nn.Module.__call__ = _watched_call  # type: ignore[method-assign]
+            _Wrapping.original = nn.Module._call_impl
+            nn.Module._call_impl = _watched_call  # type: ignore[method-assign, assignment]
         _Wrapping.users += 1
     try:
         yield
@@ -80,7 +81,7 @@ def watching(watcher: Watcher) -> Iterator[None]:
         with _Wrapping.lock:
             _Wrapping.users -= 1
             if not _Wrapping.users:
-                nn.Module.__call__ = _Wrapping.original  # type: ignore[method-assign]
+                nn.Module._call_impl = _Wrapping.original  # type: ignore[method-assign]
 
 
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation
 from knowmat.core.outputs import Model, logits_of
+from knowmat.trace.crossing import bring_to
 from knowmat.trace.guards import Guard
 from knowmat.trace.marks import Marker
 from knowmat.trace.modules import call_model, watching
@@ -24,7 +25,7 @@ def record(
     model: Model,
     x: Tensor,
     *,
-    tangent: bool = False,
+    rule: str | None = None,
     hold: Container[str] = (),
     differentiable: bool = False,
     end: int | None = None,
@@ -33,24 +34,27 @@ def record(
     """The tape of `model(x)`.
 
     Args:
+        rule: the one that the tape will be frozen by, if any.
         hold: operations whose activations are kept, whether or not their rules need them.
         differentiable: keep the autograd history of the constants.
         end: the number of a mark, to take as the output in place of what the model returns.
         batched: find out whether the samples along the first axis affect one another.
     """
-    recorder = Recorder(tangent, hold, differentiable)
+    recorder = Recorder(rule, hold, differentiable)
     tape, unrecorded = _record(model, x, recorder, differentiable, end, batched and len(x) > 1)
     if unrecorded or recorder.memory.unseen.is_suspect():
-        _settle(model, x, tangent, recorder.memory.unseen, unrecorded)
+        _settle(model, x, rule, recorder.memory.unseen, unrecorded)
         tape.apart = False
+    if recorder.crosses_devices:
+        bring_to(tape, x.device)
     return tape
 
 
 def _settle(
-    model: Model, x: Tensor, tangent: bool, unseen: Unseen, unrecorded: list[Tensor]
+    model: Model, x: Tensor, rule: str | None, unseen: Unseen, unrecorded: list[Tensor]
 ) -> None:
     """What came from out of sight is harmless only if a pass on another input gets the same."""
-    before, second = unseen.numbers(unseen.kept.values()), Recorder(tangent, (), False)
+    before, second = unseen.numbers(unseen.kept.values()), Recorder(rule, (), False)
     x = x.detach().as_subclass(Tensor)
     moved = x * 0.75 + 0.125 * torch.arange(x.numel()).to(x).view(x.shape).cos()
     try:
@@ -141,9 +145,12 @@ def _attributes_kept(model: Model, marker: Marker) -> Iterator[None]:
         raise InvalidInput("The model has lazy layers with no weights yet. Run it once first.")
     for module in modules:
         marker.save(module)
+    cudnn = torch.backends.cudnn.enabled
     try:
         yield
     finally:
+        if torch.backends.cudnn.enabled != cudnn:
+            torch.backends.cudnn.enabled = cudnn
         for table, before in marker.saved.values():
             table.update(before)
             for added in table.keys() - before.keys():

@@ -38,6 +38,10 @@ class _Signature:
     written: tuple[str, ...]
     outs: tuple[str, ...]
     pointwise: bool
+    is_view: bool
+    reshapes_itself: bool
+    has_dynamic_shape: bool
+    may_train: bool
     function: Callable[[dict[str, Any]], Any]
 
 
@@ -58,14 +62,19 @@ def _signature(op: Op) -> _Signature:
     def function(args: dict[str, Any]) -> Any:
         return target(*(args[n] for n in positional), **{n: args[n] for n in keywords})
 
+    is_aten = namespace == "aten"
     return _Signature(
-        name if namespace == "aten" else schema.name,
-        tuple(a.name for a in arguments),
-        {a.name: a.default_value for a in arguments},
-        written,
-        outs,
-        namespace == "aten" and target is not None and _is_pointwise(getattr(torch.ops.aten, name)),
-        function,
+        name=name if is_aten else schema.name,
+        names=tuple(a.name for a in arguments),
+        defaults={a.name: a.default_value for a in arguments},
+        written=written,
+        outs=outs,
+        pointwise=is_aten and target is not None and _is_pointwise(getattr(torch.ops.aten, name)),
+        is_view=op.is_view or (is_aten and name == "_unsafe_view"),
+        reshapes_itself=torch.Tag.inplace_view in op.tags,
+        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
+        may_train="batch_norm" in name or torch.Tag.nondeterministic_seeded in op.tags,
+        function=function,
     )
 
 
@@ -76,6 +85,9 @@ def _is_pointwise(packet: Any) -> bool:
 class Recorder(DispatchMode):
     """Runs each operation as it is, and notes those that touch something input-dependent.
 
+    Args:
+        rule: the one that the tape will be frozen by, if any.
+
     Attributes:
         error: the first refusal, kept in case the model's own code catches it.
         samples: follows the samples of a batch, if the pass is to show whether they stay apart.
@@ -83,18 +95,17 @@ class Recorder(DispatchMode):
         lookups: runs the operations that read an integer input, if there is one.
     """
 
-    def __init__(self, tangent: bool, hold: Container[str], differentiable: bool) -> None:
+    def __init__(self, rule: str | None, hold: Container[str], differentiable: bool) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.memory = Memory(self.calls, differentiable)
-        self.branched = False
+        self.branched = self.crosses_devices = False
         self.samples: Samples | None = None
         self.straight_through: set[Call] = set()
         self.error: KnowmatError | None = None
         self.lookups: Lookups | None = None
-        self._tangent = tangent
+        self._rule, self._tangent = rule, rule == "tangent"
         self._differentiable = differentiable
-        self._keeps_attention_fused = tangent and not differentiable
         self._hold = hold
         self._paused = False
         self._spelling: list[str] = []
@@ -133,32 +144,38 @@ class Recorder(DispatchMode):
                 return pytorch.run_composite(op, *args, **kwargs)
         signature, memory = _signature(op), self.memory
         name = signature.name
+        if signature.is_view:
+            memory.meet(args[0], name)
+            views = op(*args, **kwargs)
+            memory.note_views(args[0], views)
+            return views
         named = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
-        tensors = leaves(list(named.values()), Tensor)
+        tensors = leaves(named.values(), Tensor)
         for tensor in tensors:
             memory.meet(tensor, name)
-        if op.is_view or torch.Tag.inplace_view in op.tags:
-            if not op.is_view:
-                memory.before_rebinding(tensors[0])
+        if signature.reshapes_itself:
+            memory.before_rebinding(tensors[0])
             views = op(*args, **kwargs)
-            memory.note_views(tensors[0], leaves(views, Tensor))
+            memory.note_views(tensors[0], views)
             return views
-        if error := training_error(op, name, named):
+        if signature.may_train and (error := training_error(op, name, named)):
             raise error
         if self.lookups is not None and self.lookups.follows(tensors):
             return self._through_lookups(self.lookups, op, name, named)
 
-        written = leaves([named[n] for n in signature.written], Tensor)
+        written = leaves([named[n] for n in signature.written], Tensor) if signature.written else []
         for unread in signature.outs:
             del named[unread]
         if name in _IGNORE_SELF:
             named["self"] = None
-        read = leaves(list(named.values()), Tensor)
+        reads_all = not signature.outs and name not in _IGNORE_SELF
+        read = tensors if reads_all else leaves(named.values(), Tensor)
         memory.unseen.reading(name, tensors, named.values())
-        decided = any(map(self.depends, read))
+        varies = any(map(memory.varies, read))
+        decided = varies or any(map(memory.is_decided, read))
         call = spelled = None
         twins: list[Any] = []
-        if any(map(memory.varies, read)):
+        if varies:
             if name == "_local_scalar_dense":
                 raise escape_error("item")
             call = Call(name, {}, Place.here(name), signature.function, None, signature.pointwise)
@@ -169,7 +186,7 @@ class Recorder(DispatchMode):
             hold = name in self._hold or (
                 not spelled and rules.reads_values(name, named, memory.varies)
             )
-            call.args = substituted(named, Tensor, lambda t: memory.read(t, hold))
+            call.take(substituted(named, Tensor, partial(memory.read, hold=hold)))
             call = call if call.varying else None
 
         for tensor in written:
@@ -178,7 +195,8 @@ class Recorder(DispatchMode):
 
         returned = leaves(result, Tensor)
         if decided:
-            self.branched |= not (returned or written) or self._shapes_by_decision(op, named)
+            self.branched |= not (returned or written)
+            self.branched |= signature.has_dynamic_shape and self._shapes_by_decision(named)
         keys = {pytorch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if pytorch.storage_key(tensor) not in keys]
         if returned and "::" not in name:
@@ -186,7 +204,9 @@ class Recorder(DispatchMode):
             written = [tensor for tensor in written if any(tensor is r for r in returned)]
         self._note_results(signature, named, twins, fresh, written, call is not None)
         if call is not None:
-            rules.note_complex(call, named, fresh + written)
+            if name in ("_to_copy", "copy"):
+                self.crosses_devices |= returned[0].device != read[0].device
+            rules.note_complex(call, named, read, fresh + written)
         # An output that shares an argument's memory without writing to it is a view.
         for slot, tensor in enumerate(map(stored_pairs, fresh + written)):
             value = Value(tuple(tensor.shape), tensor.dtype, False, decided)
@@ -233,10 +253,8 @@ class Recorder(DispatchMode):
         finally:
             self.lookups = lookups
 
-    def _shapes_by_decision(self, op: Op, named: dict[str, Any]) -> bool:
+    def _shapes_by_decision(self, named: dict[str, Any]) -> bool:
         """Whether the input sets the result's shape, as a mask does that trims padding."""
-        if torch.Tag.dynamic_output_shape not in op.tags:
-            return False
         tensors = leaves(list(named.values()), Tensor)
         if "indices" in named:
             tensors = [t for t in tensors[1:] if t.dtype in (torch.bool, torch.uint8)]
@@ -264,7 +282,7 @@ class Recorder(DispatchMode):
         The model goes on with the real outputs, so the self-check also tests the spelling.
         Returns the twin of each output, or nothing if there is no spelling.
         """
-        if call.name in self._spelling:
+        if call.name in self._spelling or not (custom_rules or rules.may_be_spelled(call.name)):
             return []
 
         def freeze(tensor: Tensor) -> Tensor:
@@ -286,8 +304,8 @@ class Recorder(DispatchMode):
         spell: Callable[[], Any]
         if custom := custom_rules.get(pytorch.schema(op).name):
             spell = partial(users, custom)
-        elif self._keeps_attention_fused and rules.stays_fused(
-            call.name, named, self.memory.varies
+        elif not self._differentiable and rules.stays_fused(
+            call.name, named, self.memory.varies, self._rule
         ):
             call.stays_fused = True
             return []

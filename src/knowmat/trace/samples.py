@@ -21,8 +21,9 @@ _ON_EACH_ENTRY = {
 # These act on each entry of their first axis alone. A name may have a prefix or a suffix.
 _ON_EACH_SAMPLE = (
     "convolution", "pool", "upsample", "reflection_pad", "replication_pad", "group_norm",
-    "shuffle", "im2col", "col2im", "grid_sampler",
+    "shuffle", "im2col", "col2im", "grid_sampler", "scaled_dot_product",
 )  # fmt: skip
+_DATA = {"self", "input", "grid", "x1", "query", "key", "value", "attn_mask", "attn_bias"}
 # These act along their `dim` alone.
 _ALONG_DIM = {
     "sum", "nansum", "mean", "prod", "amax", "amin", "max", "min", "argmax", "argmin", "any", "all",
@@ -153,7 +154,7 @@ def _axis_after(
 
 
 def _keeps_axis(name: str, named: Mapping[str, Any], key: str, axis: int, behind: int) -> bool:
-    if key not in ("self", "input", "grid", "x1") and (name, key) != ("embedding", "indices"):
+    if key not in _DATA and (name, key) != ("embedding", "indices"):
         return False
     if "batch_norm" in name:
         return axis == 1 or not named.get("training")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from knowmat.quiver import Arrow, Shape, View
 from knowmat.trace.modules import ModuleCall, running, users_frames
 
 _SCALARS = {int, float, bool, type(None)}
+_SEQUENCES: Any = (list, tuple, type({}.values()))
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 
@@ -71,8 +73,8 @@ class Place:
     @staticmethod
     def here(operation: str) -> "Place":
         for frame in users_frames():
-            if not (file := frame.f_code.co_filename).startswith(_LIBRARIES):
-                return Place(operation, running(), f"{os.path.basename(file)}:{frame.f_lineno}")
+            if name := _users_file(frame.f_code.co_filename):
+                return Place(operation, running(), f"{name}:{frame.f_lineno}")
         return Place(operation, running(), "")
 
     def __str__(self) -> str:
@@ -83,6 +85,11 @@ class Place:
             kind = type(module).__name__
             text += f" in module '{path}' ({kind})" if path else f" in {kind}"
         return f"{text} at {self.line}" if self.line else text
+
+
+@cache
+def _users_file(path: str) -> str | None:
+    return None if path.startswith(_LIBRARIES) else os.path.basename(path)
 
 
 @dataclass(eq=False, slots=True)
@@ -104,18 +111,25 @@ class Call:
     pointwise: bool = False
     outputs: list[Value] = field(default_factory=list)
     stays_fused: bool = False
+    _values: list[Value] | None = field(default=None, init=False)
 
     def __getitem__(self, name: str) -> Any:
         return self.args[name]
 
     @property
     def values(self) -> list[Value]:
-        return leaves(list(self.args.values()), Value)
+        if self._values is None:
+            self._values = leaves(self.args.values(), Value)
+        return self._values
 
     @property
     def varying(self) -> list[Value]:
         """The distinct varying arguments."""
-        return list(dict.fromkeys(value for value in self.values if value.varying))
+        found = [value for value in self.values if value.varying]
+        return found if len(found) < 2 else list(dict.fromkeys(found))
+
+    def take(self, args: dict[str, Any]) -> None:
+        self.args, self._values = args, None
 
     def run(self, tensor_of: Callable[[Value], Any], **changes: Any) -> list[Tensor]:
         """The operation's outputs on other tensors, with the arguments in `changes` replaced."""
@@ -161,22 +175,32 @@ class Tape:
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:
-    """The instances of `kind` in nested lists and tuples."""
+    """The instances of `kind` in nested lists and tuples, or among a dict's values."""
     found = []
-    for item in tree if isinstance(tree, (list, tuple)) else (tree,):
-        if isinstance(item, (list, tuple)):
+    for item in tree if isinstance(tree, _SEQUENCES) else (tree,):
+        own = type(item)
+        if own is kind:
+            found.append(item)
+        elif own in _SCALARS:
+            continue
+        elif isinstance(item, _SEQUENCES):
             found += leaves(item, kind)
-        elif type(item) not in _SCALARS and isinstance(item, kind):
+        elif isinstance(item, kind):
             found.append(item)
     return found
 
 
 def substituted(args: Mapping[str, Any], kind: type, change: Callable[..., Any]) -> dict[str, Any]:
     """`args` with `change` applied to each instance of `kind`, also inside lists."""
+    return {
+        name: item if type(item) in _SCALARS else _changed(item, kind, change)
+        for name, item in args.items()
+    }
 
-    def visit(item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return [visit(part) for part in item]
-        return change(item) if isinstance(item, kind) else item
 
-    return {name: visit(item) for name, item in args.items()}
+def _changed(item: Any, kind: type, change: Callable[..., Any]) -> Any:
+    if isinstance(item, kind):
+        return change(item)
+    if isinstance(item, _SEQUENCES):
+        return [part if type(part) in _SCALARS else _changed(part, kind, change) for part in item]
+    return item

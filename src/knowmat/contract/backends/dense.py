@@ -1,16 +1,17 @@
 """The dense back end: blocks of rows through batched PyTorch operations, on any device."""
 
-import torch
 from torch import Tensor
 
+from knowmat.contract import eliminate
 from knowmat.contract.backends.interface import Backend, Seeds
+from knowmat.contract.bias_terms import BiasTerms
 from knowmat.contract.budget import block_rows
-from knowmat.contract.contributions import bias_terms
+from knowmat.contract.dead_channels import without_dead_channels
 from knowmat.contract.plan import Cut
 from knowmat.quiver import Quiver
 
 # Summing the biases' terms adds about a tenth to each row. For more rows, one push is cheaper.
-_FEW_ROWS = 8
+_FEW_ROWS = 10
 
 
 class Dense(Backend):
@@ -22,11 +23,18 @@ class Dense(Backend):
         room = self.budget.available()
         if self.budget.limit is not None and out.device.type == "cpu":
             room //= 3  # The holes that a block leaves in the heap can be twice its stacks' size.
+        if count <= min(block_rows(quiver, out, room), _FEW_ROWS) and quiver.biases:
+            return _pull_with_bias(quiver, seeds(0, count), out)
+        if eliminate.is_worth_a_look(quiver, count):
+            quiver = without_dead_channels(quiver, self.plan.masks_of(quiver), out.device)
+            spare = width if samples == 1 else 0
+            schedule = eliminate.schedule(quiver, count, spare, out.element_size(), room)
+            if schedule.legs:
+                room -= schedule.workspace * out.element_size()
+                eliminate.run(schedule, seeds, out, room, self.budget)
+                return None
+            quiver = schedule.quiver
         step = block_rows(quiver, out, room)
-        if samples == 1 and count <= min(step, _FEW_ROWS) and quiver.biases:
-            pulled, bias = _pull_with_bias(quiver, seeds(0, count))
-            out[0] = pulled.reshape(count, width)
-            return bias[:, None]
         for first in range(0, count, step):
             end = min(count, first + step)
             self.budget.trim_heap()
@@ -35,16 +43,13 @@ class Dense(Backend):
         return None
 
 
-def _pull_with_bias(quiver: Quiver, seeds: Tensor) -> tuple[Tensor, Tensor]:
-    """The pulled stack, and (2, rows): the bias column, and the size of its terms."""
-    rows = len(seeds)
-    pulled, terms = seeds.new_zeros(rows, *quiver.shapes[0]), [seeds.new_zeros(rows)]
+def _pull_with_bias(quiver: Quiver, seeds: Tensor, out: Tensor) -> Tensor | None:
+    biases, vertex = BiasTerms(quiver, len(out)), None
     for vertex, waiting in quiver.pull_steps(seeds, in_place=True):
         if vertex in quiver.biases:
-            terms.append(
-                bias_terms(waiting[vertex], quiver.biases[vertex]).reshape(rows, -1).sum(1)
-            )
+            biases.add(vertex, waiting[vertex])
         if vertex == 0:
-            pulled = waiting[0]
-    stacked = torch.stack(terms, 1)
-    return pulled, torch.stack([stacked.sum(1), stacked.abs().sum(1)])
+            out.copy_(waiting[0].reshape(len(seeds), len(out), -1).transpose(0, 1))
+    if vertex != 0:
+        out.zero_()
+    return biases.column()

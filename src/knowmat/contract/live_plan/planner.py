@@ -6,17 +6,15 @@ terms, and cost nothing when the program runs. Steps are made for weights, and t
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from knowmat.contract.live_plan import steps
+from knowmat.contract.live_plan.lister import Lister
 from knowmat.contract.live_plan.stencil import Stencil
-from knowmat.contract.live_plan.steps import NO_FLOATS, NO_LINES, Program, Step, Units
+from knowmat.contract.live_plan.steps import NO_FLOATS, Program, Step
 from knowmat.contract.plan import Masks, nonzero
 from knowmat.quiver import Adjoint, Conv, Edge, Gather, Identity, MatMul, Quiver, Scale, Shape, View
 from knowmat.quiver.moves import memory_order
@@ -24,16 +22,6 @@ from knowmat.quiver.moves import memory_order
 _MOST_LINES = 2**31 - 1
 # Each term is as large as its vertex, and a recurrent network slices one vertex at every step.
 _MOST_TERMS = 32
-
-
-class Lister(Protocol):
-    """The loops over units that a back end lends the planner; see `backends.live.lists`."""
-
-    sources: Callable[..., None]
-    targets: Callable[..., int]
-    scatter: Callable[..., bool]
-    tally: Callable[..., None]
-    deal: Callable[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +48,10 @@ class DoesNotFit(Exception):
 class Planner:
     """Makes the program that pulls through `quiver`, if it fits in `budget` bytes."""
 
-    def __init__(self, quiver: Quiver, masks: Masks, budget: int, lists: Lister) -> None:
+    def __init__(
+        self, quiver: Quiver, masks: Masks, budget: int, lists: Lister, device: torch.device
+    ) -> None:
+        self._device = device
         self._quiver, self._masks, self._budget, self._lists = quiver, masks, budget, lists
         self._waiting: dict[int, list[_Term]] = {}
         self._steps: list[Step] = []
@@ -69,7 +60,7 @@ class Planner:
     def plan(self) -> Program:
         quiver, waiting = self._quiver, self._waiting
         seed = Step(*self._reserve(quiver.size(quiver.output)))
-        waiting[quiver.output] = [_Term(seed, _numbered(quiver.shapes[-1]) + seed.first)]
+        waiting[quiver.output] = [_Term(seed, self._numbered(quiver.shapes[-1]) + seed.first)]
         for vertex in range(quiver.output, 0, -1):
             if waiting.get(vertex):
                 if len(waiting[vertex]) > 1:
@@ -79,8 +70,9 @@ class Planner:
                         self._pull(edge)
             waiting.pop(vertex, None)
         last = self._single_term(0)
-        lines = torch.zeros(quiver.shapes[0], dtype=torch.int32) if last is None else last.lines
-        return Program(quiver, seed, self._steps, _flat(lines), self._lines, self._size)
+        lines = 0 * self._numbered(quiver.shapes[0]) if last is None else last.lines
+        result = self._lists.array(_flat(lines))
+        return Program(quiver, seed, self._steps, result, self._lines, self._size)
 
     def _pull(self, edge: Edge) -> None:
         arrow, (term,) = edge.arrow, self._waiting[edge.target]
@@ -88,7 +80,7 @@ class Planner:
         masked = term.masked and len(self._quiver.incoming[edge.target]) == 1
         pulled: _Term | None
         if isinstance(arrow, Conv | MatMul):
-            return self._through_weights(edge, Stencil.of(arrow))
+            return self._through_weights(edge, Stencil.of(arrow, self._device))
         if isinstance(arrow, Identity):
             pulled = term
         elif isinstance(arrow, Scale):
@@ -120,34 +112,31 @@ class Planner:
         # What is already waiting at the source, such as a skip connection, is added on the way.
         addend = self._single_term(edge.source)
 
-        lines = stencil.cells(term.lines).numpy()
-        sources = _room_for(lines)
-        self._lists.sources(lines, *sources)
+        lines = stencil.cells(term.lines)
+        sources = self._lists.sources(lines)
 
         mask = self._masks[edge.source]
-        whole = torch.ones((), dtype=torch.bool).expand(edge.arrow.source)
-        cells = stencil.cells(whole if mask is None else mask).numpy()
-        targets, numbers = _room_for(cells, addend is not None), np.empty_like(cells, np.int32)
-        addends = NO_LINES[:, None] if addend is None else stencil.cells(addend.lines).numpy()
-        taps = stencil.taps.contiguous().numpy()
+        whole = torch.ones((), dtype=torch.bool, device=self._device).expand(edge.arrow.source)
+        cells = stencil.cells(whole if mask is None else mask)
+        addends = None if addend is None else stencil.cells(addend.lines)
+        taps = self._lists.array(torch.from_numpy(stencil.taps).to(self._device))
         positions = len(lines) // (stencil.groups * stencil.batch)
-        work = self._lists.targets(cells, addends, taps, sources, positions, numbers, targets)
-        count = int(targets.starts[-1])
+        targets, filled, work = self._lists.targets(cells, addends, taps, sources, positions)
+        count = len(targets.channels)
         if not count:
             return
         weights, size = stencil.packed(gain)
         step = steps.StencilStep(
             *self._reserve(count),
-            targets=Units(targets.starts, targets.channels[:count], targets.lines[:count]),
+            targets=targets,
             sources=sources,
             taps=taps,
             source_positions=positions,
             batch=stencil.batch,
-            weights=weights.numpy(),
+            weights=self._lists.array(weights),
             work=work,
         )
         self._append(step, [term, addend], size + sum(a.nbytes for a in (*targets, *sources, taps)))
-        filled = torch.from_numpy(numbers)
         filled.add_(filled.sign(), alpha=step.first - 1)  # Places from 1 become lines; 0 stays.
         self._waiting[edge.source] = [_Term(step, stencil.uncells(filled), masked=True)]
 
@@ -156,9 +145,11 @@ class Planner:
         if term is None:
             return None
         count = math.prod(edge.arrow.source)
-        step = steps.DenseStep(*self._reserve(count), edge.arrow, _flat(term.lines))
+        step = steps.DenseStep(
+            *self._reserve(count), edge.arrow, self._lists.array(_flat(term.lines))
+        )
         self._append(step, [term], step.lines.nbytes)
-        return _Term(step, _numbered(edge.arrow.source) + step.first)
+        return _Term(step, self._numbered(edge.arrow.source) + step.first)
 
     def _single_term(self, vertex: int) -> _Term | None:
         """Bring what waits at `vertex` to one term with no factor. None if it is all zero."""
@@ -171,10 +162,10 @@ class Planner:
 
     def _fold_factor(self, term: _Term, factor: Tensor) -> _Term:
         step = term.step
-        scales = torch.ones(step.count + 1, dtype=torch.float32)
+        scales = torch.ones(step.count + 1, dtype=torch.float32, device=self._device)
         slots = (term.lines - (step.first - 1)).clamp_(min=0)
         scales[slots] = factor.expand(slots.shape)
-        step.scales = scales[1:].numpy() * (step.scales if len(step.scales) else 1)
+        step.scales = self._lists.array(scales[1:]) * (step.scales if len(step.scales) else 1)
         self._size += step.scales.nbytes
         return replace(term, factor=None)
 
@@ -185,7 +176,7 @@ class Planner:
 
     def _add_up(self, vertex: int) -> None:
         terms, mask = self._waiting[vertex], self._masks[vertex]
-        keys = _numbered(self._quiver.shapes[vertex], memory_order(terms[0].lines.stride()))
+        keys = self._numbered(self._quiver.shapes[vertex], memory_order(terms[0].lines.stride()))
         total = self._sum(terms, keys, keys, mask, may_alias=False)
         self._waiting[vertex] = [] if total is None else [total]
 
@@ -194,11 +185,12 @@ class Planner:
         if isinstance(arrow, Gather) and len(arrow.source) > 2 and term.factor is None:
             # Pooling windows that do not overlap: a short cut past the sorting in `_sum`.
             batch, channels, *space = arrow.source
-            out = np.zeros((batch, math.prod(space), channels), np.int32)
-            if self._lists.scatter(_flat(arrow.index), _flat(term.lines), out):
-                return replace(term, lines=torch.from_numpy(out).mT.unflatten(2, space))
+            shape = batch, math.prod(space), channels
+            out = self._lists.scatter(_flat(arrow.index), _flat(term.lines), shape)
+            if out is not None:
+                return replace(term, lines=out.mT.unflatten(2, space))
         alike = len(arrow.source) == len(arrow.target)
-        units = _numbered(arrow.source, memory_order(term.lines.stride()) if alike else None)
+        units = self._numbered(arrow.source, memory_order(term.lines.stride()) if alike else None)
         return self._sum([term], arrow.push(units[None])[0], units, mask, may_alias=True)
 
     def _sum(
@@ -206,42 +198,46 @@ class Planner:
     ) -> _Term | None:
         """Add each entry of the terms to its unit in `keys`. `units` counts in memory order."""
         order, unit_order = memory_order(terms[0].lines.stride()), memory_order(units.stride())
-        flat_keys = _flat(keys.permute(order))
-        flat_lines = [_flat(term.lines.permute(order)) for term in terms]
-        counts = np.zeros(units.numel(), np.int32)
-        for lines in flat_lines:
-            self._lists.tally(flat_keys, lines, counts)
-        if mask is not None:
-            counts *= _flat(mask.permute(unit_order))
-        live = counts != 0
-        ends = np.cumsum(counts, dtype=np.int64)
-        if not ends[-1]:
+        dealt = self._lists.deal(
+            _flat(keys.permute(order)),
+            [_flat(term.lines.permute(order)) for term in terms],
+            [
+                None if t.factor is None else _flat(t.factor.expand(keys.shape).permute(order))
+                for t in terms
+            ],
+            None if mask is None else _flat(mask.permute(unit_order)),
+            units.numel(),
+        )
+        if not dealt.units:
             return None
-        slots, dealt = np.where(live, ends - counts, -1), np.empty(ends[-1], np.int32)
-        weighted = any(term.factor is not None for term in terms)
-        factors = np.empty(len(dealt), np.float32) if weighted else NO_FLOATS
-        for term, lines in zip(terms, flat_lines, strict=True):
-            own = term.factor
-            flat = NO_FLOATS if own is None else _flat(own.expand(keys.shape).permute(order))
-            self._lists.deal(flat_keys, lines, flat, slots, dealt, factors)
 
-        def as_units(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).as_strided(units.shape, units.stride())
+        def as_units(values: Tensor) -> Tensor:
+            return values.as_strided(units.shape, units.stride())
 
-        count = int(np.count_nonzero(live))
-        if may_alias and count == len(dealt):  # Nothing is added: the entries only move.
-            term, slots = terms[0], ends - 1
+        if may_alias and dealt.units == len(dealt.lines):  # Nothing is added: entries only move.
+            term, slots = terms[0], dealt.ends - 1
             factor = term.factor
-            if factor is not None and factor.numel() > 1:
-                factor = as_units(factors[slots])
-            elif factor is not None:
+            if factor is not None and factor.numel() == 1:
                 factor = factor.reshape(())
-            return _Term(term.step, as_units(dealt[slots] * live), factor, term.distinct)
-        starts = np.concatenate([np.zeros(1, np.int64), ends[live]])
-        step = steps.SumStep(*self._reserve(count), starts, dealt, factors)
-        self._append(step, terms, starts.nbytes + dealt.nbytes + factors.nbytes)
-        numbers = (np.cumsum(live, dtype=np.int32) + np.int32(step.first - 1)) * live
+            elif dealt.factors is not None:
+                factor = as_units(dealt.factors[slots])
+            return _Term(
+                term.step, as_units(dealt.lines[slots] * dealt.live), factor, term.distinct
+            )
+        array = self._lists.array
+        starts = array(torch.cat([dealt.ends.new_zeros(1), dealt.ends[dealt.live]]))
+        factors = NO_FLOATS if dealt.factors is None else array(dealt.factors)
+        step = steps.SumStep(*self._reserve(dealt.units), starts, array(dealt.lines), factors)
+        self._append(step, terms, starts.nbytes + step.lines.nbytes + factors.nbytes)
+        numbers = (dealt.live.cumsum(0, dtype=torch.int32) + (step.first - 1)) * dealt.live
         return _Term(step, as_units(numbers), masked=True)
+
+    def _numbered(self, shape: Shape, order: Shape | None = None) -> Tensor:
+        """0, 1, 2, ... in a tensor of `shape` whose axes lie in memory in `order`."""
+        order = tuple(range(len(shape))) if order is None else order
+        numbers = torch.arange(math.prod(shape), dtype=torch.int32, device=self._device)
+        laid = numbers.view([shape[axis] for axis in order])
+        return laid.permute(sorted(range(len(order)), key=order.__getitem__))
 
     def _reserve(self, count: int) -> tuple[int, int]:
         """The first gap of `count` lines that no waiting term reads."""
@@ -285,19 +281,5 @@ def _moved(term: _Term, arrow: View | Adjoint, distinct: bool) -> _Term:
     return _Term(term.step, arrow.pull(term.lines[None])[0], factor, term.distinct and distinct)
 
 
-def _numbered(shape: Shape, order: Shape | None = None) -> Tensor:
-    """0, 1, 2, ... in a tensor of `shape` whose axes lie in memory in `order`."""
-    order = tuple(range(len(shape))) if order is None else order
-    laid = torch.arange(math.prod(shape), dtype=torch.int32).view([shape[a] for a in order])
-    return laid.permute(sorted(range(len(order)), key=order.__getitem__))
-
-
-def _flat(tensor: Tensor) -> np.ndarray:
-    return tensor.contiguous().view(-1).numpy()
-
-
-def _room_for(cells: np.ndarray, with_lines: bool = True) -> Units:
-    """Empty lists for the non-zero entries of `cells`, with one slot to spare."""
-    channels = np.empty(np.count_nonzero(cells) + 1, np.int32)
-    lines = np.empty_like(channels) if with_lines else NO_LINES
-    return Units(np.empty(len(cells) + 1, np.int32), channels, lines)
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1)

@@ -1,8 +1,9 @@
 """Convolutions and matrix products in the one form that a stencil step takes."""
 
-import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,20 +21,20 @@ class Stencil:
     arrow: Conv | MatMul
     groups: int
     batch: int
-    taps: Tensor
+    taps: np.ndarray
     weights: Tensor
 
     @staticmethod
-    def of(arrow: Conv | MatMul) -> "Stencil":
-        weight = arrow.weight.detach()
+    def of(arrow: Conv | MatMul, device: torch.device) -> "Stencil":
+        weight = arrow.weight.detach().to(device)
         if isinstance(arrow, MatMul):
             weight = weight if arrow.left else weight.mT
             weight = weight.reshape(-1, 1, *weight.shape[-2:])
-            taps = torch.arange(arrow.source[-1 if arrow.left else -2], dtype=torch.int32)
+            taps = np.arange(arrow.source[-1 if arrow.left else -2], dtype=np.int32)
             return Stencil(arrow, len(weight), 1, taps[:, None], weight)
         weight = weight.flatten(2).unflatten(0, (arrow.groups, -1))
         weight = weight.permute((0, 3, 2, 1) if arrow.transposed else (0, 3, 1, 2))
-        return Stencil(arrow, arrow.groups, arrow.source[0], _taps(arrow), weight)
+        return Stencil(arrow, arrow.groups, arrow.source[0], taps_of(axes_of(arrow)), weight)
 
     def cells(self, tensor: Tensor) -> Tensor:
         """A tensor in the shape of either end, as contiguous (cells, channels)."""
@@ -72,27 +73,42 @@ class Stencil:
         # Rows a power of two apart would all compete for the same few cache sets.
         width = weights.shape[-1]
         padded = width + 16 if width % 128 == 0 else width
-        out = torch.empty(*weights.shape[:-1], padded, dtype=torch.float32)
+        out = torch.empty(*weights.shape[:-1], padded, dtype=torch.float32, device=weights.device)
         out[..., :width] = weights
         if gain is not None:
             out[..., :width] *= gain
         return out.flatten(0, 1), out.nbytes
 
 
-def _taps(conv: Conv) -> Tensor:
+class Axis(NamedTuple):
+    """A convolution along one axis of space."""
+
+    source: int
+    target: int
+    kernel: int
+    stride: int
+    padding: int
+    dilation: int
+    transposed: bool
+
+
+def axes_of(conv: Conv) -> tuple[Axis, ...]:
+    sizes = conv.source[2:], conv.target[2:], conv.weight.shape[2:]
+    along = zip(*sizes, conv.stride, conv.padding, conv.dilation, strict=True)
+    return tuple(Axis._make((*numbers, conv.transposed)) for numbers in along)
+
+
+def taps_of(axes: tuple[Axis, ...]) -> np.ndarray:
     """(source positions, kernel offsets): the target position that each pair meets, or -1."""
-    space = conv.source[2:]
-    axes = len(space)
-    position, inside = torch.tensor(0, dtype=torch.int32), torch.tensor(True)
-    for axis, (size, count) in enumerate(zip(space, conv.target[2:], strict=True)):
-        here, stride = torch.arange(size, dtype=torch.int32)[:, None], conv.stride[axis]
-        offsets = torch.arange(conv.weight.shape[2 + axis], dtype=torch.int32)
-        shift = offsets * conv.dilation[axis] - conv.padding[axis]
-        along = here * stride + shift if conv.transposed else (here - shift) // stride
-        meets = (along >= 0) & (along < count)
-        if not conv.transposed:
-            meets &= along * stride + shift == here
-        shape = [1] * (2 * axes)
-        shape[axis], shape[axes + axis] = along.shape
-        position, inside = position * count + along.view(shape), inside & meets.view(shape)
-    return torch.where(inside, position, -1).reshape(math.prod(space), -1)
+    taps = np.zeros((1, 1), np.int32)
+    for axis in axes:
+        here = np.arange(axis.source, dtype=np.int32)[:, None]
+        shift = np.arange(axis.kernel, dtype=np.int32) * axis.dilation - axis.padding
+        along = here * axis.stride + shift if axis.transposed else (here - shift) // axis.stride
+        meets = (along >= 0) & (along < axis.target)
+        if not axis.transposed:
+            meets &= along * axis.stride + shift == here
+        before = taps[:, None, :, None]
+        taps = np.where((before >= 0) & meets[:, None], before * axis.target + along[:, None], -1)
+        taps = taps.reshape(len(before) * axis.source, -1)
+    return taps

@@ -1,13 +1,14 @@
 """A program and its steps, as plain data."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from knowmat.quiver import Arrow, Quiver
 
-Array = np.ndarray
+Array = Any
+"""A NumPy array for the CPU's kernels, and a tensor for a GPU's."""
 NO_FLOATS = np.empty(0, np.float32)
 NO_LINES = np.empty(0, np.int32)
 

@@ -24,8 +24,8 @@ from knowmat.trace.rules.complex_numbers import on_pairs
 from knowmat.trace.rules.derivative import by_tangent
 from knowmat.trace.rules.elementwise import elementwise
 from knowmat.trace.rules.fused import SPELLINGS, log_add_exp
+from knowmat.trace.rules.fused_attention import attention_tangent, frozen_attention, stays_fused
 from knowmat.trace.rules.gates import roles
-from knowmat.trace.rules.long_attention import attention_tangent, stays_fused
 from knowmat.trace.rules.softmax import warn_of_final_softmax
 from knowmat.trace.tape import Call, Frozen, Value, leaves
 
@@ -39,7 +39,7 @@ def freeze(call: Call, out: Value, context: Context) -> Frozen:
     if call.frozen is not None:
         return call.frozen
     if call.stays_fused and out is call.outputs[0]:
-        return attention_tangent(call, out, context)
+        return (attention_tangent if context.tangent else frozen_attention)(call, out, context)
     if call.name in RULES:
         return RULES[call.name][0](call, out, context)
     if any(value.held is None for value in call.varying):
@@ -67,10 +67,11 @@ def reads_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool])
     return name == "div" and varying != ["self"]
 
 
-def note_complex(call: Call, named: dict[str, Any], outputs: list[Tensor]) -> None:
+def note_complex(
+    call: Call, named: dict[str, Any], read: list[Tensor], outputs: list[Tensor]
+) -> None:
     """Restate the call on real pairs, if any of its tensors is complex."""
-    tensors = leaves([*named.values(), outputs], Tensor)
-    if any(t.is_complex() for t in tensors) or any(t.is_neg() for t in outputs):
+    if any(map(Tensor.is_complex, read + outputs)) or any(map(Tensor.is_neg, outputs)):
         affine = not reads_values(call.name, call.args, lambda value: value.varying)
         on_pairs(call, named, outputs, affine)
 
@@ -87,6 +88,10 @@ def is_relu_like(call: Call, form: Frozen) -> bool:
         for _, path in form.terms
         for arrow in path
     )
+
+
+def may_be_spelled(name: str) -> bool:
+    return name in SPELLINGS or name.startswith(("clamp", "logaddexp"))
 
 
 def spelling(

@@ -48,9 +48,16 @@ def _weights(query: Tensor, key: Tensor, scale: float | None, mask: Tensor | Non
 
 @spells(" ".join(ATTENTIONS))
 def _attention(args: Arguments) -> Tensor:
-    query, key, value = args["query"], args["key"], args["value"]
-    if (copies := query.shape[-3] // key.shape[-3]) > 1:
-        key, value = key.repeat_interleave(copies, -3), value.repeat_interleave(copies, -3)
+    return attention_weights(args) @ _wide(_for_each_head(args["value"], args["query"]))
+
+
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    copies = query.shape[-3] // shared.shape[-3]
+    return shared.repeat_interleave(copies, -3) if copies > 1 else shared
+
+
+def attention_weights(args: Arguments) -> Tensor:
+    query, key = args["query"], _for_each_head(args["key"], args["query"])
     mask = args.get("attn_mask", args.get("attn_bias"))
     if mask is not None and mask.dtype == torch.bool:
         mask = ~mask
@@ -58,7 +65,7 @@ def _attention(args: Arguments) -> Tensor:
         shape = query.shape[-2], key.shape[-2]
         future = torch.ones(shape, dtype=torch.bool, device=query.device).triu(1)
         mask = future if mask is None else mask.masked_fill(future, -torch.inf)
-    return _weights(query, key, args["scale"], mask) @ _wide(value)
+    return _weights(query, key, args["scale"], mask)
 
 
 @spells("_native_multi_head_attention")
@@ -114,6 +121,25 @@ def _lstm_layer(args: Arguments) -> tuple[Tensor, Tensor, Tensor]:
         hidden, cell = _lstm_step(step + F.linear(hidden, args["weight1"], biases[1]), cell)
         outputs.append(hidden)
     return torch.stack(outputs[::-1] if args["reverse"] else outputs), hidden, cell
+
+
+@spells("_lstm_mps")
+def _lstm(args: Arguments) -> tuple[Tensor, Tensor, Tensor]:
+    """All layers and directions at once, as Apple's GPUs run them."""
+    sequence = args["input"].transpose(0, 1) if args["batch_first"] else args["input"]
+    directions, each = 1 + args["bidirectional"], 4 if args["has_biases"] else 2
+    ends = []
+    for layer in range(args["num_layers"]):
+        for number in range(layer * directions, (layer + 1) * directions):
+            own = args["params"][number * each : (number + 1) * each]
+            given = {f"weight{place}": weight for place, weight in enumerate(own)}
+            given |= {"hx_": args["hx"][0][number], "cx_": args["hx"][1][number]}
+            ends.append(
+                _lstm_layer(args | given | {"input": sequence, "reverse": number % directions})
+            )
+        sequence = torch.cat([out for out, _, _ in ends[-directions:]], -1)
+    hidden, cell = (torch.stack([end[part] for end in ends]) for part in (1, 2))
+    return sequence.transpose(0, 1) if args["batch_first"] else sequence, hidden, cell
 
 
 def _biased_gates(args: Arguments) -> list[Tensor]:

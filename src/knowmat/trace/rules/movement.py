@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from knowmat.core.pytorch import wide_device
 from knowmat.quiver import Adjoint, Arrow, Gather, Shape, View
 from knowmat.trace.rules.affine import linear
 from knowmat.trace.rules.base import Context, refusal, reshaped, rule, scaled
@@ -71,8 +72,7 @@ def _put(call: Call, out: Value, context: Context) -> Frozen:
 )
 def moved(call: Call, out: Value, context: Context) -> Frozen:
     """Each output number is one input number or a constant. Running it on labels shows which."""
-    # Labels need float64, which Apple's GPUs lack.
-    device = torch.device("cpu") if context.device.type == "mps" else context.device
+    device = wide_device(context.device)  # Labels need float64.
     slot = call.outputs.index(out)
 
     def labelled(source: Value | None, value: Value) -> Tensor:
@@ -81,8 +81,10 @@ def moved(call: Call, out: Value, context: Context) -> Frozen:
             return torch.arange(1, count + 1, dtype=torch.float64, device=device).view(value.shape)
         if value.varying:
             return torch.zeros(value.shape, dtype=torch.float64, device=device)
-        tensor = value.tensor.to(device)
-        return tensor.double() if tensor.is_floating_point() else tensor
+        if value.dtype.is_floating_point:
+            return value.tensor.to(device).double()
+        # Lengths have to be on the CPU, wherever the numbers are.
+        return value.tensor if value.tensor.is_cpu else value.tensor.to(device)
 
     constants = call.run(partial(labelled, None))[slot]
     terms: list[Term] = []

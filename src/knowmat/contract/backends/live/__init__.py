@@ -3,57 +3,54 @@
 import torch
 from torch import Tensor
 
-from knowmat.contract.backends.interface import Backend, Seeds
-from knowmat.contract.live_plan.planner import DoesNotFit, Planner
+from knowmat.contract import eliminate
+from knowmat.contract.backends.interface import Backend as Backend
+from knowmat.contract.backends.interface import Seeds
+from knowmat.contract.backends.planned import Planned
+from knowmat.contract.live_plan.lister import Lister
+from knowmat.contract.live_plan.planner import DoesNotFit as DoesNotFit
+from knowmat.contract.live_plan.planner import Planner as Planner
 from knowmat.contract.live_plan.steps import Program
-from knowmat.contract.plan import Cut
-from knowmat.core.errors import TooLarge
-from knowmat.core.memory import readable
-from knowmat.quiver import Quiver
+from knowmat.contract.plan import Cut as Cut
+from knowmat.core.errors import TooLarge as TooLarge
+from knowmat.core.memory import readable as readable
+from knowmat.quiver import Quiver as Quiver
 
 # Below these the dense back end finishes before the kernels have loaded, or their lanes are empty.
 # Small MLPs gain nothing from the kernels even once they are loaded.
-_LEAST_WORK = 2e10
+LOADING_WORK = 2e10
 _LEAST_ROWS = 8
 
 
-class Live(Backend):
-    _program: Program | None = None
-
+class Live(Planned):
     @staticmethod
     def refusal(x: Tensor) -> str | None:
         if x.device.type == "cpu" and x.dtype != torch.float64:
             return None
-        return f"runs in float32 on the CPU, and the input is {x.dtype} on {x.device}"
+        return f"runs in float32 on the CPU or with CUDA, and the input is {x.dtype} on {x.device}"
 
     @staticmethod
     def wants_samples_apart(x: Tensor, work: float) -> bool:
-        return x.device.type == "cpu" and work > _LEAST_WORK
+        return x.device.type == "cpu" and work > LOADING_WORK
 
     def pays_off(self, rows: int, repeats: float) -> bool:
         work = rows * self.plan.quiver.cost
-        large = rows >= _LEAST_ROWS and work * repeats >= _LEAST_WORK
-        return large and work >= self.plan.planning_cost
+        large = rows >= _LEAST_ROWS and work * repeats >= LOADING_WORK
+        if not large or work < self.plan.planning_cost:
+            return False
+        live, dense = self.plan.live_cost, self.plan.quiver.cost
+        # Where most units are live, as in a transformer, another order of products saves more.
+        return 2 * live < dense or dense - eliminate.saving(self.plan.quiver, rows) > 0.8 * live
 
-    def row_cost(self, cut: Cut | None) -> float:
-        return self.plan.live_cost
+    def _lister(self) -> Lister:
+        from knowmat.contract.backends.live.lister import CompiledLister
 
-    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
-        from knowmat.contract.backends.live import lists, runner
+        return CompiledLister()
 
-        room = self.budget.available()
-        try:
-            if self._program is None or self._program.quiver is not quiver:
-                self._program = None  # Frees the old program before the new one is made.
-                self._program = Planner(quiver, self.plan.masks_of(quiver), room, lists).plan()
-                room = self.budget.available()
-            runner.run(self._program, seeds, out, room)
-        except DoesNotFit:
-            self._program = None
-            raise TooLarge(
-                f"The live back end does not fit in {readable(room)} of working memory for "
-                'this model. Raise max_memory, or use backend="auto".'
-            ) from None
+    def _run(self, program: Program, seeds: Seeds, out: Tensor, room: int) -> None:
+        from knowmat.contract.backends.live import runner
+
+        runner.run(program, seeds, out, room)
 
     def expand_in_place(self, head: Tensor, out: Tensor) -> None:
         from knowmat.contract.backends.live import finish

@@ -1,4 +1,4 @@
-"""The compiled loops that list live units while a program is planned: its `Lister`."""
+"""The compiled loops that list live units while a program is planned."""
 
 import numpy as np
 from numba import uint64

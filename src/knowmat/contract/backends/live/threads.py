@@ -23,6 +23,13 @@ def kernel(function: Callable[..., Any]) -> Any:
         return jit()(function)
 
 
+def aligned(count: int) -> np.ndarray:
+    """Floats that start on a cache line, from NumPy, which asks for huge pages."""
+    raw = np.empty(count + 16, np.float32)
+    skip = (-raw.ctypes.data % 64) // 4
+    return raw[skip : skip + count]
+
+
 class Threads(ThreadPoolExecutor):
     """A pool for one contraction, so that no thread outlives a call or meets a fork."""
 

@@ -5,7 +5,7 @@ from torch.testing import assert_close
 
 import knowmat as km
 from knowmat.quiver import attention
-from knowmat.trace.rules import long_attention
+from knowmat.trace.rules import fused_attention
 from tests.support import autograd_matrix
 
 MASK = torch.arange(40)[:, None] % 3 != torch.arange(40) % 4
@@ -31,7 +31,7 @@ def test_the_fused_tangent_is_autograds_and_has_the_spellings_heads(name, monkey
         return F.scaled_dot_product_attention(q, k, v, **OPTIONS[name])[:, :, 19::20].tanh()
 
     spelled = km.matrix(model, x, rule="tangent")
-    monkeypatch.setattr(long_attention, "LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(fused_attention, "LEAST_WEIGHTS", 1)
     monkeypatch.setattr(attention, "_WEIGHTS_AT_ONCE", 1)
     fused = km.matrix(model, x, rule="tangent")
     assert max(map(torch.Size.numel, map(torch.Size, fused.quiver().shapes))) < 40 * 40

@@ -1,4 +1,8 @@
-"""The tangent of fused attention over long sequences. Spelled out, it would take their square."""
+"""Fused attention, frozen without being spelled out.
+
+Under chord the spelling would be a third of a transformer's tape. Under tangent it would hold many
+matrices of weights, which long sequences have no room for.
+"""
 
 import math
 from dataclasses import replace
@@ -6,22 +10,41 @@ from typing import Any
 
 import torch
 
-from knowmat.quiver import AttentionTangent
+from knowmat.quiver import AttentionTangent, MatMul
 from knowmat.trace.rules.base import Context, reshaped, spread, tangent_to
-from knowmat.trace.rules.fused import ATTENTIONS
+from knowmat.trace.rules.fused import ATTENTIONS, attention_weights
 from knowmat.trace.rules.movement import placed
-from knowmat.trace.tape import Call, Frozen, Term, Value
+from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
 
 LEAST_WEIGHTS = 512 * 512  # For one head. Below this the spelling is quicker for many rows.
 
 
-def stays_fused(name: str, named: dict[str, Any], varies: Any) -> bool:
-    if name not in ATTENTIONS or named["query"].ndim != 4:
+def stays_fused(name: str, named: dict[str, Any], varies: Any, rule: str | None) -> bool:
+    if (
+        name not in ATTENTIONS
+        or named["query"].ndim != 4
+        or len(named["query"]) != len(named["value"])
+    ):
         return False
     mask = named.get("attn_mask", named.get("attn_bias"))
     if mask is not None and (varies(mask) or named["is_causal"] or not mask.is_floating_point()):
         return False
-    return named["query"].shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
+    if rule == "tangent":
+        return named["query"].shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
+    return rule == "chord" and all(varies(named[name]) for name in ("query", "key", "value"))
+
+
+def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:
+    """The weights times the values. Heads that share values count as more queries."""
+    value = call["value"]
+    weights = attention_weights(substituted(call.args, Value, context.numbers))
+    seen = value.shape[0] * value.shape[1], *value.shape[2:]
+    weights = weights.reshape(seen[0], -1, seen[1])
+    product = MatMul(seen, (*weights.shape[:2], seen[2]), weights, left=True)
+    path = [*reshaped(value.shape, seen), product, *reshaped(product.target, out.shape)]
+    if not value.varying:  # It only shares memory with something that varies.
+        return Frozen([], context.numbers(out), curved=True)
+    return Frozen([(value, path)], curved=True)
 
 
 def attention_tangent(call: Call, out: Value, context: Context) -> Frozen:
