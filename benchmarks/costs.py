@@ -1,4 +1,4 @@
-"""Start-up, one row, `max_memory` and scaling: `python -m benchmarks.costs [PART]...`."""
+"""Start-up, `max_memory` and scaling: `python -m benchmarks.costs [PART]...`."""
 
 import os
 import subprocess
@@ -52,15 +52,6 @@ def start() -> None:
             print(f"{label}: {in_new_process(KERNELS, NUMBA_CACHE_DIR=cache):.2f} s")
 
 
-def row() -> None:
-    for name in ("resnet18", "resnet50", "resnet152", "densenet121", "vgg11", "vit_b_16"):
-        model, (x,) = models.load(name, 1)
-        z = x.clone().requires_grad_()
-        plain = seconds(lambda m=model, z=z: torch.autograd.grad(m(z)[0, 0], z))
-        ours = seconds(lambda m=model, x=x: km.matrix(m, x).rows([0]))
-        print(f"{name}: one row {ours:.2f} s, forward and backward {plain:.2f} s")
-
-
 def memory() -> None:
     for name, rows, limits in (("resnet18", 1000, (100, 200)), ("resnet50", 64, (150, 300, 600))):
         model, (x,) = models.load(name, 1)
@@ -97,4 +88,4 @@ def scaling() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
-    run_parts(start, row, memory, scaling)
+    run_parts(start, memory, scaling)

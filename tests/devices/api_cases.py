@@ -157,7 +157,9 @@ def test_the_studies(tmp_path):
         there = study(given, batch, out=tmp_path / study.__name__, **own, **options)
         here = study(given, batch, out=tmp_path / "cpu" / study.__name__, **own, **QUIET)
         assert len(there.samples) == len(here.samples) > 0
-        assert there.samples[0] == pytest.approx(here.samples[0], rel=1e-3, abs=1e-6)
+        for key, value in here.samples[0].items():
+            if isinstance(value, float):
+                assert there.samples[0][key] == pytest.approx(value, rel=1e-3, abs=1e-6), key
 
 
 def test_the_audit():

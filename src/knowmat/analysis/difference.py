@@ -136,7 +136,7 @@ def add_squares(total: Tensor, rows: Tensor) -> None:
 
 def _pulled(matrix: KnowledgeMatrix, u: Tensor) -> Tensor:
     if not len(u):
-        return matrix.bias.new_empty(0, matrix.shape[1] - 1)
+        return matrix.logits.new_empty(0, matrix.shape[1] - 1)
     return slope_of(matrix).pull(u.to(matrix.bias)).mul_(flat_input(matrix))
 
 

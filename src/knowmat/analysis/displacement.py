@@ -114,7 +114,7 @@ def displacement(
 def _rounding(matrix: KnowledgeMatrix) -> float:
     if matrix.provenance.get("half"):  # Rounded once, when it was stored.
         return torch.finfo(torch.float16).eps
-    return _ROUNDINGS * torch.finfo(matrix.bias.dtype).eps
+    return _ROUNDINGS * torch.finfo(matrix.logits.dtype).eps
 
 
 def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:

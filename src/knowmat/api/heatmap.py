@@ -13,9 +13,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-# Where every map sums to zero, as before a norm under tangent, rounding must not set the weights.
-_LEAST_WEIGHT = 1e-8
-
 
 @dataclass(frozen=True, eq=False)
 class DepthMap:
@@ -80,7 +77,9 @@ class DepthMaps:
         scales = torch.where(norms > 0, 1 / norms, 0)
         # Everything gathers at the position that is read, which says nothing of where it came from.
         sums = [m.damped.flatten(1).sum(1) - self.at_readout(m) for m in self.maps]
-        weights = (torch.stack(sums, 1) * scales).square() + _LEAST_WEIGHT * (norms > 0)
+        totals = torch.stack(sums, 1)
+        weights = (totals.where(totals.abs() > rounding, 0) * scales).square()
+        weights = torch.where(weights.sum(1, keepdim=True) > 0, weights, (norms > 0).to(weights))
         return (scales * weights / weights.sum(1, keepdim=True)).nan_to_num(0.0)
 
     def heatmap(self) -> Tensor:

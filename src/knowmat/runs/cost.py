@@ -19,6 +19,8 @@ from knowmat.runs.tasks import Failure, TasksFailed, attempt
 BUNDLE_COUNT = 256
 
 _SAMPLE_COUNT = 8
+# A batch takes two more passes than it has samples, to check its ends.
+_LEAST_BATCH = 16
 _HEADER_BYTES = 700
 
 
@@ -49,7 +51,7 @@ class Cost:
     @property
     def batch_shape(self) -> torch.Size | None:
         """The shape of the inputs to compute together."""
-        together = self.per_task > 1 and "inputs" not in self.matrix.provenance
+        together = self.per_task >= _LEAST_BATCH and "inputs" not in self.matrix.provenance
         return self.sample.x.shape if together else None
 
     def seconds(self, count: int) -> float:

@@ -147,7 +147,7 @@ class Recipe:
         if self.group is None:
             return stored_size(matrix, self.half, factored=not is_small(matrix))
         groups = math.prod(self._group_shape(matrix))
-        rows, width = matrix.shape[0], matrix.bias.element_size()
+        rows, width = matrix.shape[0], matrix.logits.element_size()
         return rows * groups * (2 if self.half else width) + (groups + 5 * rows) * width
 
     def _summed(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
@@ -204,7 +204,7 @@ def _has_parts(matrix: KnowledgeMatrix) -> bool:
 
 
 def dense_size(matrix: KnowledgeMatrix) -> int:
-    return math.prod(matrix.shape) * matrix.bias.element_size()
+    return math.prod(matrix.shape) * matrix.logits.element_size()
 
 
 def is_small(matrix: KnowledgeMatrix) -> bool:

@@ -19,7 +19,7 @@ _HELD_CELLS = 1 << 20
 def inside_size(matrix: KnowledgeMatrix) -> int:
     """The bytes of the maps in a file, from one row's. The biases are far smaller."""
     maps = [m for own in maps_by_input(matrix, matrix.classes[:1]).values() for m in own.maps]
-    return matrix.shape[0] * sum(m.cells.numel() + 1 for m in maps) * matrix.bias.element_size()
+    return matrix.shape[0] * sum(m.cells.numel() + 1 for m in maps) * matrix.logits.element_size()
 
 
 def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -34,7 +34,7 @@ def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
         }
         for depths in inputs
     ]
-    no_biases = matrix.bias.new_empty(matrix.shape[0], 0)
+    no_biases = matrix.logits.new_empty(matrix.shape[0], 0)
     return {"inputs": records, "biases": list(biases)}, {
         "inside.cells": torch.cat([m.cells.flatten(1) for m in maps], 1),
         "inside.unplaced": torch.stack([m.unplaced for m in maps], 1),

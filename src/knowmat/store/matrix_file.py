@@ -162,7 +162,7 @@ def _useful_head(matrix: KnowledgeMatrix) -> Tensor | None:
 
 def _layout(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Layout:
     """In the order of `_blocks`. What is known only once the rows are computed comes after them."""
-    (rows, columns), dtype = matrix.shape, matrix.bias.dtype
+    (rows, columns), dtype = matrix.shape, matrix.logits.dtype
     inner = rows if head is None else head.shape[1]
     return {
         **tensor_file.layout_of(_small_tensors(matrix, head)),
@@ -201,7 +201,7 @@ def _halved(
     down to 2⁻²⁸ of it keep all 11 bits.
     """
     x = flat_input(matrix).cpu().double()
-    scales, sums = [torch.empty(0, dtype=matrix.bias.dtype)], [x.new_empty(0)]
+    scales, sums = [torch.empty(0, dtype=matrix.logits.dtype)], [x.new_empty(0)]
     for part in (part.cpu() for block in body for part in block.split(16) if len(part)):
         exponent = torch.frexp(part.abs().amax(1)).exponent
         scale = torch.exp2(exponent.double() - 15).clamp_(min=torch.finfo(part.dtype).tiny)

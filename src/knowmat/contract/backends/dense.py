@@ -12,6 +12,8 @@ from knowmat.quiver import Quiver
 
 # Summing the biases' terms adds about a tenth to each row. For more rows, one push is cheaper.
 _FEW_ROWS = 10
+# On a CPU, the most that rows may take while they wait for a region's matrices.
+_CPU_ROOM = 600_000_000
 
 
 class Dense(Backend):
@@ -27,6 +29,7 @@ class Dense(Backend):
             return _pull_with_bias(quiver, seeds(0, count), out)
         if eliminate.is_worth_a_look(quiver, count):
             quiver = without_dead_channels(quiver, self.plan.masks_of(quiver), out.device)
+            room = min(room, _CPU_ROOM) if out.is_cpu else room
             spare = width if samples == 1 else 0
             schedule = eliminate.schedule(quiver, count, spare, out.element_size(), room)
             if schedule.legs:
