@@ -39,6 +39,7 @@ def _rows(path: Path, text: str, delimiter: str, count: int | None = None) -> It
             io.BytesIO(f"{empty}\n{text}".encode()),
             sep=delimiter,
             header=None,
+            names=range(widest + 2),  # Or pandas 2 takes the width from each chunk's first line.
             dtype=object,
             na_filter=False,
             skip_blank_lines=False,

@@ -76,7 +76,8 @@ def doubt_numeric_header(place: str, rows: list[list[str]]) -> None:
     if len(first) < 2 or not below or not _is_ordered(first):
         return
     sizes = [abs(value) for row in below for value in row]
-    apart = min(map(abs, first)) > 10 * max(sizes) > 0 or 0 < 100 * max(first) < min(sizes)
+    apart = min(map(abs, first)) > 10 * max(sizes) > 0
+    far_below = 100 * max(map(abs, first)) < min(sizes)
     years = _is_years(first) and not any(map(_is_years, below))
     even = len(first) >= 4 and _is_even(first) and not any(map(_is_even, below))
     ordered = len(first) >= 8 and not any(map(_is_ordered, below))
@@ -86,7 +87,7 @@ def doubt_numeric_header(place: str, rows: list[list[str]]) -> None:
     )
     if (len(first) >= 3 and apart) or years or ordered:
         raise InvalidInput(message)
-    if even or apart:
+    if even or apart or far_below:
         warn(f"{message} It is read as a sample.")
 
 
