@@ -157,6 +157,7 @@ def draw_bars(
     axes.set_yticks(range(len(names)), [visible(name, 28) for name in names], fontsize=9, **PLAIN)
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.tick_params("x", labelsize=8)
+    axes.locator_params("x", nbins=5)
     axes.tick_params("y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
 

@@ -87,7 +87,7 @@ def _maps(band: SubFigure, chart: Chart, depths: DepthMaps | None) -> None:
         _small_maps(right, chart, depths)
     grid = left.subplots(1, 1 if chart.picture is None else 2, squeeze=False)[0]
     if chart.picture is not None:
-        grid[0].imshow(chart.picture)
+        grid[0].imshow(chart.picture, origin="lower" if chart.rate else "upper")
         grid[0].set(xticks=[], yticks=[], anchor=(0.5, 0))
         grid[0].set_title(visible(chart.title, 30) or "Input", **TITLE)
     (panel,) = chart.panels
