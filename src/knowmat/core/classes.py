@@ -113,8 +113,8 @@ class Outputs:
         if not len(self.names):
             raise InvalidInput(
                 f"classes names {name!r}, but the names of this model's outputs are not known. "
-                "Give output indices such as 281,285, or name the classes with --names or in "
-                "model.class_names."
+                "Give 'top5' and the like, or output indices such as 281,285; or name the classes "
+                "with --names, or in model.class_names."
             )
         return index_among(name, self.names)
 
