@@ -11,7 +11,7 @@ from knowmat.api.slope import Held
 from knowmat.contract.backends import check_backend
 from knowmat.core.arguments import check_input, check_options, check_single, whole
 from knowmat.core.class_names import class_names_of
-from knowmat.core.classes import Classes, Names
+from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, parts_as_json, samples_of
 from knowmat.core.memory import allocate
@@ -50,22 +50,6 @@ def matrix(
         at: a position of the output, picked before `classes`: a number for outputs of shape
             (1, positions, classes), and a tuple for (1, classes, height, width).
     """
-    return named_matrix(model, x, classes, rule, backend, max_memory, hold=hold, at=at)
-
-
-def named_matrix(
-    model: Model,
-    x: Inputs,
-    classes: Classes | str | None = None,
-    rule: str = "chord",
-    backend: str = "auto",
-    max_memory: int | None = None,
-    *,
-    hold: Iterable[Key] = (),
-    at: Position | None = None,
-    names: Names | None = None,
-) -> KnowledgeMatrix:
-    """`matrix`, for a caller that knows the outputs' `names` better than the model does."""
     max_memory = check_options(model, classes, rule, max_memory)
     about: dict[str, Any] = {}
     if at is not None:
@@ -83,7 +67,7 @@ def named_matrix(
         numbers = frozen.x
         check_backend(backend, numbers)
         about["inputs"] = parts_as_json(parts)
-    names = class_names_of(model) if names is None else names
+    names = class_names_of(model)
     found = lazy_matrix(frozen, numbers, classes, rule, backend, max_memory, names)
     found.provenance |= _provenance(model, found.provenance["fingerprint"]) | about
     return found

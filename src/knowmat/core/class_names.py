@@ -25,11 +25,11 @@ def _timm_names(model: Any) -> Sequence[str]:
     published = getattr(model, "pretrained_cfg", {})
     if published.get("num_classes") != getattr(model, "num_classes", None):
         return ()
-    return published.get("label_names") or _imagenet_names(infer_imagenet_subset(model))
+    return published.get("label_names") or imagenet_names(infer_imagenet_subset(model))
 
 
 @cache
-def _imagenet_names(subset: str | None) -> Sequence[str]:
+def imagenet_names(subset: str | None) -> Sequence[str]:
     from timm.data import ImageNetInfo
 
     described = ImageNetInfo(subset).label_descriptions() if subset else ()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from knowmat.core.class_names import imagenet_names
 from knowmat.models.model import LoadedModel, Request, unknown_name
 from knowmat.models.preprocessing import Fit, Preprocessing
 from knowmat.models.weights import tuned_classes
@@ -11,7 +12,7 @@ _FITS: dict[str, Fit] = {"squash": "squash", "border": "contain"}
 
 def load(request: Request) -> LoadedModel:
     import timm
-    from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+    from timm.data import infer_imagenet_subset, resolve_model_data_config
 
     name = request.name.removeprefix("timm:")
     if "/" in name and ":" not in name:
@@ -23,8 +24,8 @@ def load(request: Request) -> LoadedModel:
     names = own.get("label_names") or ()
     if count := tuned_classes(request.weights, own.get("classifier"), module.num_classes):
         module, names = timm.create_model(name, num_classes=count), ()
-    elif not names and (subset := infer_imagenet_subset(module)):
-        names = [text.partition(",")[0] for text in ImageNetInfo(subset).label_descriptions()]
+    elif not names:
+        names = imagenet_names(infer_imagenet_subset(module))
     config = resolve_model_data_config(module)
     channels, height, width = config["input_size"]
     preprocessing = Preprocessing(

@@ -11,13 +11,13 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from knowmat.api.functions import named_matrix
+from knowmat.api import functions
 from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix, traced_of
 from knowmat.core.arguments import check_single, whole
 from knowmat.core.classes import Names, named_class
 from knowmat.core.errors import InvalidInput
 from knowmat.core.pytorch import flatten_with_paths
-from knowmat.core.sample import Content, Sample
+from knowmat.core.sample import Content, Sample, class_index
 from knowmat.inputs import open_inputs, sounds
 from knowmat.models import LoadedModel
 from knowmat.runs.labels import own_labels, with_names
@@ -72,11 +72,9 @@ def find(
     against = _index(asked.against, question.names)
     if target is not None and target == against:
         raise InvalidInput(f"The target and the class against it are both {target}. Change one.")
-    top = named_matrix(
-        question.function, question.inputs, f"top{_TOP}", rule, at=question.at, names=question.names
-    )
+    top = functions.matrix(question.function, question.inputs, f"top{_TOP}", rule, at=question.at)
     trace = traced_of(top, "explain").trace
-    count, label = trace.output.numel(), question.about.get("label")
+    count, label = trace.output.numel(), class_index(question.about.get("label"))
     if "answer" in question.about:
         target, classes = 0, list(range(count))
     else:
@@ -84,7 +82,7 @@ def find(
             target = next((index for index in top.classes if index != against), None)
         if target is None:
             raise InvalidInput("The model has one output, so there is none to set against it.")
-        known = [label] if isinstance(label, int) and 0 <= label < count else []
+        known = [label] if label is not None and label < count else []
         named = [target, *([] if against is None else [against]), *top.classes, *known]
         classes = list(dict.fromkeys(named))
     matrix = lazy_matrix(trace, top.input, classes, rule, "auto", None, question.names)
