@@ -12,6 +12,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
 
 Score = Callable[[np.ndarray], np.ndarray]
+Gaussians = list[tuple[np.ndarray, np.ndarray]]
 
 DETECTORS = ("mahalanobis", "knn", "kde", "gmm", "ocsvm", "iforest")
 _NEIGHBOURS = _COMPONENTS = 10
@@ -100,13 +101,19 @@ def _reduction(values: np.ndarray, dimensions: int, seed: int) -> Score:
     return lambda block: project(block) / scale
 
 
-def _mahalanobis(clean: np.ndarray, groups: list[np.ndarray]) -> Score:
+def class_gaussians(clean: np.ndarray, groups: list[np.ndarray]) -> Gaussians:
+    """The mean and the precision matrix of each class whose features vary."""
     from sklearn.covariance import LedoitWolf
 
     fits = [LedoitWolf().fit(clean[group]) for group in groups]
     gaussians = [(each.location_, each.precision_) for each in fits if each.precision_.any()]
     if not gaussians:
         raise InvalidInput("The features are constant within every class. Fit on varied inputs.")
+    return gaussians
+
+
+def _mahalanobis(clean: np.ndarray, groups: list[np.ndarray]) -> Score:
+    gaussians = class_gaussians(clean, groups)
     return lambda z: np.sqrt(np.min([squared(z - m, p) for m, p in gaussians], 0))
 
 

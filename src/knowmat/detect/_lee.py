@@ -10,7 +10,7 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
 from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
-from knowmat.detect._detectors import Score, squared
+from knowmat.detect._detectors import Gaussians, Score, squared
 from knowmat.detect._represent import activations, batches
 
 FEWEST = 3
@@ -22,7 +22,7 @@ class Lee:
     """For each layer, class means and one shared covariance. Made by `lee`."""
 
     _model: Callable[[Tensor], Any]
-    _gaussians: list[tuple[np.ndarray, np.ndarray]]
+    _gaussians: Gaussians
     _seen: frozenset[int]
 
     def distances(self, x: Tensor) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The three representations that the detectors are compared on."""
+"""The representations that the detectors are compared on."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,8 +12,10 @@ from knowmat.attacks._pixels import require_eval
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
+from knowmat.detect._biases import LeadByLayer
+from knowmat.detect._germ import germ_statistics, logit_statistics, statistics_without_slopes
 
-REPRESENTATIONS = ("penultimate", "activations", "matrix")
+REPRESENTATIONS = ("penultimate", "activations", "matrix", "germ", "biases", "logits", "no_slopes")
 
 _ACTIVATIONS = {
     *("relu", "relu6", "leaky_relu", "prelu", "elu", "selu", "celu", "gelu", "silu", "mish"),
@@ -26,27 +28,44 @@ def represent(
 ) -> Tensor:
     """One row of features for each input of the batch x: (N, ...) -> (N, p).
 
-    "penultimate" is the input of the last weight layer, "activations" the outputs of every
-    activation function, and "matrix" the flattened knowledge matrix.
+    Args:
+        representation: one of these.
+            "germ": a few statistics of the largest logits and their slopes in the input.
+            "logits": the largest logits, and the logarithm of the first gap.
+            "no_slopes": the logits' gaps, and how noisy the input is.
+            "penultimate": the input of the last weight layer.
+            "activations": the outputs of every activation function.
+            "matrix": the flattened knowledge matrix.
+            "biases": the top class's lead, split by the layer whose bias adds it.
     """
     if representation not in REPRESENTATIONS:
         raise InvalidInput(
             f"representation must be one of {', '.join(REPRESENTATIONS)}, not {representation!r}."
         )
+    makers: dict[str, Callable[[Any, Tensor], Tensor]] = {
+        "penultimate": features,
+        "activations": _joined_activations,
+        "matrix": matrices,
+        "germ": germ_statistics,
+        "biases": LeadByLayer(),
+        "logits": logit_statistics,
+        "no_slopes": statistics_without_slopes,
+    }
     out, first = None, 0
     for batch in batches(x, batch_size):
-        if representation == "activations":
-            rows = torch.cat([layer.flatten(1) for layer in activations(model, batch)], 1)
-        else:
-            rows = (matrices if representation == "matrix" else features)(model, batch)
+        rows = makers[representation](model, batch)
         if out is None:
-            like = rows.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
+            like = x.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
             ways_out = "Use fewer inputs, or the penultimate representation."
             out = allocate((len(x), rows[0].numel()), like, ways_out)
         out[first : first + len(rows)] = rows.detach().flatten(1)
         first += len(rows)
     assert out is not None
     return out
+
+
+def _joined_activations(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:
+    return torch.cat([layer.flatten(1) for layer in activations(model, x)], 1)
 
 
 def batches(x: Tensor, size: int) -> Iterator[Tensor]:

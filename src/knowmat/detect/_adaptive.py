@@ -1,0 +1,66 @@
+"""An attack that knows the germ detector."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from knowmat.attacks._base import per_sample
+from knowmat.attacks._pixels import PixelModel
+from knowmat.detect._detail import TINY
+from knowmat.detect._detectors import Gaussians
+from knowmat.detect._germ import germ_at, parts, statistics
+
+_RATE = 0.05
+_DECAYS = (0.7, 0.9)
+
+
+@dataclass(frozen=True, eq=False)
+class Adaptive:
+    """Cross a boundary, then descend the Mahalanobis score of the germ's statistics.
+
+    It takes `steps` of Adam within `eps` of each pixel, and returns the iterate of lowest score
+    among those that fool the model, or else the clean input. Within a step the slopes are held
+    fixed, which gives the exact gradient for a ReLU network.
+    """
+
+    gaussians: Gaussians
+    steps: int
+    eps: float = 8 / 255
+
+    def __call__(self, model: Any, pixels: Tensor, labels: Tensor) -> Tensor:
+        pieces = parts(pixels)
+        pairs = zip(pieces, labels.split(len(pieces[0])), strict=True)
+        return torch.cat([self._descend(model, *pair) for pair in pairs])
+
+    def score(self, features: Tensor) -> Tensor:
+        """The detector's score of (N, p) features, with its gradient."""
+        means, precisions = (torch.tensor(np.stack(p)) for p in zip(*self.gaussians, strict=True))
+        offsets = features[:, None] - means
+        return (torch.einsum("nki,kij,nkj->nk", offsets, precisions, offsets).amin(1) + TINY).sqrt()
+
+    def _descend(self, model: PixelModel, pixels: Tensor, labels: Tensor) -> Tensor:
+        best, lowest = pixels, torch.full((len(pixels),), math.inf, dtype=torch.float64)
+        change = torch.zeros_like(pixels, requires_grad=True)
+        optimiser = torch.optim.Adam([change], lr=_RATE, betas=_DECAYS)
+        for _ in range(self.steps + 1):
+            point = (pixels + self.eps * change.tanh()).clamp(0, 1)
+            given = model.normalise(point)
+            germ, x = germ_at(model.model, given.detach()), given.cpu().double()
+            logits = germ.logits + (germ.slopes @ (x - x.detach()).flatten(1)[..., None])[..., 0]
+            scores = self.score(statistics(x, logits, germ.slopes))
+
+            fools = germ.predicted != labels.cpu()
+            better = fools & (scores < lowest)
+            best = point.detach().where(per_sample(better.to(pixels.device), pixels), best)
+            lowest = scores.detach().where(better, lowest)
+
+            loss = scores.where(fools, logits[:, 0] - logits[:, 1])
+            (slope,) = torch.autograd.grad(loss.sum(), change)
+            # The two losses have different scales, which Adam would remember across a switch.
+            change.grad = slope / per_sample(slope.flatten(1).norm(dim=1) + TINY, slope)
+            optimiser.step()
+        return best
