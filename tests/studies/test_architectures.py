@@ -12,6 +12,7 @@ from knowmat.cli import main
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.studies import _panels
+from knowmat.studies._result import blocks_of
 from tests.studies.models import files, images, network
 from tests.support import autograd_matrix
 
@@ -43,6 +44,17 @@ def test_distances_and_shuffled_pairs_agree_with_autograd(classes):
     with torch.no_grad():
         cka = km.similarity.cka(a[:-1](x), b[:-1](x))
     assert found["panel"]["cka"]["value"] == pytest.approx(cka)
+
+
+def test_the_report_says_what_its_controls_can_tell():
+    x = images(8)
+    models = {"a": network(0), "twin": network(0)}
+    blocks = blocks_of(km.studies.architectures(models, x, probes=0))
+    assert blocks[0].columns[-1] == "closer than shuffled" and blocks[0].rows[0][-1] is True
+    blind = [row[0] for row in blocks[-1].rows if row[-1] == "cannot differ"]
+    assert blind == ["gromov_wasserstein (0)"]
+    without_intervals = blocks_of(km.studies.architectures(models, x[:2], probes=0))
+    assert without_intervals[0].rows[0][-1] == "undecided"
 
 
 def test_probes_estimate_the_squared_distance_without_bias():

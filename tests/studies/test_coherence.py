@@ -14,10 +14,11 @@ from torch import nn
 import knowmat as km
 from knowmat.cli import main
 from knowmat.inputs import images
+from knowmat.report.blocks import computed
 from knowmat.runs.runner import Unfinished
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import choose_attacks, describe
-from knowmat.studies._coherence import PUBLISHED, summarise
+from knowmat.studies._coherence import PUBLISHED, _blocks, summarise
 from knowmat.studies._mechanism import summarise as correlate
 from tests.support import autograd_matrix, randomised
 
@@ -104,6 +105,25 @@ def test_the_papers_table_gives_its_w_and_its_order():
     assert summary["guard"]["ordering"]["ResNet-18"] == "deepfool square cw fgsm apgd pgd".split()  # noqa: SIM905
     assert summary["guard"]["medians"]["VGG"]["pgd"]["coherence"].value == 1.25
     assert summary["strict"]["medians"]["VGG"]["pgd"]["coherence"].value == 0.625
+
+
+@pytest.mark.parametrize(
+    ("fgsm", "pgd", "order", "in_groups"),
+    [
+        (1, 50, "fgsm > pgd", True),
+        (1, 1.1, "fgsm ~ pgd", "undecided"),
+        (50, 1, "pgd > fgsm", False),
+    ],
+)
+def test_one_model_has_no_w_and_close_attacks_have_no_order(fgsm, pgd, order, in_groups):
+    rows = [
+        row("m", attack, image, coherence=a * image, d_logits=1.0, d_matrix=1.0)
+        for attack, a in {"fgsm": fgsm, "pgd": pgd}.items()
+        for image in range(1, 9)
+    ]
+    shown = {block.title: block for block in computed(_blocks(rows, summarise(rows, 50, 0)))}
+    assert shown["Attacks by falling d_M/d_Ψ"].rows[0] == ["guard", "m", order, in_groups]
+    assert not any("Kendall" in title for title in shown)
 
 
 def test_a_correlation_that_size_explains_vanishes_given_the_true_size():

@@ -2,8 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 
 import numpy as np
@@ -13,6 +13,8 @@ from knowmat.stats import Estimate
 
 Quantity = Estimate | float | None
 Cell = Quantity | str | bool
+
+UNDECIDED = "undecided"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,49 @@ def is_published(name: Cell) -> bool:
     return isinstance(name, str) and re.match(r"paper($|[:,' ])", name) is not None
 
 
+def is_above(a: Estimate, b: Estimate | float) -> bool | None:
+    """Whether a lies above b or below it. None where their intervals overlap, or are missing."""
+    low, high = (b.low, b.high) if isinstance(b, Estimate) else (b, b)
+    if a.low > high:
+        return True
+    return False if a.high < low else None
+
+
+def verdict(answer: bool | None) -> Cell:
+    """The cell for an answer that the intervals may have left open."""
+    return UNDECIDED if answer is None else answer
+
+
+def computed(blocks: Sequence[Block]) -> list[Block]:
+    """The blocks without the rows, columns, tables and figures that hold no measurement."""
+    kept: list[Block] = []
+    for block in blocks:
+        if isinstance(block, Table):
+            rows = [row for row in block.rows if _holds_any(block.columns[1:], row[1:])]
+            used = [
+                i for i in range(len(block.columns)) if not all(_is_missing(r[i]) for r in rows)
+            ]
+            if any(not is_published(row[0]) for row in rows):
+                rows = [[row[i] for i in used] for row in rows]
+                kept.append(replace(block, columns=[block.columns[i] for i in used], rows=rows))
+        elif isinstance(block, Dots):
+            values = {k: row for k, row in block.values.items() if _holds_any(row, row.values())}
+            kept += [replace(block, values=values)] if values else []
+        else:
+            kept.append(block)
+    return kept
+
+
+def _holds_any(names: Iterable[str], cells: Iterable[Cell]) -> bool:
+    pairs = zip(names, cells, strict=True)
+    return any(not is_published(name) and not _is_missing(cell) for name, cell in pairs)
+
+
+def _is_missing(cell: Cell) -> bool:
+    value = cell.value if isinstance(cell, Estimate) else cell
+    return value is None or (isinstance(value, Real) and math.isnan(value))
+
+
 def text(cell: Cell) -> str:
     """A cell as people read it: three or four significant digits, an interval in brackets."""
     if isinstance(cell, Estimate):
@@ -68,7 +113,7 @@ def text(cell: Cell) -> str:
         return "yes" if cell else "no"
     if isinstance(cell, Integral):
         return f"{cell:,}"
-    if cell is None or (isinstance(cell, Real) and math.isnan(cell)):
+    if _is_missing(cell):
         return "–"
     if not isinstance(cell, Real):
         return printable(cell, keep="")

@@ -14,7 +14,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
-from knowmat.report.blocks import Block, Dots, Points, Table
+from knowmat.report.blocks import Block, Cell, Dots, Points, Table, is_above, verdict
 from knowmat.runs.source import Source
 from knowmat.similarity import MEASURES
 from knowmat.studies import _panels
@@ -38,6 +38,7 @@ _PAPER_RMS = {
     "DenseNet-121 – GoogLeNet": 0.0180,
 }
 _CONDITIONS = ("models", "untrained", "shuffled")
+_CLOSER = "closer than shuffled"
 _FIELDS = ("rms", "relative", "relative_no_bias", "d_logits")
 _LEAD = (
     "Knowledge matrices have one shape whatever the architecture, so two models are compared on "
@@ -209,6 +210,10 @@ def _across(pair: Row, field: str) -> Row:
     return {condition: pair.get(condition, {}).get(field) for condition in _CONDITIONS}
 
 
+def _with_verdict(row: Row) -> list[Cell]:
+    return [*row.values(), row["shuffled"] and verdict(is_above(row["shuffled"], row["models"]))]
+
+
 def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
     relative = {name: _across(pair, "relative") for name, pair in pairs.items()}
     rms = [[name, *_across(pair, "rms").values()] for name, pair in pairs.items()]
@@ -216,8 +221,8 @@ def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
     return [
         Table(
             "Relative distance between matrices",
-            ["pair", *_CONDITIONS],
-            [[name, *row.values()] for name, row in relative.items()],
+            ["pair", *_CONDITIONS, _CLOSER],
+            [[name, *_with_verdict(row)] for name, row in relative.items()],
             f"‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices and 1 for orthogonal ones. {note}",
         ),
         Dots(
@@ -225,8 +230,8 @@ def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
         ),
         Table(
             "The same without the bias column",
-            ["pair", *_CONDITIONS],
-            [[name, *_across(pair, "relative_no_bias").values()] for name, pair in pairs.items()],
+            ["pair", *_CONDITIONS, _CLOSER],
+            [[name, *_with_verdict(_across(p, "relative_no_bias"))] for name, p in pairs.items()],
             "The bias column can be most of a matrix and much the same for every input, so two "
             "models may seem to agree through it alone.",
         ),
@@ -244,8 +249,11 @@ def _panel_blocks(pairs: Row, footnote: str) -> list[Block]:
     blocks: list[Block] = []
     controlled = {name: pair for name, pair in pairs.items() if "shuffled" in pair}
     for i, (name, pair) in enumerate(controlled.items()):
-        panels = [panel or {} for panel in _across(pair, "panel").values()]
-        rows = [[_panels.labelled(m), *(panel.get(m) for panel in panels)] for m in MEASURES]
+        panels = {kind: panel or {} for kind, panel in _across(pair, "panel").items()}
+        rows = [
+            [_panels.labelled(m), *(_panels.shown(m, kind, p.get(m)) for kind, p in panels.items())]
+            for m in MEASURES
+        ]
         note = f"Intervals are from a jackknife over groups of inputs. {footnote}" if not i else ""
         columns = ["measure (if alike)", *_CONDITIONS]
         blocks.append(Table(f"The panel on penultimate features: {name}", columns, rows, note))

@@ -3,14 +3,15 @@
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import combinations, pairwise, product
 from typing import Any, Unpack
 
 import numpy as np
 
 from knowmat import stats
 from knowmat.core.errors import InvalidInput
-from knowmat.report.blocks import Block, Cell, Dots, Table, text
+from knowmat.report.blocks import Block, Cell, Dots, Table, is_above, text, verdict
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
 from knowmat.studies._distances import group_rows
@@ -197,21 +198,37 @@ def _blocks(rows: Sequence[Row], summary: dict[str, Any]) -> list[Block]:
 
 
 def _ordering(summary: dict[str, Any]) -> Table:
-    def grouped(order: list[str]) -> bool | None:
-        ranks = [i for attack in order for i, group in enumerate(_GROUPING) if attack in group]
-        return ranks == sorted(ranks) if len(set(ranks)) > 1 else None
-
+    rows: list[list[Cell]] = []
+    for name in FILTERS:
+        for model, order in summary[name]["ordering"].items():
+            if len(order) < 2:
+                continue
+            medians = summary[name]["medians"][model]
+            found = {attack: medians[attack]["coherence"] for attack in order}
+            chain = order[0]
+            for before, attack in pairwise(order):
+                sign = ">" if is_above(found[attack], found[before]) else "~"
+                chain += f" {sign} {attack}"
+            rows.append([name, model, chain, _in_the_papers_groups(found)])
     published = " > ".join("{" + ", ".join(group) + "}" for group in _GROUPING)
     return Table(
         "Attacks by falling d_M/d_Ψ",
         ["filter", "model", "order", "in the paper's groups"],
-        [
-            [name, model, " > ".join(order), grouped(order)]
-            for name in FILTERS
-            for model, order in summary[name]["ordering"].items()
-        ],
-        f"The paper's groups are {published}.",
+        rows,
+        f"~ is undecided: the two intervals overlap. The paper's groups are {published}.",
     )
+
+
+def _in_the_papers_groups(coherence: Mapping[str, stats.Estimate]) -> Cell:
+    answers = {
+        is_above(coherence[b], coherence[a])
+        for lower, higher in combinations(_GROUPING, 2)
+        for a, b in product(lower, higher)
+        if a in coherence and b in coherence
+    }
+    if not answers:
+        return None
+    return False if False in answers else verdict(None if None in answers else True)
 
 
 def _agreement(summary: dict[str, Any]) -> Table:
@@ -227,7 +244,7 @@ def _agreement(summary: dict[str, Any]) -> Table:
     return Table(
         "Kendall's W: do the models order the attacks alike?",
         ["filter", "median of", "models", "attacks", "W", "p", "paper: six networks"],
-        rows or [["needs two models and two attacks", *[None] * 6]],
+        rows,
         "p is against shuffled orders, whose mean W is 1/models. Where W on d_Ψ is as high as on "
         "the ratio, the logits alone show the agreement.",
     )

@@ -101,9 +101,10 @@ def _panel_table(name: str, model: Row) -> Table:
     shares = [kind for kind in SYMMETRIES if conditions.get(kind, {}).get("panel_share")]
 
     def row(measure: str) -> list[Any]:
-        scores = [condition["panel"].get(measure) for condition in conditions.values()]
+        found = {kind: condition["panel"].get(measure) for kind, condition in conditions.items()}
+        scores = [_panels.shown(measure, kind, s and s.value) for kind, s in found.items()]
         parts = [conditions[kind]["panel_share"].get(measure) for kind in shares]
-        return [_panels.labelled(measure), *(score and score.value for score in scores), *parts]
+        return [_panels.labelled(measure), *scores, *parts]
 
     notes = {measure: note for measure, note in model["notes"].items() if measure in MEASURES}
     return Table(

@@ -9,7 +9,7 @@ import numpy as np
 from knowmat import stats
 from knowmat.analysis.pattern import hamming
 from knowmat.core.errors import InvalidInput
-from knowmat.report.blocks import Block, Dots, Table
+from knowmat.report.blocks import UNDECIDED, Block, Cell, Dots, Table, is_above
 from knowmat.runs.tasks import first_success
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
@@ -103,19 +103,33 @@ def _correlation(
         return None
 
 
+def _is_negative(correlation: stats.Estimate | None) -> Cell:
+    if correlation is None:
+        return None
+    positive = is_above(correlation, 0)
+    return UNDECIDED if positive is None else not positive
+
+
 def _blocks(rows: Sequence[Row], found: dict[str, Any]) -> list[Block]:
     cells = [(model, attack, cell) for model, own in found.items() for attack, cell in own.items()]
     labels = list(_LABELS.values())
     blocks: list[Block] = [
         Table(
             "Hamming distance and coherence: ρ(H, A)",
-            ["model", "attack", "pairs", *labels, "paper: VGG, given d_Ψ"],
+            ["model", "attack", "pairs", *labels, "negative, given d_Ψ", "paper: VGG, given d_Ψ"],
             [
-                [model, attack, cell["pairs"], *cell["coherence"].values(), PUBLISHED.get(attack)]
+                [
+                    model,
+                    attack,
+                    cell["pairs"],
+                    *cell["coherence"].values(),
+                    _is_negative(cell["coherence"]["d_logits"]),
+                    PUBLISHED.get(attack),
+                ]
                 for model, attack, cell in cells
             ],
-            f"The conjecture predicts negative values. A dash means fewer than {_FEWEST} pairs "
-            "whose logits moved, or nothing left to correlate. FGSM and Square spend their whole "
+            f"The conjecture predicts negative values. A correlation needs {_FEWEST} pairs whose "
+            "logits moved, and something left to correlate. FGSM and Square spend their whole "
             "budget, so their ‖δ‖ varies only where pixels clip.",
         ),
         Table(

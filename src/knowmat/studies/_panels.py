@@ -12,6 +12,7 @@ from torch import Tensor
 
 from knowmat.api.functions import features
 from knowmat.core.errors import KnowmatError
+from knowmat.report.blocks import Cell
 from knowmat.similarity import MEASURES, output_jsd
 from knowmat.similarity._pair import Pair, Representation
 from knowmat.stats import Estimate
@@ -21,6 +22,7 @@ LEAST = 4
 """Fewer samples than this give no panel."""
 
 _GROUPS = 10
+_IGNORES_ORDER = "gromov_wasserstein"
 
 
 class Activations(NamedTuple):
@@ -111,13 +113,17 @@ def notes(panels: Iterable[Mapping[str, Any]]) -> dict[str, str]:
 def footnote(reasons: Mapping[str, str]) -> str:
     """The notes as text, with measures that share a reason named together."""
     by_reason = {
-        "Its optimum ignores the order of samples, so shuffling only hinders the search.": [
-            "gromov_wasserstein"
-        ]
+        "It ignores the order of samples, so its shuffled control cannot differ.": [_IGNORES_ORDER]
     }
     for name, reason in reasons.items():
         by_reason.setdefault(reason, []).append(name)
     return " ".join(f"{', '.join(names)}: {reason}" for reason, names in by_reason.items())
+
+
+def shown(name: str, condition: str, score: Cell) -> Cell:
+    """The cell for a measure's score, unless the condition is a control that it cannot see."""
+    blind = score is not None and (name, condition) == (_IGNORES_ORDER, "shuffled")
+    return "cannot differ" if blind else score
 
 
 def labelled(name: str) -> str:

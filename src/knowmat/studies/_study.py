@@ -22,7 +22,7 @@ from knowmat.core.pytorch import full_precision
 from knowmat.core.sample import Sample, class_index
 from knowmat.inputs import Inputs, open_inputs
 from knowmat.models import LoadedModel
-from knowmat.report.blocks import Block
+from knowmat.report.blocks import Block, computed
 from knowmat.runs.labels import own_labels
 from knowmat.runs.options import RunOptions
 from knowmat.runs.resume import check_same_model
@@ -210,7 +210,7 @@ class Study:
             versions=_versions(),
             failed=self.failed,
             _lead=lead,
-            _blocks=blocks,
+            _blocks=computed(blocks),
         )
         if self.out is not None:
             result.save(self.out)
