@@ -67,6 +67,7 @@ nav:
       - audit.md
       - similarity.md
       - attacks.md
+      - detection.md
       - studies.md
   - Measured: [performance.md, tested-models.md, results.md]
   - Reference:

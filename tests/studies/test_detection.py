@@ -13,6 +13,7 @@ from knowmat.cli import main
 from knowmat.studies import _alexnet
 from knowmat.studies._detection import _DEFAULT
 from knowmat.studies._detection_results import evaluate, resampled_auroc
+from tests.stores import snapshot
 from tests.support import randomised
 
 QUIET = {"progress": False, "layout": "NCHW"}
@@ -65,7 +66,7 @@ def test_a_study_of_ones_own_model_adds_up_and_resumes(tmp_path, monkeypatch):
     assert result.summary["data"]["repeats_dropped"] == 5
     loud, faint = result.summary["attacks"].values()
     assert faint == {"fooled": 0, "scored": 0, "methods": {}}
-    assert list(loud["methods"]) == ["penultimate", "activations", "matrix", "lee", "softmax"]
+    assert list(loud["methods"]) == [*km.detect.REPRESENTATIONS, "entry_count", "lee", "softmax"]
     assert loud["methods"]["matrix"]["auroc"]["value"] > 0.9
 
     scored = [row for row in result.samples if row["half"] == "score"]
@@ -78,6 +79,69 @@ def test_a_study_of_ones_own_model_adds_up_and_resumes(tmp_path, monkeypatch):
 
     monkeypatch.setattr(km.detect, "fit", None)
     assert km.studies.detection(model, inputs, **options).summary == result.summary
+
+
+def test_leads_are_paired_and_keep_other_suspects_out_of_the_means():
+    n, rng = 80, np.random.default_rng(0)
+    every = {"index": torch.arange(n), "linf": torch.ones(n), "l2": torch.ones(n)}
+    values = rng.normal(size=3 * n + 40) + np.repeat([0, 1, -9, 9], [n, n, n, 40])
+    worse = values - 0.1 * (np.arange(len(values)) >= n)
+    scores = {"germ": values, "logits": worse, "no_slopes": values}
+    scores = {method: {"mahalanobis": own} for method, own in scores.items()}
+    _, summary = evaluate(range(n), {"a": every}, scores, 0, every, range(40))
+    germ, logits, _ = (mean["auroc"] for mean in summary["means"].values())
+    assert germ == summary["attacks"]["a"]["methods"]["germ"]["auroc"]
+    lead, tie = (found["auroc"] for found in summary["germ_lead"].values())
+    assert lead.value == pytest.approx(germ.value - logits.value)
+    assert germ.low < logits.high and lead.low > 0, "only pairing can decide this"
+    assert (tie.low, tie.high) == (0, 0)
+    assert summary["adaptive"]["methods"]["germ"]["auroc"].value == 0
+    assert summary["ood"]["methods"]["germ"]["auroc"].value == 1 and summary["ood"]["scored"] == 20
+
+
+def test_new_methods_and_suspects_can_be_added_to_a_folder(tmp_path):
+    model, train, held, noise = cnn(), smooth(60), smooth(30), torch.rand(12, 1, 6, 6)
+    with torch.no_grad():
+        model[-1].bias -= model(train).mean(0)
+    options = QUIET | {"train": train, "attacks": "fgsm:eps=0.2", "out": tmp_path}
+    first = km.studies.detection(model, held, representations="penultimate", **options)
+    before = snapshot(tmp_path / "tasks")
+    options |= {"representations": ["penultimate", "germ"], "adaptive": 12}
+    result = km.studies.detection(model, held, ood=torch.cat([noise, held[:3]]), **options)
+    assert before.items() < snapshot(tmp_path / "tasks").items()
+    assert result.summary["means"]["penultimate"] == first.summary["means"]["penultimate"]
+    assert result.settings["representations"] == ["penultimate", "germ"]
+    assert result.summary["ood"]["fooled"] == 12
+    assert result.summary["ood"]["methods"]["germ"]["auroc"]["value"] > 0.9
+    aware = [row["linf"] for row in result.samples if row["attack"] == "adaptive"]
+    assert aware and max(aware) <= 8 / 255 + 1e-6
+    assert "Out-of-distribution images" in (tmp_path / "report.html").read_text("utf-8")
+
+
+def test_the_clamp_alone_fools_the_model(tmp_path):
+    model, train, held = cnn(), smooth(60), smooth(60)
+    x = (held - 0.5) / 0.1
+    with torch.no_grad():
+        model[-1].bias -= model(x).mean(0)
+        wrong = model(x.clamp(0, 1)).argmax(1) != model(x).argmax(1)
+    options = QUIET | {"train": train, "attacks": "fgsm:eps=0", "representations": "logits"}
+    options |= {"mean": 0.5, "std": 0.1, "out": tmp_path}
+    result = km.studies.detection(model, held, clamp=True, **options)
+    assert result.summary["fooled_by_clamp"] == wrong.sum()
+    sizes = [row["linf"] for row in result.samples if row["attack"]]
+    np.testing.assert_allclose(sizes, 0.1 * (x.clamp(0, 1) - x)[wrong].abs().amax((1, 2, 3)), 1e-4)
+    with pytest.raises(km.StoreError, match="clamp"):
+        km.studies.detection(model, held, **options)
+
+
+def test_classes_of_one_image_are_pooled():
+    model = randomised(nn.Sequential(nn.Flatten(), nn.Linear(36, 40)))
+    train = [(image, i) for i, image in enumerate(smooth(40))]
+    options = QUIET | {"train": train, "attacks": "fgsm:eps=0.5", "representations": "matrix"}
+    with pytest.warns(UserWarning, match="leaves out 1"):  # Lee's baseline needs a hidden layer.
+        result = km.studies.detection(model, smooth(30), **options)
+    assert result.summary["data"]["fitted_on"] == 40
+    assert any(row["entry_count_eps=0.1"] for row in result.samples)
 
 
 def test_the_command_trains_its_own_network(data, tmp_path, monkeypatch, capsys):
@@ -122,7 +186,11 @@ def test_matrices_that_cannot_fit_are_refused_before_any_attack():
         (cnn(), {"count": 35}, "more than 10"),
         (cnn(), {"count": 20, "attacks": "fgsm:eps=0"}, "No attack fooled"),
         (cnn(), {"epochs": 3}, "epochs is for"),
-        (cnn(), {"representations": ["logits"]}, "Choose representations"),
+        (cnn(), {"representations": ["pixels"]}, "Choose representations"),
+        (cnn(), {"adaptive": 5}, "--representation germ"),
+        (cnn(), {"adaptive": True}, "a number of steps"),
+        (cnn(), {"attacks": {"ood": "fgsm"}, "ood": smooth(9)}, "needs that name"),
+        (cnn(), {"count": 20, "ood": smooth(5)}, "--ood needs 6"),
         ([cnn(), cnn()], {}, "one model"),
         (None, {"mean": 0.5}, "Name the model"),
         (None, {"count": 20}, "labelled images"),

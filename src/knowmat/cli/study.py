@@ -229,11 +229,29 @@ def detection(
         Option(
             "--representation",
             metavar="NAME",
-            help="penultimate, activations or matrix; all by default. Repeat it for two.",
+            help="germ, logits, no_slopes, penultimate, activations, matrix or biases; all by "
+            "default. Repeat it for several.",
         ),
     ] = None,
     epochs: Annotated[
         int | None, Option("--epochs", metavar="N", min=1, help="Of training, with no MODEL.")
     ] = None,
+    ood: Annotated[
+        list[Path] | None,
+        Option("--ood", metavar="INPUT", help="Out-of-distribution images to detect as well."),
+    ] = None,
+    adaptive: Annotated[
+        int | None,
+        Option(
+            "--adaptive",
+            metavar="STEPS",
+            min=1,
+            help="Add an attack that knows the germ detector, with this many steps, such as 30.",
+        ),
+    ] = None,
+    clamp: Annotated[
+        bool,
+        Option("--clamp", help="Cut normalised images to [0, 1], as the authors' script does."),
+    ] = False,
 ) -> None:
     """Which representation detects attacks best. With no MODEL, it trains an AlexNet."""
