@@ -111,7 +111,7 @@ def test_new_methods_and_suspects_can_be_added_to_a_folder(tmp_path):
     assert before.items() < snapshot(tmp_path / "tasks").items()
     assert result.summary["means"]["penultimate"] == first.summary["means"]["penultimate"]
     assert result.settings["representations"] == ["penultimate", "germ"]
-    assert result.summary["ood"]["fooled"] == 12
+    assert result.summary["ood"]["images"] == 12
     assert result.summary["ood"]["methods"]["germ"]["auroc"]["value"] > 0.9
     aware = [row["linf"] for row in result.samples if row["attack"] == "adaptive"]
     assert aware and max(aware) <= 8 / 255 + 1e-6

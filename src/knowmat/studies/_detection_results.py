@@ -89,6 +89,8 @@ def evaluate(
                     rows[place][f"lee_{name}"] = own[method][place]
             methods[method], resampled[name][method] = _tuned(own, tune, test, weights, n)
         found[name]["germ_lead"] = _leads(resampled[name], "germ", len(test.suspect))
+    if foreign:
+        found[OOD]["images"] = found[OOD].pop("fooled")
     attacks = {name: found.pop(name) for name in attacked}
     counted = [name for name in attacks if name in resampled]
     if not counted:
