@@ -96,6 +96,9 @@ def test_lee_learns_which_way_an_attack_moves(net):
 def test_bad_input_is_refused(net):
     with pytest.raises(km.InvalidInput, match="penultimate, activations, matrix"):
         represent(net, images(2), "pixels")
+    for kind in ("germ", "logits", "no_slopes", "biases"):
+        with pytest.raises(km.InvalidInput, match="NaN"):
+            represent(net, images(2) * torch.nan, kind)
     with pytest.raises(km.InvalidInput, match="no activation function"):
         represent(nn.Flatten(), images(2), "activations")
     with pytest.raises(km.TrainingMode):

@@ -134,6 +134,18 @@ def test_the_clamp_alone_fools_the_model(tmp_path):
         km.studies.detection(model, held, **options)
 
 
+def test_the_clamp_leaves_a_table_in_the_unit_box_alone():
+    model, x = (
+        randomised(nn.Sequential(nn.Linear(6, 9), nn.ReLU(), nn.Linear(9, 3))),
+        torch.rand(90, 6),
+    )
+    with torch.no_grad():
+        model[-1].bias -= model(x).mean(0)
+    options = {"count": 40, "attacks": "fgsm:eps=0.5", "representations": "germ", "progress": False}
+    plain, clamped = (km.studies.detection(model, x, clamp=on, **options) for on in (False, True))
+    assert clamped.summary == plain.summary | {"fooled_by_clamp": 0}
+
+
 def test_classes_of_one_image_are_pooled():
     model = randomised(nn.Sequential(nn.Flatten(), nn.Linear(36, 40)))
     train = [(image, i) for i, image in enumerate(smooth(40))]
@@ -191,6 +203,7 @@ def test_matrices_that_cannot_fit_are_refused_before_any_attack():
         (cnn(), {"adaptive": True}, "a number of steps"),
         (cnn(), {"attacks": {"ood": "fgsm"}, "ood": smooth(9)}, "needs that name"),
         (cnn(), {"count": 20, "ood": smooth(5)}, "--ood needs 6"),
+        (cnn(), {"count": 20, "ood": torch.rand(9, 1, 7, 7)}, "differ in shape"),
         ([cnn(), cnn()], {}, "one model"),
         (None, {"mean": 0.5}, "Name the model"),
         (None, {"count": 20}, "labelled images"),

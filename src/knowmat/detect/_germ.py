@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from knowmat.api.batch import fill_batch
 from knowmat.attacks._pixels import require_eval
+from knowmat.core.arguments import check_input
 from knowmat.core.outputs import Model, logits_of
 from knowmat.detect._detail import TINY, details, levelled
 
@@ -88,6 +89,7 @@ def statistics_without_slopes(model: Model, x: Tensor) -> Tensor:
 
 
 def _largest_logits(model: Model, x: Tensor) -> Tensor:
+    check_input(x, single=False, batched=True)
     require_eval(model, x)
     with torch.no_grad():
         logits = logits_of(model(x.clone())).reshape(len(x), -1).cpu().double()

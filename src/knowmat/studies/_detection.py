@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Unpack
 
@@ -161,9 +162,14 @@ def _foreign(
 ) -> Images:
     """As many out-of-distribution images as there are held-out ones, at most."""
     order = np.random.default_rng(study.seed).permutation(len(inputs))[: len(study.samples)]
-    found = read_images(study, model, [inputs[i] for i in sorted(order.tolist())], False)
+    # Their classes play no part. With a label, the model is not run before their shape is checked.
+    samples = [replace(inputs[i], label=0) for i in sorted(order.tolist())]
+    found = read_images(study, model, samples, False)
     if found.x.shape[1:] != held.x.shape[1:]:
-        raise InvalidInput(f"{found.names[0]} and {held.names[0]} differ in shape. Pass --size.")
+        raise InvalidInput(
+            f"The --ood images and the inputs differ in shape: {tuple(found.x.shape[1:])} and "
+            f"{tuple(held.x.shape[1:])}. Pass --size."
+        )
     way_out = "Give --ood images of another kind."
     found = unseen(found, [clean, held], f"Every --ood image is also an input. {way_out}")
     if len(found.x) < 2 * FEWEST:

@@ -161,10 +161,10 @@ def _by_attack(attacks: Summary, methods: list[str]) -> Table:
     for attack, entry in attacks.items():
         found = {method: own["auroc"] for method, own in entry["methods"].items()}
         values = [found[method].value if found else None for method in methods]
-        rows.append([attack, entry["fooled"], entry["scored"], *values, _best(found)])
+        rows.append([attack, entry["fooled"], entry["scored"], _best(found), *values])
     return Table(
         "Each attack's successes and AUROC",
-        ["attack", "fooled", "scored", *methods, "best"],
+        ["attack", "fooled", "scored", "best", *methods],
         rows,
         f"An attack with fewer than {FEWEST} successes in either half is left out of the means. "
         "The best method is undecided where another's interval overlaps its own. summary.json has "

@@ -11,6 +11,7 @@ from torch import Tensor
 from knowmat import detect
 from knowmat.attacks import run
 from knowmat.attacks._base import Attack
+from knowmat.attacks._pixels import pixel_model
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.progress import Progress
 from knowmat.detect._adaptive import Adaptive
@@ -120,8 +121,8 @@ def _clamped_attack(model: LoadedModel, task: tuple[Attack, Images, int, int]) -
     found = run(attack, model.module, x.clamp(0, 1), chunk.labels, seed=seed, batch_size=_CHUNK)
     # The model was right on every clean image, so an error that the clamp causes counts too.
     index = (found.predicted != found.labels).nonzero()[:, 0]
-    pixels = model.preprocessing.denormalise
-    change = (pixels(found.adversarial) - pixels(x)).flatten(1)
+    std = pixel_model(model.module, x, 0.0, model.preprocessing.std).std
+    change = ((found.adversarial - x) * std).flatten(1)
     kept = {"x": found.adversarial, "linf": change.abs().amax(1), "l2": change.norm(dim=1)}
     return {"index": first + index} | {key: value[index] for key, value in kept.items()}
 
