@@ -12,7 +12,7 @@ from knowmat.attacks._base import per_sample
 from knowmat.attacks._pixels import PixelModel
 from knowmat.detect._detail import TINY
 from knowmat.detect._detectors import Gaussians
-from knowmat.detect._germ import germ_at, parts, statistics
+from knowmat.detect._germ import dot, germ_at, parts, statistics
 
 _RATE = 0.05
 _DECAYS = (0.7, 0.9)
@@ -50,7 +50,7 @@ class Adaptive:
             point = (pixels + self.eps * change.tanh()).clamp(0, 1)
             given = model.normalise(point)
             germ, x = germ_at(model.model, given.detach()), given.cpu().double()
-            logits = germ.logits + (germ.slopes @ (x - x.detach()).flatten(1)[..., None])[..., 0]
+            logits = germ.logits + dot(germ.slopes, x - x.detach())
             scores = self.score(statistics(x, logits, germ.slopes))
 
             fools = germ.predicted != labels.cpu()

@@ -64,10 +64,10 @@ def statistics(x: Tensor, logits: Tensor, slopes: Tensor) -> Tensor:
     lengths = normals.norm(dim=2) + TINY
     normals = normals / lengths[..., None]
     found, root = details(x), math.sqrt(x[0].numel())
-    noise = [_log(_dot(normals.abs(), detail.abs()) / root).mean(1) for detail in found]
+    noise = [_log(dot(normals.abs(), detail.abs()) / root).mean(1) for detail in found]
     pattern = _unit(sum(_unit(levelled(detail)) for detail in found) if x.ndim == 4 else x)
     # A random pattern has a cosine near 1/√d. The half brings its spread to that of the logarithms.
-    alignment = _dot(normals[:, :1], pattern)[:, 0] * root / 2
+    alignment = dot(normals[:, :1], pattern)[:, 0] * root / 2
     return torch.stack([_log((gaps / lengths).amin(1)), _log(gaps.mean(1)), *noise, alignment], 1)
 
 
@@ -106,5 +106,6 @@ def _unit(batch: Any) -> Tensor:
     return functional.normalize(batch.flatten(1), eps=TINY)
 
 
-def _dot(rows: Tensor, batch: Tensor) -> Tensor:
+def dot(rows: Tensor, batch: Tensor) -> Tensor:
+    """Each sample's (k, d) rows times its own values: (N, k)."""
     return (rows @ batch.flatten(1)[..., None])[..., 0]

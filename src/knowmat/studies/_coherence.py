@@ -11,7 +11,7 @@ import numpy as np
 
 from knowmat import stats
 from knowmat.core.errors import InvalidInput
-from knowmat.report.blocks import Block, Cell, Dots, Table, is_above, text, verdict
+from knowmat.report.blocks import UNDECIDED, Block, Cell, Dots, Table, is_above, text
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
 from knowmat.studies._distances import group_rows
@@ -228,7 +228,9 @@ def _in_the_papers_groups(coherence: Mapping[str, stats.Estimate]) -> Cell:
     }
     if not answers:
         return None
-    return False if False in answers else verdict(None if None in answers else True)
+    if False in answers:
+        return False
+    return UNDECIDED if None in answers else True
 
 
 def _agreement(summary: dict[str, Any]) -> Table:

@@ -23,6 +23,7 @@ _RESAMPLES = 2000
 
 Scores = Mapping[str, Mapping[str, np.ndarray]]
 Successes = Mapping[str, Tensor]
+"""The images that an attack fooled: their `index` among the clean ones, `x`, `linf` and `l2`."""
 Resampled = dict[str, dict[str, np.ndarray]]
 """For each method and each of `AUROCS`, the observed value followed by the resampled ones."""
 
@@ -88,7 +89,7 @@ def evaluate(
                 for place in (*test.clean, *test.suspect):
                     rows[place][f"lee_{name}"] = own[method][place]
             methods[method], resampled[name][method] = _tuned(own, tune, test, weights, n)
-        found[name]["germ_lead"] = _leads(resampled[name], "germ", len(test.suspect))
+        found[name]["germ_lead"] = _germ_leads(resampled[name], len(test.suspect))
     if foreign:
         found[OOD]["images"] = found[OOD].pop("fooled")
     attacks = {name: found.pop(name) for name in attacked}
@@ -172,12 +173,12 @@ def _estimate(values: np.ndarray, n: int) -> Estimate:
     return Estimate(float(values[0]), float(low), float(high), n)
 
 
-def _leads(resampled: Resampled, leader: str, n: int) -> dict[str, dict[str, Estimate]]:
-    """The leader's `AUROCS` less each other method's, on the same resamples of images."""
+def _germ_leads(resampled: Resampled, n: int) -> dict[str, dict[str, Estimate]]:
+    """The germ's `AUROCS` less each other method's, on the same resamples of images."""
     return {
-        method: {key: _estimate(resampled[leader][key] - values, n) for key, values in own.items()}
+        method: {key: _estimate(resampled["germ"][key] - values, n) for key, values in own.items()}
         for method, own in resampled.items()
-        if leader in resampled and method != leader
+        if "germ" in resampled and method != "germ"
     }
 
 
@@ -200,13 +201,16 @@ def _means(
     comparison = None
     if {"penultimate", "matrix"} <= means.keys():
         features, matrix = means["penultimate"]["detectors"], means["matrix"]["detectors"]
-        gaps = [_leads(each, "penultimate", n)["matrix"]["auroc"] for each in resampled]
+        overall, *gaps = (
+            _estimate(each["penultimate"]["auroc"] - each["matrix"]["auroc"], n)
+            for each in (averaged, *resampled)
+        )
         comparison = {
-            "auroc_gap": _leads(averaged, "penultimate", n)["matrix"]["auroc"],
+            "auroc_gap": overall,
             "auroc_gaps": gaps,
             "attacks_won": sum(gap.value > 0 for gap in gaps),
             "attacks": len(attacks),
             "detectors_won": sum(int(features[name] > matrix[name]) for name in DETECTORS),
         }
-    leads = _leads(averaged, "germ", n)
+    leads = _germ_leads(averaged, n)
     return {"means": means, "germ_lead": leads, "penultimate_against_matrix": comparison}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from knowmat import detect
-from knowmat.attacks import run
+from knowmat.attacks import Result, run
 from knowmat.attacks._base import Attack
 from knowmat.attacks._pixels import pixel_model
 from knowmat.core.hashing import digest_tensors
@@ -26,13 +26,11 @@ from knowmat.runs.tasks import Work
 from knowmat.studies import _alexnet
 from knowmat.studies._attack_list import attack_model
 from knowmat.studies._detection_images import POOLED, Images, logits_on_cpu
+from knowmat.studies._detection_results import Successes
 from knowmat.studies._keys import data_key
 from knowmat.studies._study import Study
 
 SMALL_IMAGES = Preprocessing((32, 32), (32, 32), channels=3)
-
-Successes = dict[str, Tensor]
-"""The images that an attack fooled: their `index` among the clean ones, `x`, `linf` and `l2`."""
 
 _CHUNK = 100
 
@@ -109,9 +107,7 @@ def _attack(model: LoadedModel, task: tuple[Attack, Images, int, int]) -> Succes
     attack, chunk, first, seed = task
     x = model.to_device(chunk.x)
     found = attack_model(attack, model, x, chunk.labels, seed=seed, batch_size=_CHUNK)
-    index = found.success.nonzero()[:, 0]
-    kept = {"x": found.adversarial, "linf": found.linf, "l2": found.l2}
-    return {"index": first + index} | {key: value[index] for key, value in kept.items()}
+    return _successes(found, first)
 
 
 def _clamped_attack(model: LoadedModel, task: tuple[Attack, Images, int, int]) -> Successes:
@@ -119,11 +115,17 @@ def _clamped_attack(model: LoadedModel, task: tuple[Attack, Images, int, int]) -
     attack, chunk, first, seed = task
     x = model.to_device(chunk.x)
     found = run(attack, model.module, x.clamp(0, 1), chunk.labels, seed=seed, batch_size=_CHUNK)
-    # The model was right on every clean image, so an error that the clamp causes counts too.
-    index = (found.predicted != found.labels).nonzero()[:, 0]
     std = pixel_model(model.module, x, 0.0, model.preprocessing.std).std
     change = ((found.adversarial - x) * std).flatten(1)
-    kept = {"x": found.adversarial, "linf": change.abs().amax(1), "l2": change.norm(dim=1)}
+    # The model was right on every clean image, so an error that the clamp causes counts too.
+    right = torch.ones_like(found.correct)
+    found = replace(found, correct=right, linf=change.abs().amax(1), l2=change.norm(dim=1))
+    return _successes(found, first)
+
+
+def _successes(found: Result, first: int) -> Successes:
+    index = found.success.nonzero()[:, 0]
+    kept = {"x": found.adversarial, "linf": found.linf, "l2": found.l2}
     return {"index": first + index} | {key: value[index] for key, value in kept.items()}
 
 
