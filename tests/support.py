@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from knowmat.api.matrix import maps_by_input
+
 
 def relative(actual, expected):
     """Relative error in the Frobenius norm, accumulated in float64."""
@@ -63,3 +65,8 @@ def assert_every_cut_gives_the_logits(M, tolerance):
     assert len(M.through(*M.layers)) > 1
     assert M.residual < tolerance
     assert (sum(M.biases().values()) - M.bias).abs().max() < tolerance * M.logits.abs().max()
+
+
+def maps_by_depth(matrix):
+    """What the heat maps of the matrix's first input are made from."""
+    return next(iter(maps_by_input(matrix).values()))

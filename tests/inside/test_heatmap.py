@@ -5,9 +5,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import knowmat as km
-from knowmat.api.matrix import maps_by_depth
 from tests.inside.models import Apply, case
-from tests.support import randomised
+from tests.support import maps_by_depth, randomised
 
 EXACT = {"rtol": 1e-10, "atol": 1e-12}
 

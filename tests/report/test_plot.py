@@ -9,8 +9,15 @@ from matplotlib import pyplot
 from torch import nn
 
 import knowmat as km
-from knowmat.report.chart import displacement_chart, matrix_chart
+from knowmat.report.chart import column_charts, displacement_chart
+from knowmat.report.outputs import drawn_outputs
 from knowmat.report.plot import plot_displacement
+from knowmat.report.shown import shown_inputs
+
+
+def matrix_chart(matrix, classes=None, against=None, names=None, labels=None, patch=None):
+    chosen = drawn_outputs(matrix, classes, against, names)
+    return column_charts(matrix, chosen, shown_inputs(matrix, labels)[:1], patch)[0]
 
 
 def linear(*shape, outputs=6, **provenance):

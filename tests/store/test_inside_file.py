@@ -6,9 +6,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import knowmat as km
-from knowmat.api.matrix import maps_by_depth
 from knowmat.store import inside_file
-from tests.support import randomised, relative
+from tests.support import maps_by_depth, randomised, relative
 
 FIXTURE = Path(__file__).with_name("format-1") / "inside.safetensors"
 

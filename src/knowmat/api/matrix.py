@@ -423,11 +423,6 @@ def maps_by_input(
     return dict(zip((part.key for part in main_parts(matrix_inputs(matrix))), found, strict=True))
 
 
-def maps_by_depth(matrix: KnowledgeMatrix, classes: Classes | str | None = None) -> DepthMaps:
-    """`maps_by_input` for the first input."""
-    return next(iter(maps_by_input(matrix, classes).values()))
-
-
 def parts_of(matrix: KnowledgeMatrix) -> list[Part]:
     """What its columns stand for. Columns that were stored as sums count as one input."""
     if "groups" in matrix.provenance:

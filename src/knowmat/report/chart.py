@@ -10,10 +10,9 @@ from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.arguments import whole
-from knowmat.core.classes import Classes, Names
 from knowmat.core.errors import InvalidInput
-from knowmat.report.outputs import Output, aligned, drawn_outputs
-from knowmat.report.shown import Labels, Shown, shown_inputs
+from knowmat.report.outputs import Output, aligned
+from knowmat.report.shown import Shown
 from knowmat.report.sound import Strip, strip_of
 
 COLUMNS = "The matrix's input columns"
@@ -101,19 +100,6 @@ def columns_warning(values: np.ndarray, bias: float) -> str:
     if total * logit < 0 or abs(total) > 2 * abs(logit):
         return "The bias column cancels these"
     return ""
-
-
-def matrix_chart(
-    matrix: KnowledgeMatrix,
-    classes: Classes | str | None = None,
-    against: int | str | None = None,
-    names: Names | None = None,
-    labels: Labels | None = None,
-    patch: int | None = None,
-) -> Chart:
-    """The columns of the first input."""
-    chosen = drawn_outputs(matrix, classes, against, names)
-    return column_charts(matrix, chosen, shown_inputs(matrix, labels)[:1], patch)[0]
 
 
 def column_charts(
