@@ -11,15 +11,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput, UnsupportedOperation, warn
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.memory import without_collections
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
-from knowmat.quiver import Edge, Identity, Quiver, Shape
+from knowmat.quiver import Quiver
 from knowmat.trace import rules
-from knowmat.trace.attention import Attention, attentions, through_weights
+from knowmat.trace.assemble import layers_of, quiver_of
+from knowmat.trace.attention import attentions, through_weights
 from knowmat.trace.batching import Pass
-from knowmat.trace.layers import Heads, Layers, Site
+from knowmat.trace.layers import Layers
 from knowmat.trace.lost_paths import warn_of_lost_paths
 from knowmat.trace.record import record
 from knowmat.trace.rules.base import Context, applied
@@ -83,7 +84,7 @@ def trace(
         forms = _forms(tape, context, through_weights(found, roles) if rule == "hybrid" else set())
         if end is None:
             warn_of_lost_paths(tape, forms, context)
-        quiver, vertices, places = _quiver(tape, forms, context)
+        quiver, vertices, places = quiver_of(tape, forms, context)
         x, output = given.to(dtype), tape.output.tensor.to(dtype)
     calls = [(call.place, form, call) for call, _, form in forms if call.place is not None]
     curved = next((place for place, form, _ in calls if form.curved), None)
@@ -109,7 +110,7 @@ def trace(
         branched=tape.branched,
         apart=tape.apart,
         operations=len(tape.calls),
-        layers=_layers(tape, found, vertices, places),
+        layers=layers_of(tape, found, vertices, places),
         again=partial(trace, model, given, rule),
     )
 
@@ -133,79 +134,6 @@ def _forms(tape: Tape, context: Context, by_tangent: set[Call]) -> list[tuple[Ca
         context.attends = context.curved = False
         return _forms(tape, context, by_tangent)
     return forms[::-1]
-
-
-def _quiver(
-    tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Context
-) -> tuple[Quiver, dict[Value, int], dict[int, Place]]:
-    """The quiver, each value's vertex, and the place where each vertex was made."""
-    shapes: list[Shape] = [tape.input.shape]
-    edges: list[Edge] = []
-    biases: dict[int, Tensor] = {}
-    vertices = {tape.input: 0}
-    places: dict[int, Place] = {}
-    marked = {mark.value for mark in tape.marks}
-    place = None
-
-    def new_vertex(shape: Shape) -> int:
-        if place is not None:
-            places[len(shapes)] = place
-        shapes.append(shape)
-        return len(shapes) - 1
-
-    if not tape.output.varying:
-        biases[new_vertex(tape.output.shape)] = context.numbers(tape.output)
-    for call, value, form in forms:
-        place = call.place or place
-        last_steps = []
-        for source, path in form.terms:
-            vertex = vertices[source]
-            for arrow in path[:-1]:
-                edges.append(Edge(vertex, len(shapes), arrow, call.place))
-                vertex = new_vertex(arrow.target)
-            last_steps.append((vertex, path[-1] if path else Identity(source.shape, source.shape)))
-        if any(arrow.target != value.shape for _, arrow in last_steps):
-            raise UnsupportedOperation(
-                f"The rule for {call.place} gives shape {last_steps[0][1].target}, but the "
-                f"operation returned {value.shape}. Make the rule return what the operation does."
-            )
-        copies = len(form.terms) == 1 and not form.terms[0][1] and form.bias is None
-        # A module that returns a copy needs a vertex of its own: others may read the original.
-        if copies and value is not tape.output and value not in marked:
-            vertices[value] = last_steps[0][0]
-            continue
-        target = vertices[value] = new_vertex(value.shape)
-        edges.extend(Edge(vertex, target, arrow, call.place) for vertex, arrow in last_steps)
-        if form.bias is not None:
-            biases[target] = form.bias.to(context.dtype)
-            if call.name != "addmm" and "bias" not in call.args:
-                # The output is finite. So outside a weight layer such a constant is a mask, or
-                # memory that was never filled, and only ever meets a zero.
-                biases[target] = biases[target].nan_to_num(0.0, 0.0, 0.0)
-    return Quiver(tuple(shapes), tuple(edges), biases), vertices, places
-
-
-def _layers(
-    tape: Tape, found: list[Attention], vertices: dict[Value, int], places: dict[int, Place]
-) -> Layers:
-    sites = [
-        Site(
-            call=mark.call,
-            is_input=mark.is_input,
-            mark=number,
-            shape=mark.shape,
-            varying=mark.value is not None,
-            vertex=None if mark.value is None else vertices.get(mark.value),
-            view=mark.view,
-        )
-        for number, mark in enumerate(tape.marks)
-    ]
-    heads = [
-        Heads(a.product.place.call, vertices.get(a.product.outputs[0]), a.layout, a.width_first)
-        for a in found
-        if a.product.place is not None
-    ]
-    return Layers(sites, heads, places)
 
 
 def _replay(tape: Tape, x: Tensor, context: Context) -> None:
