@@ -50,12 +50,14 @@ class Marker:
                 self._inputs[call] = tensor
                 self._mark(call, tensor, is_input=True, shared=False)
 
-    def leaving(self, call: ModuleCall, output: Any) -> None:
+    def leaving(self, call: ModuleCall, output: Any) -> Any:
+        """Returns what the module's caller is to get."""
         given = self._inputs.pop(call, None)
         with without_modes():
             if (tensor := _first_tensor(output)) is not None:
                 is_view = given is not None and storage_key(given) == storage_key(tensor)
                 self._mark(call, tensor, is_input=False, shared=is_view and tensor is not given)
+        return output
 
     def _mark(self, call: ModuleCall, tensor: Tensor, is_input: bool, shared: bool) -> None:
         """`shared`: the tensor is a view of one that code outside the module may go on reading."""
