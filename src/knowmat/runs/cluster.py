@@ -4,14 +4,12 @@ import contextlib
 import logging
 import os
 import pickle
-import queue
 import signal
 import tempfile
 import threading
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,14 +18,16 @@ from filelock import FileLock
 
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.limits import share_among
-from knowmat.core.progress import say
 from knowmat.runs.options import RunOptions, usable_device
 from knowmat.runs.tasks import Failure, Setup, Work, attempt
 
 try:
     import cloudpickle
+    import dask
     import distributed
     from dask.system import CPU_COUNT
+
+    from knowmat.runs.dispatch import LOST, Dispatcher, Mark, running
 except ImportError:
     raise KnowmatError(
         "Workers and schedulers need Dask, which is not installed. In a clone of knowmat, run: "
@@ -35,10 +35,6 @@ except ImportError:
     ) from None
 
 _LOOPBACK = "127.0.0.1"
-_LOST = (
-    "The Dask scheduler stopped or cancelled the work. Finished results are kept; run the same "
-    "command to resume."
-)
 
 # A worker's threads would share one model and one random generator, so they take turns.
 _ONE_TASK_AT_A_TIME = threading.Lock()
@@ -49,58 +45,40 @@ class Cluster:
     """A connection to a scheduler, and the local cluster behind it if `options` asks for one."""
 
     def __init__(self, options: RunOptions) -> None:
-        self._device, self._progress = options.device, options.progress
+        self._device = options.device
         self._threads = max(1, CPU_COUNT // int(options.workers)) if options.workers else None
         self._shipped: dict[str, tuple[Any, str]] = {}
         with contextlib.ExitStack() as stack:
-            target = options.scheduler
-            if options.workers:
-                target = _start(int(options.workers), stack)
+            local = _start(int(options.workers), stack) if options.workers else None
+            target = options.scheduler if local is None else local
             if options.workers or isinstance(target, str):
                 target = stack.enter_context(_connect(target))
             if options.workers:
                 target.register_plugin(_MemoryShare(int(options.workers)))
             self._client = target
+            self._dispatcher = Dispatcher(target, local, options.progress)
             self._owned = stack.pop_all()
 
     def run(
         self, work: Work, tasks: Iterable[tuple[Any, Any]], setup: Setup | None
     ) -> Iterator[tuple[Any, Any]]:
-        shipped = self._ship("setup", setup), self._ship("work", work)
-        waiting = iter(tasks)
-        names: dict[distributed.Future, Any] = {}
-        finished: queue.SimpleQueue[distributed.Future] = queue.SimpleQueue()
-        if self._progress and not self._slots():
-            say("Waiting for a worker to join the scheduler.")
         try:
-            while True:
-                # Only a window is submitted: arguments may be tensors of a large data set.
-                for name, argument in islice(waiting, max(2 * self._slots() + 8 - len(names), 0)):
-                    arguments = (*shipped, _pickled(argument), self._device, self._threads)
-                    future = self._client.submit(_run_task, *arguments, pure=False)
-                    names[future] = name
-                    future.add_done_callback(finished.put)
-                if not names:
-                    return
-                try:
-                    future = finished.get(timeout=5)
-                except queue.Empty:  # Workers may have joined, which widens the window.
-                    continue
-                yield names.pop(future), _result(future)
-        finally:
-            with contextlib.suppress(Exception):
-                self._client.cancel(list(names))
+            shipped = self._ship("setup", setup), self._ship("work", work)
+        except OSError as error:
+            raise KnowmatError(LOST) from error
+
+        def submit(argument: Any, mark: Mark) -> distributed.Future:
+            arguments = (*shipped, _pickled(argument), mark, self._device, self._threads)
+            return self._client.submit(_run_task, *arguments, pure=False)
+
+        with contextlib.closing(self._dispatcher.run(submit, tasks)) as outcomes:
+            for name, outcome in outcomes:
+                yield name, outcome if isinstance(outcome, Failure) else _result(outcome)
 
     def close(self) -> None:
         with self._owned, contextlib.suppress(Exception):  # The scheduler may be gone by now.
             for _, name in self._shipped.values():
                 self._client.unregister_worker_plugin(name)
-
-    def _slots(self) -> int:
-        try:
-            return sum(self._client.nthreads().values())
-        except Exception as error:
-            raise KnowmatError(_LOST) from error
 
     def _ship(self, role: str, function: Any) -> str:
         if role in self._shipped:
@@ -141,7 +119,12 @@ class _SharedFunction(distributed.WorkerPlugin):
 
 
 def _run_task(
-    setup_name: str, work_name: str, argument: bytes, device: str | None, threads: int | None
+    setup_name: str,
+    work_name: str,
+    argument: bytes,
+    mark: Mark,
+    device: str | None,
+    threads: int | None,
 ) -> bytes:
     worker = distributed.get_worker()
     setup: Any = worker.plugins[setup_name]
@@ -155,7 +138,8 @@ def _run_task(
                 setup.loaded.append(build(_own_device(device)) if build else None)
             if not work.loaded:
                 work.loaded.append(work.function())
-            result = attempt(work.loaded[0], setup.loaded[0], pickle.loads(argument))
+            with running(worker, mark):
+                result = attempt(work.loaded[0], setup.loaded[0], pickle.loads(argument))
         except KnowmatError as error:
             result = error  # Raised by the driver; raised here, Dask would log a traceback too.
         finally:
@@ -163,16 +147,8 @@ def _run_task(
     return cloudpickle.dumps((result, [(str(w.message), w.category) for w in caught]))
 
 
-def _result(future: distributed.Future) -> Any:
-    try:
-        result, caught = pickle.loads(future.result())
-    except distributed.KilledWorker:
-        return Failure(
-            "Every worker that tried it died, most often for lack of memory. Give the workers "
-            "more, or use fewer of them."
-        )
-    except distributed.CancelledError:
-        raise KnowmatError(_LOST) from None
+def _result(pickled: bytes) -> Any:
+    result, caught = pickle.loads(pickled)
     for message, category in caught:
         warnings.warn(message, category, stacklevel=1)
     if isinstance(result, KnowmatError):
@@ -215,6 +191,8 @@ def _pickled(value: Any) -> bytes:
 
 
 def _start(workers: int, stack: contextlib.ExitStack) -> distributed.LocalCluster:
+    # By default Dask drops a worker that takes 15 s to start again, as one may on a busy machine.
+    stack.enter_context(dask.config.set({"distributed.deploy.lost-worker-timeout": "1000d"}))
     # Workers inherit an ignored Ctrl-C, which leaves it to this process to stop them in order.
     main = threading.current_thread() is threading.main_thread()
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN) if main else None
@@ -228,7 +206,11 @@ def _start(workers: int, stack: contextlib.ExitStack) -> distributed.LocalCluste
             host=_LOOPBACK,
             dashboard_address=None,
             worker_dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
+            scheduler_kwargs={
+                "dashboard": False,
+                "dashboard_address": f"{_LOOPBACK}:0",
+                "allowed_failures": 0,  # `Dispatcher` hears of each death, and decides.
+            },
         )
         return stack.enter_context(cluster)
     finally:

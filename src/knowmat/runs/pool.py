@@ -23,6 +23,9 @@ class Pool:
         """(name, argument) pairs in, read lazily; (name, result or `Failure`) out, as they finish.
 
         Stages that pass the same `setup` one after another share what it built.
+
+        A task whose name is its argument, a list, is a bundle. If a worker dies on it, each item
+        is tried in a list of its own, so that only the item that kills workers fails.
         """
         if self._options.uses_dask:
             from knowmat.runs.cluster import Cluster
