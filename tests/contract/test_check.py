@@ -56,18 +56,25 @@ def test_a_corrupted_block_is_caught(backend, use, corrupt, monkeypatch):
 
 
 def test_cancellation_inside_the_network_warns_but_is_no_error():
-    M = km.matrix(lambda x: (x + 1e6) - 1e6, torch.tensor([0.3, 0.7]))
+    M = km.matrix(lambda x: (x + 1e5) - 1e5, torch.tensor([0.3, 0.7]))
     with pytest.warns(RuntimeWarning, match="Rounding explains it"):
         M.dense()
-    assert 1e-3 < M.residual < 0.1
+    assert 1e-3 < M.residual < 1e-2
+
+
+@pytest.mark.parametrize("use", [km.KnowledgeMatrix.dense, lambda M: torch.ones(2) @ M])
+def test_a_miss_of_over_a_hundredth_is_refused_whatever_explains_it(use):
+    M = km.matrix(lambda x: (x + 1e7) - 1e7, torch.tensor([0.7, 1.6]))
+    with pytest.raises(km.Inexact, match=r"misses its logit by .* float64"):
+        use(M)
 
 
 def test_large_rounding_names_the_steepest_layer():
     model = nn.Sequential(nn.Linear(50, 20), nn.Sigmoid())
     x = 100 * torch.randn(50)
     model[0].bias.data = 1e-4 - model[0].weight.data @ x
-    with pytest.warns(RuntimeWarning, match=r"steepest layer is `sigmoid` in module '1'"):
-        km.matrix(model, x).dense()
+    with pytest.raises(km.Inexact, match=r"steepest layer is `sigmoid` in module '1'"):
+        km.matrix(model, x, rule="paper").dense()
 
 
 @pytest.mark.parametrize("seed", range(4))

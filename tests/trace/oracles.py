@@ -11,7 +11,26 @@ from tests.support import autograd_matrix, randomised, relative
 
 
 def chord(f):
+    def frozen(z):
+        start = f(torch.zeros_like(z))
+        return start + z * ((f(z) - start) / z).detach()
+
+    return frozen
+
+
+def paper_chord(f):
     return lambda z: z * (f(z) / z).detach()
+
+
+def softmax_chord(z, axis, log=False):
+    """The slope from equal logits, with the logarithmic mean as an integral, by quadrature."""
+    p, uniform = z.detach().softmax(axis), 1 / z.shape[axis]
+    points, weights = np.polynomial.legendre.leggauss(60)
+    mean = sum(
+        w / 2 * p**t * uniform ** (1 - t) for t, w in zip((points + 1) / 2, weights, strict=True)
+    )
+    centred = z - (mean * z).sum(axis, keepdim=True) / mean.sum(axis, keepdim=True)
+    return np.log(uniform) + centred if log else uniform + mean * centred
 
 
 def half_each(a, b, product=torch.mul):

@@ -9,13 +9,10 @@ from torch import nn
 
 import knowmat as km
 from tests.support import autograd_matrix, randomised, relative
+from tests.trace.oracles import chord, half_each, other, paper_chord, softmax_chord
 
 TOKENS, WIDTH = 5, 8
 GAIN, SHIFT = torch.linspace(0.5, 2, WIDTH).double(), torch.linspace(-1, 1, WIDTH).double()
-
-
-def chord(f):
-    return lambda z: z * (f(z) / z).detach()
 
 
 def standardised(z, axes, centre=True, eps=1e-5):
@@ -23,15 +20,7 @@ def standardised(z, axes, centre=True, eps=1e-5):
     return z / (z.square().mean(axes, keepdim=True) + eps).sqrt().detach()
 
 
-def half_each(a, b, product=torch.mul):
-    return (product(a, b.detach()) + product(a.detach(), b)) / 2
-
-
-def other(z):
-    return z.roll(1, -1) + 0.3
-
-
-def check(function, oracle, dtype=torch.float64, tolerance=1e-11):
+def check(function, oracle, dtype=torch.float64, tolerance=1e-11, rule="chord"):
     """Compare the two after a linear layer, whose bias must travel through the frozen form."""
     first = randomised(nn.Linear(WIDTH, WIDTH)).to(dtype)
     x = torch.randn(1, TOKENS, WIDTH, dtype=dtype)
@@ -39,7 +28,7 @@ def check(function, oracle, dtype=torch.float64, tolerance=1e-11):
     def model(x):
         return function(first(x)) * 1.5
 
-    M = km.matrix(model, x)
+    M = km.matrix(model, x, rule=rule)
     frozen = autograd_matrix(lambda x: oracle(first(x)) * 1.5, x)
     germ = autograd_matrix(model, x)
     assert relative(M.dense(), frozen) < tolerance
@@ -63,6 +52,12 @@ ACTIVATIONS = [
 @pytest.mark.parametrize("f", ACTIVATIONS, ids=lambda f: getattr(f, "__name__", str(f)))
 def test_activations_have_chord_slopes(f):
     check(lambda z: f(z.clone()), chord(lambda z: f(z.clone())))
+    check(lambda z: f(z.clone()), paper_chord(lambda z: f(z.clone())), rule="paper")
+
+
+def test_the_papers_softmax_is_an_activation_and_its_normaliser_a_constant():
+    check(lambda z: z.softmax(-1), paper_chord(lambda z: z.softmax(-1)), rule="paper")
+    check(lambda z: z.log_softmax(1), lambda z: z - z.logsumexp(1, True).detach(), rule="paper")
 
 
 def spelled_softmax(s):
@@ -190,11 +185,8 @@ RULES = {
         lambda z: F.mse_loss(z, other(z)),
         lambda z: half_each(*[z - other(z)] * 2).mean(),
     ),
-    "softmax as an activation": (lambda z: z.softmax(-1), chord(lambda z: z.softmax(-1))),
-    "log-softmax": (
-        lambda z: z.log_softmax(1),
-        lambda z: z - z.logsumexp(1, keepdim=True).detach(),
-    ),
+    "softmax as an activation": (lambda z: z.softmax(-1), lambda z: softmax_chord(z, -1)),
+    "log-softmax": (lambda z: z.log_softmax(1), lambda z: softmax_chord(z, 1, log=True)),
     "norm and deviation": (lambda z: z.norm(dim=-1) + z.std(-1),) * 2,
     "variance": (
         lambda z: z.var(-1, correction=0),
@@ -367,7 +359,7 @@ def test_recurrent_layers(kind, dtype, bias, tolerance):
 
 
 def test_sigmoid_at_exactly_zero():
-    M = km.matrix(torch.sigmoid, torch.tensor([0.0, 2.0], dtype=torch.float64))
+    M = km.matrix(torch.sigmoid, torch.tensor([0.0, 2.0], dtype=torch.float64), rule="paper")
     second = 1 / (1 + math.exp(-2))
     assert relative(M.effective(), [[0.25, 0, 0.5], [0, second / 2, 0]]) < 1e-7
     assert relative(M.dense().sum(1), M.logits) < 1e-15
@@ -377,8 +369,8 @@ def test_sigmoid_at_exactly_zero():
 def test_a_steep_chord_warns_and_names_its_layer(dtype):
     model = nn.Sequential(nn.Identity(), nn.Sigmoid())
     x = torch.tensor([1e-9, 1.0], dtype=dtype)
-    with pytest.warns(RuntimeWarning, match=r"'1' \(Sigmoid\).*5.0e\+08.*rule=\"tangent\""):
-        km.matrix(model, x)
+    with pytest.warns(RuntimeWarning, match=r"'1' \(Sigmoid\).*5.0e\+08.*another rule"):
+        km.matrix(model, x, rule="paper")
     assert km.matrix(model, x, rule="tangent").effective()[0, 0] == 0.25
 
 
@@ -391,7 +383,7 @@ def test_an_infinite_slope_is_an_error_only_on_the_way_to_the_output():
 
 def test_units_that_are_selected_away_may_be_nan():
     M = km.matrix(lambda z: torch.where(z > 0, z.log(), z), torch.tensor([-2.0, math.e]))
-    assert relative(M.dense(), [[-2, 0, 0], [0, 1, 0]]) < 1e-6
+    assert relative(M.dense(), [[-2, 0, 0], [0, 1, 0]]) < 1e-6  # The tangent: e · (1/e).
 
 
 @pytest.mark.parametrize("last", [nn.Softmax(-1), nn.LogSoftmax(-1)])

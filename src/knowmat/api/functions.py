@@ -42,7 +42,8 @@ def matrix(
             embedding.
         classes: output indices, names or index tuples; or "top5" and the like. By default all.
         rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input;
-            "hybrid" is chord, but follows queries and keys through the attention weights.
+            "hybrid" is chord, but follows queries and keys through the attention weights;
+            "paper" is chord with the paper's slope f(z)/z, also where f(0) is not 0.
         backend: "auto", "dense" (PyTorch, any device) or "live" (CPU kernels, float32).
         max_memory: a budget for working memory, in bytes, beside the model and the result. The
             real peak can pass it by a few percent.

@@ -64,7 +64,7 @@ class KnowledgeMatrix:
             are joined, as (1, d). A looked-up integer counts as 1, the entry of its one-hot vector.
         logits: (C,), the model's own outputs for `classes`. Each row sums to its logit.
         classes: the output index of each row.
-        rule: "chord", "tangent" or "hybrid".
+        rule: how it was frozen, as in `matrix`.
         provenance: where the matrix came from, as JSON values. Saved with it.
     """
 

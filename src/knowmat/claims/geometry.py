@@ -13,9 +13,8 @@ from knowmat.analysis.crossings import crossings
 from knowmat.analysis.displacement import displacement
 from knowmat.analysis.pattern import hamming
 from knowmat.analysis.regions import class_region
-from knowmat.api.functions import matrix
 from knowmat.claims.findings import Inapplicable, Measured, relative, worst
-from knowmat.claims.subject import Subject, gradients
+from knowmat.claims.subject import Subject, gradients, matrix
 
 
 def split(s: Subject) -> Measured:

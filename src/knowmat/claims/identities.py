@@ -10,9 +10,9 @@ from torch import Tensor
 from knowmat import symmetry
 from knowmat.analysis.displacement import displacement
 from knowmat.analysis.equivariance import equivariance_defect
-from knowmat.api.functions import features, matrix
+from knowmat.api.functions import features
 from knowmat.claims.findings import VISIBLE, Inapplicable, Measured, relative, worst
-from knowmat.claims.subject import Subject, autograd_matrix
+from knowmat.claims.subject import Subject, autograd_matrix, matrix
 
 
 def row_sums(s: Subject) -> Measured:
@@ -37,7 +37,7 @@ def autograd(s: Subject) -> Measured:
 def as_given(s: Subject) -> Measured:
     """The one check of the user's own dtype and input, and so of the live back end."""
     s.require_autograd()
-    rule = "chord" if s.matrix.is_germ else "tangent"
+    rule = "paper" if s.matrix.is_germ else "tangent"
     expected = autograd_matrix(s.given, s.given_x, len(s.given.classes))
     # "auto" never takes the live kernels for so few rows, though it does for the whole matrix.
     live = s.given_x.device.type == "cpu" and s.given_x.dtype == torch.float32
@@ -125,7 +125,7 @@ def _symmetrised_defect(s: Subject, action: Callable[[Tensor], Tensor]) -> Any:
 
     if not s(action(s.x)).isfinite().all():
         raise Inapplicable("the transformed input is outside the model's domain")
-    return equivariance_defect(both, s.x, action, lambda outputs: outputs.flip(0))
+    return equivariance_defect(both, s.x, action, lambda outputs: outputs.flip(0), rule="paper")
 
 
 def _hidden(model: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
 
 from knowmat.analysis.pattern import hamming
-from knowmat.api.functions import matrix
+from knowmat.api import functions
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.claims.findings import EXACT, Inapplicable, relative
 from knowmat.core.errors import Inexact, InvalidInput, TooLarge
@@ -20,6 +20,8 @@ from knowmat.trace.record import record
 
 ROWS = 4
 """Every claim holds row by row, so the rows of the largest outputs stand for the rest."""
+matrix = partial(functions.matrix, rule="paper")
+"""The claims are the paper's, so they are about its own slope."""
 _SELECTIONS = {"amax", "amin", "max", "min", "topk", "sort", "median", "kthvalue"}
 
 

@@ -11,6 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from knowmat.contract.last_constants import last_constants
 from knowmat.core.errors import Inexact, InvalidInput, warn
 from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
 from knowmat.trace.freeze import Trace
@@ -20,7 +21,8 @@ from knowmat.trace.lost_paths import NO_PATH
 # of all its units' contributions, which also sees cancellation inside the network.
 _ROW_ROUNDINGS = 4
 _UNIT_ROUNDINGS = 32
-_LARGE = 1e-3
+# A miss of these shares of the largest output gets a warning, and is refused.
+_LARGE, _TOO_LARGE = 1e-3, 1e-2
 _WHOSE_FAULT = (
     "A rule given to register_rule may not match its operation; otherwise this is a fault in "
     'knowmat: try backend="dense" and float64, and please report it.'
@@ -151,24 +153,32 @@ class Check:
         return (torch.arange(self.logits.shape[1]).to(row) == row).to(self.x)
 
     def _note_residuals(self, error: Tensor) -> None:
-        residuals = (error / self._largest).amax(1)
-        seen = self.residuals
-        self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
+        residuals, seen = (error / self._largest).amax(1), self.residuals
         limit, worst = max(_LARGE, 16 * self._trace.eps), float(residuals.max())
-        if worst > limit and (seen is None or seen.max() <= limit):
-            self._warn_of_rounding(worst)
+        if worst > limit:
+            self._refuse_large(error)
+            if seen is None or seen.max() <= limit:
+                warn(f"Rows sum to the logits only to {worst:.1e} of the largest. {self._advice()}")
+        self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
 
-    def _warn_of_rounding(self, residual: float) -> None:
-        fix = "Use float64."
+    def _refuse_large(self, error: Tensor) -> None:
+        """Rounding is no excuse for a row that does not sum to its logit."""
+        limit, worst = max(_TOO_LARGE, 32 * self._trace.eps), float((error / self._largest).max())
+        if worst > limit:
+            constants = last_constants(self._quiver, self.x).amax(1, keepdim=True)
+            if (error > limit * self._largest.maximum(constants)).any():
+                raise Inexact(
+                    f"A row misses its logit by {worst:.2g} times the largest. {self._advice()}"
+                )
+
+    def _advice(self) -> str:
+        fix = "Run the model in float64."
         if steepest := self._trace.steepest:
             fix = (
                 f"The steepest layer is {steepest[0]}, with a slope of {steepest[1]:.1e}. "
-                'Use float64, or rule="tangent".'
+                "Run the model in float64, or use another rule."
             )
-        warn(
-            f"Rows sum to the logits only to {residual:.1e} of the largest. Rounding explains "
-            f"it: large entries cancel. {fix}"
-        )
+        return f"Rounding explains it: large entries cancel. {fix}"
 
     def products(self, sums: Tensor, u: Tensor) -> None:
         """Check the rows of `u @ J`."""
@@ -176,7 +186,8 @@ class Check:
         sums[1] += (self.logits.abs() + bias.abs() + self._bias_size) @ u.abs().T
         sums[3] += probed.abs() @ u.abs().T
         expected = (self.logits - bias) @ u.T, probed @ u.T
-        self._verify(sums, expected, u.__getitem__, lambda _: "A combination of rows")
+        error = self._verify(sums, expected, u.__getitem__, lambda _: "A combination of rows")
+        self._refuse_large(error / u.abs().sum(1).clamp(min=torch.finfo(u.dtype).tiny))
 
     def _verify(
         self,

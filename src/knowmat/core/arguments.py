@@ -86,8 +86,11 @@ def check_options(
 
 
 def check_rule(rule: str) -> None:
-    if rule not in ("chord", "tangent", "hybrid"):
-        raise InvalidInput(f"There is no rule {rule!r}. Use 'chord', 'tangent' or 'hybrid'.")
+    # Files of format 1 can hold the hybrid rule with the paper's slopes.
+    if rule not in ("chord", "tangent", "hybrid", "paper", "paper-hybrid"):
+        raise InvalidInput(
+            f"There is no rule {rule!r}. Use 'chord', 'tangent', 'hybrid' or 'paper'."
+        )
 
 
 def whole(

@@ -73,7 +73,7 @@ def trace(
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     with exact(x.device, grad=differentiable):
         _check_finite(tape)
-        context = Context(dtype, x.device, tangent)
+        context = Context(dtype, x.device, tangent, paper=rule.startswith("paper"))
         if differentiable:
             _replay(tape, given.clone(), context)
         roles = rules.roles(tape.calls)
@@ -81,7 +81,8 @@ def trace(
         if not tangent:
             context.roles = roles
             rules.warn_of_final_softmax(tape.output)
-        forms = _forms(tape, context, through_weights(found, roles) if rule == "hybrid" else set())
+        by_tangent = through_weights(found, roles) if rule.endswith("hybrid") else set()
+        forms = _forms(tape, context, by_tangent)
         if end is None:
             warn_of_lost_paths(tape, forms, context)
         quiver, vertices, places = quiver_of(tape, forms, context)
@@ -94,7 +95,7 @@ def trace(
         warn(
             f"{steepest[0]} has a chord slope of {steepest[1]:.1e}, because its input is almost "
             "zero and its output is not. The matrix is sensitive to rounding there; "
-            'rule="tangent" has no such slopes.',
+            "another rule may have no such slope.",
         )
     return Trace(
         quiver=quiver,

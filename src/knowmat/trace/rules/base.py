@@ -34,6 +34,7 @@ class Context:
     """What a rule knows besides its call.
 
     Attributes:
+        paper: a chord starts at the origin, and not at the function's own value for zero.
         curved: J is already not the Jacobian.
         attends: a softmax that multiplies a constant matrix is frozen, as attention weights are.
         warned: what `warn_once` has warned of.
@@ -42,6 +43,7 @@ class Context:
     dtype: torch.dtype
     device: torch.device
     tangent: bool
+    paper: bool = False
     curved: bool = False
     attends: bool = True
     roles: dict[Value, Role] = field(default_factory=dict)

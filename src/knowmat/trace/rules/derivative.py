@@ -64,15 +64,14 @@ def derivative(call: Call, out: Value, context: Context) -> Frozen:
 def partial_derivative(call: Call, out: Value, context: Context, source: Value) -> Term:
     """The derivative in one argument."""
     if call.pointwise:
-        slopes = unit_slopes(call, out, context, source)
+        slopes = unit_slopes(call, out, context, source, context.numbers(source).expand(out.shape))
         return times(source, without_masked_units(call, slopes, out.tensor), out.shape)
     function = partial(with_argument, call, out, context, source)
     return source, jacobian(call, function, context.numbers(source), out.shape)
 
 
-def unit_slopes(call: Call, out: Value, context: Context, source: Value) -> Tensor:
-    """The derivative of an elementwise operation in one argument, in the output's shape."""
-    z = context.numbers(source).expand(out.shape)
+def unit_slopes(call: Call, out: Value, context: Context, source: Value, z: Tensor) -> Tensor:
+    """The derivative of an elementwise operation in one argument, at `z` of the output's shape."""
     if call.name in _STEPS:
         return torch.zeros_like(z)
     function = _differentiable(partial(with_argument, call, out, context, source))

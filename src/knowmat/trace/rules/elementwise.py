@@ -1,6 +1,6 @@
-"""Activations: the chord slope f(z)/z, or the tangent f′(z)."""
+"""Activations: the chord (f(z) − f(0))/z, the paper's chord f(z)/z, or the tangent f′(z)."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -16,13 +16,25 @@ from knowmat.trace.rules.base import (
     warn_of_straight_through,
     without_masked_units,
 )
-from knowmat.trace.rules.derivative import by_tangent, unit_slopes
+from knowmat.trace.rules.derivative import Map, by_tangent, unit_slopes, with_argument
 from knowmat.trace.tape import Call, Frozen, Value
 
 _NEAR_ZERO = 1e-3
 _BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
-# Their chords are bounded, so looking for a steep one would be a wasted pass.
+# f(0) is 0 and their chords are bounded, so neither needs a look.
 _THROUGH_ORIGIN = {"gelu", "silu", "hardswish", "tanh", "mish", "elu"}
+# How far rounding may move f(z) − f(0), in units of the last place of f(0).
+_ROUNDINGS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Units:
+    """An elementwise function, its derivative, and the inputs and outputs that it had."""
+
+    function: Map
+    derivative: Map
+    z: Tensor
+    y: Tensor
 
 
 @rule("masked", "relu")
@@ -44,9 +56,10 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     z = context.numbers(source).expand(out.shape)
     slope = partial(unit_slopes, call, out, context, source)
     if (sides := _sides(call, context)) is None:
-        return frozen_unit(call, source, z, context.numbers(out), slope, context)
+        function = partial(with_argument, call, out, context, source)
+        return frozen_units(call, source, Units(function, slope, z, context.numbers(out)), context)
     # Chord and tangent coincide. The derivative is free of rounding, and settles z = 0.
-    arrow = Scale(out.shape, out.shape, slope(), sides, z > 0)
+    arrow = Scale(out.shape, out.shape, slope(z), sides, z > 0)
     return Frozen([(source, [*spread(source.shape, out.shape), arrow])])
 
 
@@ -67,38 +80,72 @@ def _staircase(call: Call, out: Value, context: Context) -> Frozen:
         )
     if context.tangent:
         warn_of_straight_through(call, context)
-    z = context.numbers(source)
-    return frozen_unit(call, source, z, context.numbers(out), lambda: torch.zeros_like(z), context)
+    # Zero is always one of a quantiser's levels.
+    units = Units(torch.zeros_like, torch.zeros_like, context.numbers(source), context.numbers(out))
+    return frozen_units(call, source, units, context)
 
 
-def frozen_unit(
-    call: Call, source: Value, z: Tensor, y: Tensor, slope: Callable[[], Tensor], context: Context
-) -> Frozen:
-    """The chord or the tangent of units with inputs `z`, outputs `y` and derivative `slope()`."""
-    shape, bias, curved, steepness = tuple(y.shape), None, False, 0.0
+def frozen_units(call: Call, source: Value, units: Units, context: Context) -> Frozen:
+    """The chord or the tangent of each unit."""
+    z, y, curved, steepness = units.z, units.y, False, 0.0
+    bias: Tensor | None
     if context.tangent:
-        factor = slope()
-        bias = y - factor * z.nan_to_num(torch.nan, 0.0, 0.0)
+        factor, bias = _tangent(units)
     else:
-        # An infinite z is a masked unit, and a constant.
-        level = (z == 0) | z.isinf()
-        if level.any():
-            factor = torch.where(z == 0, slope(), y / z.masked_fill(level, torch.inf))
-            bias = torch.where(level, y, 0)
+        through_origin = context.paper or call.name in _THROUGH_ORIGIN
+        start = None if through_origin else units.function(torch.zeros_like(z))
+        if start is None or not start.any():
+            factor, bias = _chord_from_origin(units)
         else:
-            factor = y / z
-        curved = not context.curved and not _is_derivative(factor, slope)
+            factor, bias = _chord_from(start, units, torch.finfo(source.dtype).eps)
+        curved = not context.curved and not _is_derivative(factor, units)
         if call.name not in _THROUGH_ORIGIN:
             steepness = float((factor.detach().abs() * (z.abs() < _NEAR_ZERO)).max())
     if not factor.isfinite().all():
         factor = without_masked_units(call, factor, y)
         bias = None if bias is None else bias.nan_to_num(0.0, 0.0, 0.0)
-    return Frozen([times(source, factor, shape)], bias, curved, steepness)
+    return Frozen([times(source, factor, tuple(y.shape))], bias, curved, steepness)
 
 
-def _is_derivative(factor: Tensor, slope: Callable[[], Tensor]) -> bool:
+def _tangent(units: Units) -> tuple[Tensor, Tensor]:
+    factor = units.derivative(units.z)
+    return factor, units.y - factor * units.z.nan_to_num(torch.nan, 0.0, 0.0)
+
+
+def _chord_from_origin(units: Units) -> tuple[Tensor, Tensor | None]:
+    z, y = units.z, units.y
+    level = (z == 0) | z.isinf()  # An infinite z is a masked unit, and a constant.
+    if not level.any():
+        return y / z, None
+    factor = torch.where(z == 0, units.derivative(z), y / z.masked_fill(level, torch.inf))
+    return factor, torch.where(level, y, 0)
+
+
+def _chord_from(start: Tensor, units: Units, eps: float) -> tuple[Tensor, Tensor]:
+    """The chord from f(0) = `start`. Where that does not exist, as for a logarithm, the tangent."""
+    exists = start.isfinite()
+    if not exists.any():
+        return _tangent(units)
+    z, y, start = units.z.nan_to_num(torch.nan, 0.0, 0.0), units.y, start.where(exists, 0)
+    rise = y - start
+    # Near zero the rise is mostly rounding. The derivative half way is the same slope without it.
     try:
-        return torch.allclose(factor, slope(), rtol=4 * torch.finfo(factor.dtype).eps, atol=0)
+        middle = units.derivative(z.where(~exists, z / 2))
+    except UnsupportedOperation:  # Elsewhere a chord needs no derivative.
+        if not (exists & (z != 0)).all():
+            raise
+        return rise / z, start
+    is_same = (middle * z - rise).abs() <= _ROUNDINGS * eps * start.abs()
+    by_derivative = is_same | (z == 0) | ~exists
+    factor = torch.where(by_derivative, middle, rise / z.masked_fill(by_derivative, 1))
+    factor = factor.masked_fill(units.z.isinf(), 0)
+    return factor, torch.where(by_derivative, y - factor * z, start)
+
+
+def _is_derivative(factor: Tensor, units: Units) -> bool:
+    try:
+        slopes = units.derivative(units.z)
+        return torch.allclose(factor, slopes, rtol=4 * torch.finfo(factor.dtype).eps, atol=0)
     except UnsupportedOperation:  # A chord needs no derivative.
         return False
 

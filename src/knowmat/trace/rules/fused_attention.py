@@ -31,7 +31,8 @@ def stays_fused(name: str, named: dict[str, Any], varies: Any, rule: str | None)
         return False
     if rule == "tangent":
         return named["query"].shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
-    return rule == "chord" and all(varies(named[name]) for name in ("query", "key", "value"))
+    all_vary = all(varies(named[name]) for name in ("query", "key", "value"))
+    return rule in ("chord", "paper") and all_vary
 
 
 def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:

@@ -1,8 +1,12 @@
 """Softmax and its logarithm, where they lie on the value path and are not frozen as weights."""
 
+from dataclasses import replace
+
 import torch
+from torch import Tensor
 
 from knowmat.core.errors import warn
+from knowmat.quiver import Arrow
 from knowmat.trace.rules.base import (
     Context,
     kept,
@@ -14,31 +18,64 @@ from knowmat.trace.rules.base import (
     summed,
     tangent_to,
 )
-from knowmat.trace.rules.elementwise import frozen_unit
+from knowmat.trace.rules.elementwise import Units, frozen_units
 from knowmat.trace.tape import Call, Frozen, Term, Value
+
+_MASKED = -1e8  # A logit below this was put there by a mask.
 
 
 @rule("nonlinear", "_softmax _safe_softmax _masked_softmax")
 def _softmax(call: Call, out: Value, context: Context) -> Frozen:
+    """The slope is diag(w) − w·wᵀ/Σw, where w is the output itself for the tangent."""
     source, p = call["self"], context.numbers(out)
-    if not context.tangent:
-        form = frozen_unit(call, source, context.numbers(source), p, lambda: p * (1 - p), context)
-        return Frozen(form.terms, form.bias, True, form.steepness)
-    shape, axes = out.shape, reduced_axes(call)
-    mean = scaled(shape, p) + summed(shape, axes) + spread(kept(shape, axes), shape)
-    return tangent_to(
-        [(source, scaled(shape, p)), (source, mean + scaled(shape, -p))], out, context
-    )
+    if context.paper and not context.tangent:
+        units = Units(torch.zeros_like, lambda _: p * (1 - p), context.numbers(source), p)
+        return replace(frozen_units(call, source, units, context), curved=True)
+    weights = p if context.tangent else _chord_weights(call, p, context)
+    less_mean = _mean(call, weights) + scaled(out.shape, -weights)
+    form = tangent_to([(source, scaled(out.shape, weights)), (source, less_mean)], out, context)
+    return replace(form, curved=not context.tangent)
 
 
 @rule("nonlinear", "_log_softmax")
 def _log_softmax(call: Call, out: Value, context: Context) -> Frozen:
-    source, shape, axes = call["self"], out.shape, reduced_axes(call)
+    """Each logit less a weighted mean of them all. The paper's rule holds that mean constant."""
+    source, p = call["self"], context.numbers(out).exp()
     terms: list[Term] = [(source, [])]
-    if context.tangent:
-        mean = scaled(shape, -context.numbers(out).exp()) + summed(shape, axes)
-        terms.append((source, mean + spread(kept(shape, axes), shape)))
-    return Frozen(terms, tangent_to(terms, out, context).bias, curved=not context.tangent)
+    if context.tangent or not context.paper:
+        weights = p if context.tangent else _chord_weights(call, p, context)
+        terms.append((source, _mean(call, weights) + scaled(out.shape, context.numbers(-1.0))))
+    return replace(tangent_to(terms, out, context), curved=not context.tangent)
+
+
+def _axes(call: Call) -> list[int]:
+    """The one axis that a softmax runs along, or none for a scalar."""
+    return reduced_axes(call)[-1:]
+
+
+def _mean(call: Call, weights: Tensor) -> list[Arrow]:
+    """The weighted mean along the softmax's axis, in each of its places."""
+    shape, axes = tuple(weights.shape), _axes(call)
+    total = weights.sum(axes, keepdim=True)
+    shares = weights / total.where(total > 0, 1)
+    return scaled(shape, shares) + summed(shape, axes) + spread(kept(shape, axes), shape)
+
+
+def _chord_weights(call: Call, p: Tensor, context: Context) -> Tensor:
+    """The logarithmic mean of `p` and of the distribution u that equal logits give.
+
+    With w = (p − u) / (log p − log u), the softmax's slope takes the logits to p − u exactly.
+    Masked units have no part in either distribution.
+    """
+    z, axes = context.numbers(call["self"]), _axes(call)
+    masked = (p == 0) if call.name == "_masked_softmax" else (z < _MASKED) & (p == 0)
+    uniform = 1 / (~masked).sum(axes, keepdim=True).clamp(min=1).to(p.dtype)
+    z = z.masked_fill(masked, torch.finfo(z.dtype).min)
+    log_ratio = z.log_softmax(axes[0] if axes else 0) - uniform.log()
+    is_level = masked | (log_ratio == 0)
+    log_ratio = log_ratio.masked_fill(is_level, 1)
+    growth = (log_ratio.expm1() / log_ratio).masked_fill(is_level, 1)
+    return (uniform * growth).masked_fill(masked, 0)
 
 
 @rule("nonlinear", "logsumexp")

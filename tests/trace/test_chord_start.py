@@ -1,0 +1,122 @@
+"""The default chord starts at f(0), so that its slope is bounded and has the function's sign."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import knowmat as km
+from tests.support import autograd_matrix, relative
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model ends in")
+
+# Each rises with its argument.
+RISING = {
+    "sigmoid": torch.sigmoid,
+    "hard sigmoid": F.hardsigmoid,
+    "softplus": F.softplus,
+    "log-sigmoid": F.logsigmoid,
+    "exp": torch.exp,
+    "normal distribution": torch.special.ndtr,
+    "minus erfc": lambda z: -torch.erfc(z),
+    "spelled sigmoid": lambda z: 1 / (1 + torch.exp(-z)),
+    "spelled softplus": lambda z: torch.log(1 + z.exp()),
+    "log of a sigmoid": lambda z: z.sigmoid().log(),
+    "softmax": lambda z: torch.stack([z, torch.zeros_like(z)]).softmax(0)[0],
+    "log-softmax": lambda z: torch.stack([torch.zeros_like(z), -z]).log_softmax(0)[0],
+}
+
+
+@pytest.mark.parametrize("name", RISING)
+@pytest.mark.parametrize("second", [2.0, 1.001, 1.0000001, 1.0, 0.999, -1.5])
+def test_a_rising_function_of_a_difference(name, second):
+    x = torch.tensor([1.0, second])
+    M = km.matrix(lambda x: RISING[name](x[:1] - x[1:]), x)
+    first, other, _ = M.effective()[0].tolist()
+    assert 0.02 < first < 5 and other == pytest.approx(-first, rel=1e-5)
+    assert float(M.dense().sum()) == pytest.approx(float(M.logits), abs=1e-6)
+
+
+@given(st.floats(-30, 30, width=32), st.integers(-12, 0))
+def test_a_sigmoids_slope_keeps_its_digits_near_zero(number, power):
+    z = torch.tensor([number * 10.0**power])
+    half = z.double() / 2
+    exact = 0.25 if not half else float(half.tanh() / half) / 4
+    slope, bias = km.matrix(torch.sigmoid, z).effective()[0].tolist()
+    assert slope == pytest.approx(exact, rel=1e-4)
+    assert bias == pytest.approx(0.5, abs=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_does_not_round_the_slope_away(dtype):
+    z = torch.tensor([1e-4, -3e-3, 0.02], dtype=dtype)
+    assert relative(km.matrix(torch.sigmoid, z).effective().diagonal(), [0.25] * 3) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "f", [torch.log, torch.log10, torch.reciprocal, torch.rsqrt, torch.lgamma, lambda z: 3 / z]
+)
+def test_a_function_with_no_value_at_zero_takes_its_tangent(f):
+    x = torch.tensor([1e-3, 0.4, 1.0, 7.0], dtype=torch.float64)
+    assert relative(km.matrix(f, x).dense(), autograd_matrix(f, x)) < 1e-12
+
+
+def test_a_function_with_no_derivative_in_autograd_still_has_a_chord():
+    x, f = torch.tensor([0.5, 2.0], dtype=torch.float64), torch.special.spherical_bessel_j0
+    expected = torch.cat([torch.diag(x.sin() / x - 1), torch.ones(2, 1)], 1)
+    assert relative(km.matrix(f, x).dense(), expected) < 1e-12
+
+
+@given(st.lists(st.floats(-40, 40), min_size=2, max_size=6), st.floats(-100, 100))
+def test_a_softmax_starts_from_equal_logits_and_ignores_a_shift(logits, shift):
+    z = torch.tensor(logits, dtype=torch.float64)
+    slopes = km.matrix(lambda z: z.softmax(0), z).effective()
+    shifted = km.matrix(lambda z: z.softmax(0), z + shift).effective()
+    torch.testing.assert_close(shifted, slopes)
+    torch.testing.assert_close(slopes[:, -1], torch.full_like(z, 1 / len(z)))
+    own = torch.eye(len(z), dtype=torch.bool)
+    assert (slopes[:, :-1][own] > 0).all() and (slopes[:, :-1][~own] < 0).all()
+
+
+@pytest.mark.parametrize("mask", [-torch.inf, -1e9, torch.finfo().min])
+def test_masked_logits_take_no_part(mask):
+    z, hidden = torch.tensor([0.3, 5.0, -1.0, 2.0]), torch.tensor([0.0, mask, 0.0, 0.0])
+    found = km.matrix(lambda z: (z + hidden).softmax(0), z).dense()
+    without = km.matrix(lambda z: z.softmax(0), z[[0, 2, 3]]).dense()
+    assert not found[1].any() and not found[:, 1].any()
+    assert relative(found[[0, 2, 3]][:, [0, 2, 3, 4]], without) < 1e-6
+
+
+@pytest.mark.parametrize("rule", ["chord", "hybrid"])
+def test_patching_a_sigmoid_has_the_sign_of_the_real_change(rule):
+    model = nn.Sequential(nn.Linear(2, 1, bias=False), nn.Sigmoid())
+    model[0].weight.data = torch.tensor([[1.0, -1.0]])
+    clean, corrupt = torch.tensor([[2.0, 1.0]]), torch.tensor([[1.0, 1.1]])
+    real = (model(clean) - model(corrupt)).item()
+    estimate = km.patching(model, clean, corrupt, "0", rule=rule)["0"].sum().item()
+    assert estimate == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:Rows sum to the logits only")
+def test_a_saturated_sigmoid_is_not_refused():
+    M = km.matrix(lambda x: 100 * torch.sigmoid(x[:1] - x[1:]), torch.tensor([1.0, 31.0]))
+    assert relative(M.dense(), [[50 / 30, -50 * 31 / 30, 50]]) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("rule", ["chord", "paper"])
+def test_no_stored_row_of_a_deep_sigmoid_network_misses_its_logit(rule, tmp_path):
+    layers = [m for width in (20, 256, 256, 256) for m in (nn.Linear(width, 256), nn.Sigmoid())]
+    model = nn.Sequential(*layers, nn.Linear(256, 3)).eval()
+    np.save(tmp_path / "x.npy", torch.randn(40, 20).numpy())
+    store = km.compute(model, tmp_path / "x.npy", tmp_path / "out", rule=rule, progress=False)
+    misses = [
+        (M.dense().sum(1) - M.logits).abs().max() / M.logits.abs().max() for M in store.values()
+    ]
+    if rule == "chord":
+        assert len(misses) == 40 and max(misses) < 1e-5
+    else:
+        assert 0 < len(misses) < 40 and max(misses) < 2e-2
