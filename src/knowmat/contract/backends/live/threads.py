@@ -1,26 +1,47 @@
 """Compiles a kernel, and runs it on as many threads as PyTorch is set to use."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import partial
+from contextlib import suppress
+from pickle import UnpicklingError
 from typing import Any
 
 import numpy as np
 import torch
 from numba import njit
+from numba.core.caching import FunctionCache
 
 _PIECES_A_THREAD = 24
 # Waking a thread takes as long as this many multiply-adds.
 _WORTH_SHARING = 3e6
+_DISK_FAULTS = OSError, EOFError, UnpicklingError
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, but a full or failing disk, or a file cut short, only costs compiling."""
+
+    def load_overload(self, *args: Any) -> Any:
+        with suppress(*_DISK_FAULTS):
+            return super().load_overload(*args)
+
+    def save_overload(self, *args: Any) -> None:
+        try:
+            super().save_overload(*args)
+        except _DISK_FAULTS:
+            # The index is written first, and could name the code of an older version.
+            with suppress(OSError):
+                os.unlink(self._cache_file._index_path)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, without the interpreter lock, and cache on disk where possible."""
-    jit: Any = partial(njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
-    try:
-        return jit(cache=True)(function)
-    except RuntimeError:
-        return jit()(function)
+    compiled: Any = njit(nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})(
+        function
+    )
+    with suppress(RuntimeError, OSError):  # No folder can be written to.
+        compiled._cache = _Cache(function)
+    return compiled
 
 
 def aligned(count: int) -> np.ndarray:
