@@ -30,7 +30,7 @@ from tests.support import randomised, relative
 
 MODELS = ["resnet50", "resnet152", "vit_b_16"]
 TESTS = ["tests/test_cuda.py", "tests/devices/api_cases.py", "tests/devices/triton_cases.py"]
-TILES = [(32, 32, 128), (64, 32, 64), (64, 64, 128), (128, 32, 128), (32, 32, 256)]
+TILES = [(32, 32, 128), (64, 32, 128), (64, 64, 128), (128, 32, 128), (32, 32, 256)]
 
 
 def load(name: str, device: torch.device, side: int) -> tuple[nn.Module, Tensor]:
@@ -48,6 +48,7 @@ def timed(model: nn.Module, x: Tensor, rows: int, backend: str) -> dict:
 
     try:
         with warnings.catch_warnings(action="ignore"):
+            warnings.filterwarnings("error", "The Triton kernels")
             expected = km.matrix(model, x, range(2), backend="dense").dense()
             error = relative(call()[:2].cpu(), expected.cpu())
             reading = measure(call, x.device)

@@ -26,7 +26,7 @@ class Planned(Backend):
     def row_cost(self, cut: Cut | None) -> float:
         return self.plan.live_cost
 
-    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> None:
+    def pull_rows(self, quiver: Quiver, seeds: Seeds, out: Tensor) -> Tensor | None:
         room = self.budget.available()
         try:
             if self._program is None or self._program.quiver is not quiver:
@@ -41,3 +41,4 @@ class Planned(Backend):
                 f"The live back end does not fit in {readable(room)} of working memory for "
                 'this model. Raise max_memory, or use backend="auto".'
             ) from None
+        return None

@@ -4,11 +4,23 @@ A pointer for scales, addends or factors is read only if its flag is set.
 """
 # mypy: ignore-errors
 
+import inspect
+
 import triton
 import triton.language as tl
 
 
-@triton.jit
+def _kernel(function):
+    """Compile once for each tile, and not again for each number that is 1 or a multiple of 16.
+
+    The arena and its width are always aligned, which lets its lines be read as vectors.
+    """
+    names = inspect.signature(function).parameters
+    free = [name for name in names if name.islower() and name not in ("arena", "width")]
+    return triton.jit(function, do_not_specialize=free, do_not_specialize_on_alignment=free)
+
+
+@_kernel
 def stencil(
     arena, width, first, scales, has_scales,
     starts, channels, addends, has_addends,
@@ -48,7 +60,7 @@ def stencil(
         tl.store(arena + place, total, is_unit[:, None] & is_row)
 
 
-@triton.jit
+@_kernel
 def sums(
     arena, width, first, scales, has_scales, starts, lines, factors, has_factors, count,
     UNITS: tl.constexpr, ROWS: tl.constexpr,
@@ -70,9 +82,9 @@ def sums(
     tl.store(arena + place, total, is_unit[:, None] & is_row)
 
 
-@triton.jit
+@_kernel
 def emit(
-    arena, width, lines, count, columns, rows, out, sample_stride, row_stride,
+    arena, width, lines, count, columns, rows, out, sample_stride: tl.int64, row_stride,
     UNITS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """The transposition of `count` lines, which are `columns` for each sample."""
@@ -86,7 +98,7 @@ def emit(
     tl.store(out + place, values, is_unit[:, None] & is_row)
 
 
-@triton.jit
+@_kernel
 def expand(
     head, body, out, rows, depth, columns, row_stride,
     UNITS: tl.constexpr, DEPTH: tl.constexpr, ROWS: tl.constexpr, PRECISION: tl.constexpr,

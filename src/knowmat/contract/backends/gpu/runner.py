@@ -5,23 +5,27 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import cdiv
 
 from knowmat.contract.backends.gpu import kernels
 from knowmat.contract.backends.interface import Seeds
 from knowmat.contract.live_plan import arena as blocks
 from knowmat.contract.live_plan.steps import Array, Program, StencilStep, Step, SumStep
 
-_TILE_BYTES = 1 << 28
+# Tensor cores take no side under 16. A layer with so few channels gets a tile of its own.
+_NARROW = 16
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The most units, sources and rows of one product. "tf32x3" keeps float32's accuracy."""
+    """The units, sources and rows of one product. "tf32x3" keeps float32's accuracy.
+
+    Each size takes seconds to compile, so none follows the number of rows in a job.
+    """
 
     units: int = 64
     depth: int = 32
-    rows: int = 128
+    rows: int = 64
     precision: str = "tf32x3"
 
 
@@ -33,16 +37,14 @@ def run(program: Program, seeds: Seeds, out: Tensor, budget: int) -> None:
         blocks.run(program, _Kernels(out.device), seeds, out, budget)
 
 
-def expand_in_place(head: Tensor, out: Tensor, budget: int) -> None:
-    """out = head @ out[:k], a stretch of columns at a time."""
-    (rows, depth), head = head.shape, head.contiguous()
+def expand(head: Tensor, body: Tensor, out: Tensor) -> None:
+    """out = head @ body, for contiguous factors."""
+    (rows, depth), columns = head.shape, body.shape[1]
     with _on(out.device):
-        for part in out.split(max(1, min(_TILE_BYTES, budget // 2) // (4 * depth)), 1):
-            body, columns = part[:depth].clone(memory_format=torch.contiguous_format), part.shape[1]
-            kernels.expand[cdiv(columns, TILE.rows), cdiv(rows, TILE.units)](
-                head, body, part, rows, depth, columns, part.stride(0),
-                TILE.units, TILE.depth, TILE.rows, TILE.precision,
-            )  # fmt: skip
+        kernels.expand[cdiv(columns, TILE.rows), cdiv(rows, TILE.units)](
+            head, body, out, rows, depth, columns, out.stride(0),
+            TILE.units, TILE.depth, TILE.rows, TILE.precision,
+        )  # fmt: skip
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -63,41 +65,36 @@ class _Kernels:
     def stencil(self, step: StencilStep, arena: Tensor) -> None:
         targets, sources, weights = step.targets, step.sources, step.weights
         depth, channels = weights.shape[1:]
-        units, rows = _side(channels, TILE.units), _side(arena.shape[1], TILE.rows)
+        units = _NARROW if channels <= _NARROW else TILE.units
         tiles, has_addends = cdiv(channels, units), len(targets.lines) > 0
         # An empty tensor has no address, so a list that is never read gives way to one that has.
         filler = targets.starts
-        kernels.stencil[(len(targets.starts) - 1) * tiles, cdiv(arena.shape[1], rows)](
+        kernels.stencil[(len(targets.starts) - 1) * tiles, cdiv(arena.shape[1], TILE.rows)](
             *_where(step, arena),
             targets.starts, targets.channels,
             targets.lines if has_addends else filler, int(has_addends),
             sources.starts, *(own if len(own) else filler for own in sources[1:]),
             step.taps, step.taps.shape[1], len(step.taps), step.source_positions, step.batch,
             weights, depth, channels, tiles,
-            units, _side(depth, TILE.depth), rows, TILE.precision,
+            units, TILE.depth, TILE.rows, TILE.precision,
         )  # fmt: skip
 
     def sums(self, step: SumStep, arena: Tensor) -> None:
-        rows, has_factors = _side(arena.shape[1], TILE.rows), len(step.factors) > 0
-        kernels.sums[cdiv(step.count, TILE.units), cdiv(arena.shape[1], rows)](
+        has_factors = len(step.factors) > 0
+        kernels.sums[cdiv(step.count, TILE.units), cdiv(arena.shape[1], TILE.rows)](
             *_where(step, arena), step.starts, step.lines,
-            step.factors if has_factors else arena, int(has_factors), step.count, TILE.units, rows,
+            step.factors if has_factors else arena, int(has_factors), step.count,
+            TILE.units, TILE.rows,
         )  # fmt: skip
 
     def emit(self, arena: Tensor, lines: Array, out: Tensor) -> None:
         assert out.dtype == torch.float32 and (out.stride(2) == 1 or out.shape[2] == 1)
-        rows = _side(out.shape[1], TILE.rows)
-        kernels.emit[cdiv(len(lines), TILE.units), cdiv(out.shape[1], rows)](
+        kernels.emit[cdiv(len(lines), TILE.units), cdiv(out.shape[1], TILE.rows)](
             arena, arena.shape[1], lines, len(lines), out.shape[2], out.shape[1],
-            out, out.stride(0), out.stride(1), TILE.units, rows,
+            out, out.stride(0), out.stride(1), TILE.units, TILE.rows,
         )  # fmt: skip
 
 
 def _where(step: Step, arena: Tensor) -> tuple[Tensor, int, int, Tensor, int]:
     has_scales = len(step.scales) > 0
     return arena, arena.shape[1], step.first, step.scales if has_scales else arena, int(has_scales)
-
-
-def _side(length: int, most: int) -> int:
-    """Tensor cores take no side under 16."""
-    return max(16, min(most, next_power_of_2(length)))
