@@ -5,12 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 
 import torch
 from torch import Tensor
 
 from knowmat.quiver.arrow import Adjoint, Arrow, Scale, Shape
 from knowmat.quiver.moves import Gather, View, is_packed
+from knowmat.quiver.weights import Conv, MatMul
 
 Visitor = Callable[[int, Tensor], None]
 
@@ -59,6 +61,22 @@ class Quiver:
         """The highest vertex that each vertex has an edge to."""
         return {edge.source: edge.target for edge in self.edges}
 
+    @cached_property
+    def _masked(self) -> set[int]:
+        """The vertices that hold scores with a mask of the lowest finite number added.
+
+        A second mask or a factor makes them overflow, as in the model. They only ever meet a zero.
+        """
+        found: set[int] = set()
+        if self.biases:
+            lowest = torch.stack([bias.detach().amin() for bias in self.biases.values()])
+            is_mask = lowest.isfinite() & (lowest < torch.finfo(lowest.dtype).min / 1024)
+            found.update(compress(self.biases, is_mask.tolist()))
+        for edge in self.edges if found else ():
+            if edge.source in found and not isinstance(edge.arrow, MatMul | Conv):
+                found.add(edge.target)
+        return found
+
     def size(self, vertex: int) -> int:
         return math.prod(self.shapes[vertex])
 
@@ -84,6 +102,8 @@ class Quiver:
                 sums.stacks[vertex] = v.new_zeros(len(v), *self.shapes[vertex])
             if affine and vertex in self.biases:
                 sums.own(vertex)[:affine] += self.biases[vertex]
+            if affine and vertex in self._masked:
+                sums.own(vertex)[:affine].nan_to_num_(torch.nan, 0.0, 0.0)
             if visit:
                 visit(vertex, sums.stacks[vertex])
         return sums.stacks[self.output]
