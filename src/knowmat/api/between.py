@@ -63,7 +63,9 @@ def _recorded_to(traced: Traced, mark: int) -> Traced:
     with traced.computing():
         again = traced.trace.again(end=mark)
     found = Traced(again, [0], traced.backend, traced.max_memory)
-    if found.fingerprint != traced.fingerprint or again.operations != traced.trace.operations:
+    # Only the first pass reads the model's output, which is one more step if that is a view.
+    unread = traced.trace.operations - again.operations
+    if found.fingerprint != traced.fingerprint or unread not in (0, 1):
         raise InvalidInput(
             "That layer needs a second pass, and the model no longer runs as it did when this "
             "matrix was made. Call knowmat.matrix again."

@@ -81,7 +81,8 @@ class Given:
     """A model's arguments, flattened. It holds its own copy of each tensor.
 
     Attributes:
-        tensors: those that may become columns, by key.
+        leaves: all of them, by key.
+        tensors: the tensors that may become columns, by key.
         constants: the other tensors.
     """
 
@@ -90,14 +91,14 @@ class Given:
         self._tokens = _tokens_of(inputs)
         tree = dict(inputs) if isinstance(inputs, Mapping) else inputs
         found, self._layout = flatten_with_paths((tree,) if isinstance(tree, Tensor) else tree)
-        self._leaves = {
+        self.leaves = {
             _key_of(path): leaf.detach().as_subclass(Tensor).clone()
             if isinstance(leaf, Tensor)
             else leaf
             for path, leaf in found
         }
         held = self._held([hold] if isinstance(hold, int | str) else list(hold))
-        tensors = {key: leaf for key, leaf in self._leaves.items() if isinstance(leaf, Tensor)}
+        tensors = {key: leaf for key, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
         self.tensors = {k: t for k, t in tensors.items() if k not in held and _may_vary(k, t)}
         self.constants = [t for key, t in tensors.items() if key not in self.tensors]
         self._check()
@@ -125,17 +126,17 @@ class Given:
 
     def arguments(self, changed: Mapping[Key, Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Positional and keyword arguments, with these tensors in place of the given ones."""
-        tree = self._layout.unflatten([changed.get(k, leaf) for k, leaf in self._leaves.items()])
+        tree = self._layout.unflatten([changed.get(k, leaf) for k, leaf in self.leaves.items()])
         return ((), tree) if self._is_keywords else (tuple(tree), {})
 
     def _held(self, hold: list[Key]) -> set[Key]:
         held: set[Key] = set()
         for name in hold:
-            named = {key for key in self._leaves if f"{key}.".startswith(f"{name}.")}
+            named = {key for key in self.leaves if f"{key}.".startswith(f"{name}.")}
             if not named:
                 raise InvalidInput(
                     f"hold names {name!r}, which is not among the inputs. They are "
-                    f"{', '.join(map(repr, self._leaves))}."
+                    f"{', '.join(map(repr, self.leaves))}."
                 )
             held |= named
         return held
@@ -153,6 +154,13 @@ class Given:
                     f"{key} has shape {tuple(tensor.shape)}: a batch of {len(tensor)}, where one "
                     "sample is needed. Use knowmat.matrices for a batch."
                 )
+
+
+def is_batch(inputs: Inputs) -> bool:
+    """Whether it holds several samples. Tensors in a tuple need no batch axis, so it has one."""
+    if isinstance(inputs, Mapping):
+        return any(is_batch(inputs.get(key, ())) for key in _ALWAYS_BATCHED)
+    return isinstance(inputs, Tensor) and inputs.ndim > 1 and len(inputs) > 1
 
 
 def samples_of(batch: Inputs) -> list[Inputs]:

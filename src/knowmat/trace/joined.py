@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.given import Given, Key, Part
-from knowmat.core.outputs import Model, Position, at_position, logits_of
+from knowmat.core.outputs import Model, Position, logits_of
+from knowmat.core.padding import at_positions, padding_of, real_positions
 from knowmat.trace.freeze import Trace, trace
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.modules import call_model
@@ -34,11 +36,21 @@ def trace_given(
         dtype = torch.float64 if joined.needs_float64 else dtype
         for key in joined.unused:
             given.keep_constant(key)
+    return _without_inputs(frozen, given, joined), joined.parts
+
+
+def _without_inputs(frozen: Trace, given: Given, joined: "_Joined") -> Trace:
+    """The inputs, and the indices that are made from them, are no weights in any pass."""
     own = {
         pytorch.storage_key(t) for t in (*given.tensors.values(), *given.constants, *joined.made)
     }
     weights = [data for data in frozen.weights if pytorch.storage_key(data) not in own]
-    return replace(frozen, weights=weights), joined.parts
+
+    def again(**options: Any) -> Trace:
+        assert frozen.again is not None
+        return _without_inputs(frozen.again(**options), given, joined)
+
+    return replace(frozen, weights=weights, again=again)
 
 
 def _first_guess_of_dtype(model: Model, given: Given) -> torch.dtype:
@@ -55,6 +67,7 @@ class _Joined(nn.Module):
         super().__init__()
         self.model, self.parts = model, given.parts()
         self._given, self._at = given, at
+        self._padding = None if at is None else padding_of(model, given)
         self._integers = [part.key for part in self.parts if part.ids is not None]
         self._passes: list[Lookups] = []
 
@@ -96,7 +109,10 @@ class _Joined(nn.Module):
                 f"The model is given only {self._kinds()}, and looks none up in an embedding, so "
                 f"the matrix would have no columns. {_FOR_PIXELS}"
             )
-        return at_position(logits_of(output), self._at)
+        logits = logits_of(output)
+        with pytorch.without_modes():
+            places = real_positions(logits, self._at, self._padding)
+        return at_positions(logits, places)
 
     def _kinds(self) -> str:
         return f"integers ({self._given.tensors[self._integers[0]].dtype})"
