@@ -169,3 +169,37 @@ def by_autograd(model, x):
         name: (value, torch.stack([0 * value if row[n] is None else row[n] for row in rows]))
         for n, (name, (value, _)) in enumerate(outputs.items())
     }
+
+
+def language_model(kind, **options):
+    """A tiny one from transformers, in float64, with a vocabulary of 40."""
+    import transformers
+
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 4}
+    own = {
+        "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 3},
+        "llama": {"intermediate_size": 16},
+    }
+    ids = {"bos_token_id": 1, "eos_token_id": 1}
+    config = transformers.AutoConfig.for_model(kind, **sizes | ids | own.get(kind, {}) | options)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    return randomised(model).double()
+
+
+def by_hook(model, name, run):
+    """A module's output in `run()`, and each result's gradient in what a hook puts in its place."""
+    seen = []
+
+    def hook(module, arguments, output):
+        tensor = output[0] if isinstance(output, tuple) else output
+        seen.append(
+            (tensor.detach().clone(), torch.zeros(tensor.shape).to(tensor).requires_grad_())
+        )
+        moved = tensor + seen[-1][1]
+        return (moved, *output[1:]) if isinstance(output, tuple) else moved
+
+    with model.get_submodule(name).register_forward_hook(hook):
+        results = run().flatten()
+    value, change = seen[0]
+    options = {"retain_graph": True, "materialize_grads": True}
+    return value, torch.stack([torch.autograd.grad(y, change, **options)[0] for y in results])

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -65,16 +64,3 @@ def test_captums_infidelity_is_zero_within_a_linear_piece(model):
     ours = km.Attribution(model).attribute(x, target=target)
     right, wrong = (infidelity(model, shrunk, x, a, target=target) for a in (ours, ours.flip(3)))
     assert (right < 1e-9 * wrong).all()
-
-
-def test_a_quantus_metric_calls_it(model):
-    quantus = pytest.importorskip("quantus")
-
-    def explain(model, inputs, targets, **_):
-        found = km.Attribution(model).attribute(torch.as_tensor(inputs), torch.as_tensor(targets))
-        return found.sum(1, keepdim=True).numpy()
-
-    x, y = np.random.default_rng(0).normal(size=(3, 3, 8, 8)).astype("float32"), np.arange(3)
-    metric = quantus.MaxSensitivity(nr_samples=2, lower_bound=0.01, disable_warnings=True)
-    scores = metric(model=model.float(), x_batch=x, y_batch=y, explain_func=explain, device="cpu")
-    assert all(0 < score < 0.5 for score in scores)

@@ -3,32 +3,56 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from knowmat.api.batch import fill_batch
 from knowmat.api.functions import matrix
-from knowmat.api.matrix import maps_by_input, parts_of, traced_of
+from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix, maps_by_input, parts_of, traced_of
 from knowmat.core.arguments import check_options
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import samples_of
-from knowmat.core.outputs import Model
+from knowmat.core.given import Given, samples_of
+from knowmat.core.outputs import Model, Position
+from knowmat.core.padding import padding_of
 
 
 class Attribution:
-    """Contributions as Captum's methods give them, so that `captum.metrics` and Quantus apply.
+    """Contributions as Captum's methods give them, so that `captum.metrics` apply.
+
+    The object itself is an `explain_func` for Quantus.
 
     Args:
         model: what `matrix` takes.
         rule: as in `matrix`.
         heatmap: give `M.heatmap`, shared evenly among channels, in place of the input columns.
+        at: a position of the output, as in `matrix`.
     """
 
-    def __init__(self, model: Model, rule: str = "chord", *, heatmap: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        rule: str = "chord",
+        *,
+        heatmap: bool = False,
+        at: Position | None = None,
+    ) -> None:
         check_options(model, None, rule, None)
-        self._model, self._rule, self._heatmap = model, rule, heatmap
+        self._model, self._rule, self._heatmap, self._at = model, rule, heatmap, at
+
+    def __call__(self, model: Model, inputs: Any, targets: Any, **options: Any) -> np.ndarray:
+        """`attribute` as Quantus calls it: on arrays, and for the model that it passes.
+
+        Some metrics pass a changed copy of the model. Of `options`, only `device` is read.
+        """
+        batch = torch.as_tensor(inputs, device=options.get("device"))
+        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        weight = next((w for w in weights if w.is_floating_point()), batch)
+        batch = batch.to(weight) if batch.is_floating_point() else batch.to(weight.device)
+        theirs = Attribution(model, self._rule, heatmap=self._heatmap, at=self._at)
+        return theirs.attribute(batch, targets).cpu().numpy()
 
     def attribute(
         self, inputs: Any, target: Any = None, additional_forward_args: Any = None
@@ -38,7 +62,8 @@ class Attribution:
         Args:
             inputs: a batch, or a tuple of batches, which gives a tuple.
             target: an output's index, name or index tuple, or a list or tensor with one for each
-                sample. None is for a model with one output.
+                sample. None is for a model with one output. Given a mask, a negative position
+                counts back from the sample's last real one.
             additional_forward_args: further arguments of the model, held constant. Tensors as long
                 as the batch are cut into samples.
         """
@@ -46,10 +71,13 @@ class Attribution:
         extra = () if additional_forward_args is None else additional_forward_args
         extra = extra if isinstance(extra, tuple) else (extra,)
         if not varied or not all(isinstance(x, Tensor) and x.ndim and len(x) for x in varied):
-            raise InvalidInput("inputs is a tensor with samples along its first axis, or a tuple.")
+            raise InvalidInput(
+                "inputs is a tensor with samples along its first axis, or a tuple of them. For "
+                "Quantus, pass the Attribution itself as explain_func."
+            )
         targets = _for_each_sample(target, len(varied[0]))
         is_plain = len(varied) == 1 and varied[0].is_floating_point() and varied[0].ndim > 1
-        if is_plain and not extra and not self._heatmap:
+        if is_plain and not extra and not self._heatmap and self._at is None:
             found: tuple[Tensor, ...] = (self._together(varied[0], targets),)
         else:
             samples = zip(samples_of(varied + extra), targets, strict=True)
@@ -69,8 +97,7 @@ class Attribution:
         return done.matrices[:, 0, :-1].reshape(batch.shape)
 
     def _alone(self, sample: Any, count: int, target: Any) -> list[Tensor]:
-        classes = None if target is None else [target]
-        found = matrix(self._model, sample, classes, self._rule, hold=range(count, len(sample)))
+        found = self._row(sample, range(count, len(sample)), target)
         _check_one_output(target, found.shape[0])
         results = [found.logits.new_zeros(x.shape) for x in sample[:count]]
         if self._heatmap:
@@ -83,6 +110,19 @@ class Attribution:
             for part in parts_of(found):
                 results[int(part.key)] += row[part.columns].view(part.shape)
         return results
+
+    def _row(self, sample: Any, hold: range, target: Any) -> KnowledgeMatrix:
+        if not isinstance(target, tuple) or self._at is not None:
+            classes = None if target is None else [target]
+            return matrix(self._model, sample, classes, self._rule, hold=hold, at=self._at)
+        top = matrix(self._model, sample, "top1", self._rule, hold=hold)
+        trace = traced_of(top, "Attribution").trace
+        if padding := padding_of(self._model, Given(sample, hold)):
+            target = padding.index(trace.output.shape, target)
+        names = class_names_of(self._model)
+        found = lazy_matrix(trace, top.input, [target], self._rule, "auto", None, names)
+        found.provenance["inputs"] = top.provenance["inputs"]
+        return found
 
 
 def _for_each_sample(target: Any, count: int) -> list[Any]:

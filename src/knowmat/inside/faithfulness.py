@@ -1,7 +1,8 @@
 """`faithfulness`: whether the parts that a heat map ranks first are those that the model uses."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch import Tensor
 from knowmat.api.depth import axes_by_shape, position_axes
 from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput, TrainingMode
-from knowmat.core.outputs import Model, logits_of
+from knowmat.core.given import Inputs, Key
+from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.pytorch import exact
+from knowmat.inside.one_input import OneInput
 from knowmat.trace.batching import Pass, in_passes
 from knowmat.trace.freeze import trace
 
@@ -63,14 +66,16 @@ class Faithfulness:
 
 def faithfulness(
     model: Model,
-    x: Tensor,
-    heatmap: Tensor | np.ndarray,
+    x: Inputs,
+    heatmap: Tensor | np.ndarray | Mapping[Key, Any],
     target: int,
     *,
     baseline: float | Tensor | None = None,
     axes: Sequence[int] | None = None,
     seed: int = 0,
     batch_size: int = 8,
+    hold: Iterable[Key] = (),
+    at: Position | None = None,
 ) -> Faithfulness:
     """Deletion and insertion curves of any heat map, with a random map as control.
 
@@ -79,7 +84,7 @@ def faithfulness(
 
     Args:
         model: what `matrix` takes. It gives one logit for each class, or a single one.
-        x: a batch of one.
+        x: what `matrix` takes. Of several inputs, one is changed. Padding is left out.
         heatmap: one class's map, by position, in the input's whole shape, or on a coarse grid.
         target: the index of that class.
         baseline: what a removed entry becomes: a number, or a tensor that broadcasts against `x`.
@@ -87,14 +92,22 @@ def faithfulness(
         axes: which axes of `x` are positions. By default those of `KnowledgeMatrix.heatmap`.
         seed: draws the random map, which also breaks ties.
         batch_size: how many inputs the model gets at once, if it takes batches.
+        hold: the inputs that stay as they are, where several have a heat map.
+        at: a position of the output, as in `matrix`.
     """
-    is_ids = isinstance(x, Tensor) and not x.is_floating_point()
-    check_input(x.float() if is_ids else x, single=True)
     check_options(model, None, "chord", None)
+    if isinstance(x, tuple | Mapping) or (isinstance(x, Tensor) and at is not None):
+        one = OneInput.of(model, x, hold, at)
+        if not isinstance(x, Tensor):  # The other inputs are those of one sample.
+            batch_size = min(whole(batch_size, "batch_size", 1), 1)
+        model, x, heatmap = one, one.x, one.own_map(heatmap)
+        baseline = one.without_padding(baseline)
+    is_ids = isinstance(x, Tensor) and not x.is_floating_point()
+    check_input(x.float() if is_ids else x, single=not isinstance(model, OneInput))
     if is_ids and baseline is None:
         raise InvalidInput(
             f"The input is {x.dtype}, so it is not clear what a removed entry becomes. Pass "
-            "baseline=, such as baseline=tokenizer.mask_token_id."
+            "baseline=, such as tokenizer.mask_token_id, or its unk_token_id if it has no mask."
         )
     found = _axes_of(model, x)
     axes = found if axes is None else _checked_axes(axes, x)
@@ -180,7 +193,8 @@ class Trial:
 def _axes_of(model: Model, x: Tensor) -> list[int]:
     """The axes that are positions. It also refuses a model that is in training mode."""
     try:
-        frozen = trace(model, x, "chord")
+        with warnings.catch_warnings(action="ignore"):  # They are about a matrix.
+            frozen = trace(model, x, "chord")
     except TrainingMode:
         raise
     except Exception:  # The model need not be one that can be recorded.
@@ -274,7 +288,7 @@ def _check_logits(logits: Tensor, target: int) -> None:
     if logits.squeeze().ndim > 1:
         raise InvalidInput(
             f"The model's output has shape {tuple(logits.shape)}, where one logit for each class "
-            "is needed. Choose a position with a lambda, such as `lambda x: lm(x).logits[:, -1]`."
+            "is needed. Choose a position with at=, such as at=-1 for the last token."
         )
     whole(target, "target", 0, logits.numel() - 1)
 

@@ -1,6 +1,7 @@
 """`patching`: activation patching, estimated for every unit from two passes and one pull."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
@@ -9,8 +10,11 @@ from knowmat.api.layers import adder, all_rows, zeros_for
 from knowmat.api.matrix import traced_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Inputs, Key
+from knowmat.core.given import Inputs, Key, is_batch, samples_of
+from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
+
+_WAYS_OUT = "Pass fewer samples, classes or layers."
 
 
 def patching(
@@ -31,19 +35,56 @@ def patching(
 
     Args:
         model: what `matrix` takes.
-        clean: the input that the values come from.
-        corrupt: the input that they are put into.
+        clean: the input that the values come from, or a batch of them.
+        corrupt: the input that they are put into, or a batch. A single input serves for all.
         layers: names, as in `KnowledgeMatrix.through`.
         classes: output indices, or "top5" and the like at `corrupt`. By default all.
         rule: as in `matrix`.
         hold: the inputs to take as constants.
-        at: a position of the output.
+        at: a position of the output, as in `matrix`.
 
     Returns:
-        {name: (C, *shape of the layer's output)}.
+        {name: (C, *shape of the layer's output)}. For a batch, axis 1 has the samples, in place of
+        the layer's own first axis if that is 1 long for one sample.
     """
     if not layers:
         raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
+    one_pair = partial(_for_one_pair, model, layers, classes, rule, hold, at)
+    donors, patched = (samples_of(x) if is_batch(x) else [x] for x in (clean, corrupt))
+    count = max(len(donors), len(patched))
+    if count == 1:
+        return one_pair(clean, corrupt)
+    if min(len(donors), len(patched)) not in (1, count):
+        raise InvalidInput(
+            f"clean has {len(donors)} samples and corrupt has {len(patched)}. Pass equally many, "
+            "or a single one of either."
+        )
+    results: dict[str, Tensor] = {}
+    for number in range(count):
+        found = one_pair(donors[number % len(donors)], patched[number % len(patched)])
+        found = {name: e[:, 0] if e.shape[1:2] == (1,) else e for name, e in found.items()}
+        shapes = {name: (len(e), count, *e.shape[1:]) for name, e in found.items()}
+        results = results or {n: allocate(shapes[n], found[n], _WAYS_OUT).zero_() for n in found}
+        if shapes != {name: effects.shape for name, effects in results.items()}:
+            raise InvalidInput(
+                f"Sample {number} passes through other layers or shapes than sample 0, so their "
+                "effects do not stack. Patch one pair at a time."
+            )
+        for name, effects in found.items():
+            results[name][:, number] = effects
+    return results
+
+
+def _for_one_pair(
+    model: Model,
+    layers: Sequence[str],
+    classes: Classes | str | None,
+    rule: str,
+    hold: Sequence[Key],
+    at: Position | None,
+    clean: Inputs,
+    corrupt: Inputs,
+) -> dict[str, Tensor]:
     at_corrupt = matrix(model, corrupt, classes, rule, hold=hold, at=at)
     patched = traced_of(at_corrupt, "patching")
     sites = patched.trace.layers.matching(layers)
