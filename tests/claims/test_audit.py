@@ -135,9 +135,9 @@ def test_a_fault_in_the_live_kernels_fails(monkeypatch):
 def test_the_mirror_image_is_never_the_identity(monkeypatch):
     honest, moved = km.equivariance_defect, []
 
-    def defect(model, x, action, *rest):
+    def defect(model, x, action, *rest, **options):
         moved.append(not action(x).equal(x))
-        return honest(model, x, action, *rest)
+        return honest(model, x, action, *rest, **options)
 
     monkeypatch.setattr("knowmat.claims.identities.equivariance_defect", defect)
     audit = km.audit(nn.Sequential(nn.Flatten(), mlp()).eval(), torch.randn(1, 6, 1))

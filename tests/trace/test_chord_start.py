@@ -1,5 +1,7 @@
 """The default chord starts at f(0), so that its slope is bounded and has the function's sign."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -106,17 +108,22 @@ def test_a_saturated_sigmoid_is_not_refused():
     assert relative(M.dense(), [[50 / 30, -50 * 31 / 30, 50]]) < 1e-6
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("rule", ["chord", "paper"])
-def test_no_stored_row_of_a_deep_sigmoid_network_misses_its_logit(rule, tmp_path):
+def stored_misses(rule, folder):
     layers = [m for width in (20, 256, 256, 256) for m in (nn.Linear(width, 256), nn.Sigmoid())]
     model = nn.Sequential(*layers, nn.Linear(256, 3)).eval()
-    np.save(tmp_path / "x.npy", torch.randn(40, 20).numpy())
-    store = km.compute(model, tmp_path / "x.npy", tmp_path / "out", rule=rule, progress=False)
-    misses = [
-        (M.dense().sum(1) - M.logits).abs().max() / M.logits.abs().max() for M in store.values()
-    ]
-    if rule == "chord":
-        assert len(misses) == 40 and max(misses) < 1e-5
-    else:
-        assert 0 < len(misses) < 40 and max(misses) < 2e-2
+    np.save(folder / "x.npy", torch.randn(40, 20).numpy())
+    with nullcontext() if rule == "chord" else pytest.raises(km.KnowmatError, match="float64"):
+        km.compute(model, folder / "x.npy", folder / "out", rule=rule, progress=False)
+    stored = km.open_store(folder / "out").values()
+    return [(M.dense().sum(1) - M.logits).abs().max() / M.logits.abs().max() for M in stored]
+
+
+def test_every_stored_row_of_a_deep_sigmoid_network_sums(tmp_path):
+    misses = stored_misses("chord", tmp_path)
+    assert len(misses) == 40 and max(misses) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_rows_that_the_papers_slope_spoils_are_not_stored(tmp_path):
+    misses = stored_misses("paper", tmp_path)
+    assert 0 < len(misses) < 40 and max(misses) < 1e-2

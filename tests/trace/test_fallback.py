@@ -114,7 +114,7 @@ def test_a_missing_gradient_is_never_a_zero(name, size):
 def test_a_chord_needs_no_derivative_and_a_step_has_a_known_one():
     x = constant(6)
     M = km.matrix(torch.special.bessel_j0, x)
-    assert relative(M.dense()[:, :-1], torch.special.bessel_j0(x).diag()) < 1e-12
+    assert relative(M.dense()[:, :-1], torch.special.bessel_j0(x).sub(1).diag()) < 1e-12
     assert not M.is_germ
     M = km.matrix(lambda z: z * torch.heaviside(z, z.new_ones(1)) + z // 0.3, x, rule="tangent")
     assert relative(M.dense()[:, :-1], x.relu().diag()) < 1e-12

@@ -184,7 +184,7 @@ def test_probabilities_near_zero_are_no_false_alarm():
     ],
 )
 def test_a_constant_over_the_input_is_an_activation(divide):
-    check(lambda z: divide(1 + z**2) + z, lambda z: chord(torch.reciprocal)(1 + z * z.detach()) + z)
+    check(lambda z: divide(1 + z**2) + z, lambda z: 1 / (1 + z * z.detach()) + z)
 
 
 @pytest.mark.parametrize("sign", [torch.sgn, torch.sign])

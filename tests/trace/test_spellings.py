@@ -9,14 +9,11 @@ from torch import nn
 
 import knowmat as km
 from tests.support import autograd_matrix, relative
+from tests.trace.oracles import chord, softmax_chord
 
 
 def double(*shape):
     return torch.randn(shape, dtype=torch.float64)
-
-
-def chord_softmax(z, dim):
-    return z * (z.softmax(dim) / z).detach()
 
 
 @pytest.mark.parametrize("trainable", [False, True])
@@ -25,12 +22,12 @@ def test_a_softmax_before_a_linear_layer_takes_the_chord_in_any_batch(trainable)
     batch = double(3, 5, 4)
     found = km.matrices(lambda x: b(a(x).softmax(1).mT), batch)
     for matrix, x in zip(found, batch.split(1), strict=True):
-        assert relative(matrix, autograd_matrix(lambda z: b(chord_softmax(a(z), 1).mT), x)) < 1e-12
+        assert relative(matrix, autograd_matrix(lambda z: b(softmax_chord(a(z), 1).mT), x)) < 1e-12
 
 
 def test_a_softmax_with_no_way_round_it_takes_the_chord_in_every_spelling():
     keys, values, x = double(7, 4), double(7, 4), double(1, 5, 4)
-    expected = autograd_matrix(lambda z: chord_softmax(z @ keys.T / 2, -1) @ values, x)
+    expected = autograd_matrix(lambda z: softmax_chord(z @ keys.T / 2, -1) @ values, x)
     for model in (
         lambda z: (z @ keys.T / 2).softmax(-1) @ values,
         lambda z: torch.einsum("bqk,kd->bqd", (z @ keys.T / 2).softmax(-1), values),
@@ -87,7 +84,7 @@ def test_a_quantiser_must_stop_observing(kind):
 def test_logaddexp_with_a_constant_is_softplus():
     x = double(4)
     found = km.matrix(lambda z: z.logaddexp(torch.zeros_like(z)), x).dense()
-    assert relative(found, F.pad(F.softplus(x).diag(), (0, 1))) < 1e-12
+    assert relative(found, autograd_matrix(chord(F.softplus), x)) < 1e-12
 
 
 @pytest.mark.parametrize(

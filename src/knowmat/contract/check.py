@@ -84,6 +84,8 @@ class Check:
         bias = self._bias[:, index] if is_pulled else self.bias(index)
         if self.residuals is None and not sums[1].any():
             self._warn_of_zeros()
+        # Added up in another order, a row's entries give a sum that differs by about this much.
+        noise = 2 * torch.finfo(sums.dtype).eps * sums[1] / math.sqrt(self.x.shape[1])
         sums[1] += self._bias_size[:, index]
         error = self._verify(
             sums,
@@ -91,7 +93,7 @@ class Check:
             lambda row: self._seed(index[row]),
             lambda row: f"Row {int(index[row])}",
         )
-        self._note_residuals(error)
+        self._note_residuals(error, noise)
 
     def _warn_of_zeros(self) -> None:
         """Where the path is there but has no slope. Tracing has warned if there is none."""
@@ -152,12 +154,12 @@ class Check:
     def _seed(self, row: Tensor) -> Tensor:
         return (torch.arange(self.logits.shape[1]).to(row) == row).to(self.x)
 
-    def _note_residuals(self, error: Tensor) -> None:
+    def _note_residuals(self, error: Tensor, noise: Tensor | float = 0) -> None:
         residuals, seen = (error / self._largest).amax(1), self.residuals
-        limit, worst = max(_LARGE, 16 * self._trace.eps), float(residuals.max())
-        if worst > limit:
-            self._refuse_large(error)
-            if seen is None or seen.max() <= limit:
+        limit = max(_LARGE, 16 * self._trace.eps)
+        if ((error + noise) / self._largest).max() > limit:
+            self._refuse_large(error + noise)
+            if (worst := residuals.max()) > limit and (seen is None or seen.max() <= limit):
                 warn(f"Rows sum to the logits only to {worst:.1e} of the largest. {self._advice()}")
         self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
 
