@@ -280,16 +280,6 @@ def test_a_given_size_leaves_a_picture_of_that_size_as_it_is():
     assert torch.equal(pixels[0].permute(1, 2, 0), torch.from_numpy(np.array(picture)) / 255)
 
 
-def test_googlenet_takes_a_checkpoint_without_its_side_heads_and_says_what_it_assumes(tmp_path):
-    options = {"aux_logits": False, "init_weights": False, "transform_input": True}
-    own = torchvision.models.googlenet(num_classes=7, **options).eval()
-    torch.save(own.state_dict(), tmp_path / "w.pt")
-    with pytest.warns(RuntimeWarning, match="transform_input=True"):
-        model = ModelSpec.parse("torchvision:googlenet", weights=tmp_path / "w.pt").load()
-    x = torch.randn(1, 3, 32, 32)
-    assert torch.equal(model.module(x), own(x))
-
-
 def test_the_only_state_dict_is_found_beside_a_training_scripts_notes(spec, trained):
     notes = {"arguments": argparse.Namespace(data=Path("data")), "torch": torch.__version__}
     torch.save({"best": trained.state_dict(), **notes}, "w.pt")

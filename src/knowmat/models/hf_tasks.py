@@ -1,6 +1,8 @@
-"""What a Hugging Face model does, from the name of its class."""
+"""What a Hugging Face model does, from the name of its class and its configuration."""
 
 from typing import Any
+
+from knowmat.core.errors import InvalidInput
 
 # Each task's class in transformers.
 AUTO_CLASSES = {
@@ -25,11 +27,13 @@ ONLY_EXPLAINED = {
     "speech": "a speech recogniser",
 }
 HEARING = ("sound", "ctc", "speech")
+WRITING = ("seq2seq", "speech")
 _ENDINGS = {
     "ForImageClassification": "image",
     "ForSequenceClassification": "text",
     "ForCausalLM": "causal",
     "LMHeadModel": "causal",
+    "ModelWithLMHead": "causal",
     "ForMaskedLM": "masked",
     "ForTokenClassification": "tagging",
     "ForQuestionAnswering": "span",
@@ -50,4 +54,23 @@ def task_of(architecture: str, config: Any) -> str | None:
         return "sound"
     if is_in(known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES) or "T5WithLMHead" in architecture:
         return "seq2seq"
-    return next((task for ending, task in _ENDINGS.items() if ending in architecture), None)
+    task = next((task for ending, task in _ENDINGS.items() if ending in architecture), None)
+    if task != "causal":
+        return task
+    if config.model_type == "xlnet":
+        raise InvalidInput(
+            f"{architecture} reads both ways, and predicts a token only through its perm_mask and "
+            "target_mapping. Hold the model in Python and pass it those tensors, with no tokenizer."
+        )
+    # XLM's class serves both tasks, and BERT's causal classes read both ways unless told not to.
+    is_causal = getattr(config, "causal", getattr(config, "is_decoder", True))
+    is_encoder = config.model_type in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    has_decoder = config.model_type in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    return "masked" if is_encoder and not has_decoder and not is_causal else task
+
+
+def task_of_model(model: Any) -> str | None:
+    """The task of transformers' class that this module is, or derives from."""
+    theirs = [kind for kind in type(model).__mro__ if kind.__module__.startswith("transformers")]
+    tasks = (task_of(kind.__name__, model.config) for kind in theirs if hasattr(model, "config"))
+    return next(filter(None, tasks), None)

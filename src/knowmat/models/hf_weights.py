@@ -1,19 +1,21 @@
-"""The weights of a Hugging Face model: a whole checkpoint, or a PEFT adapter on its base."""
+"""The weights of a Hugging Face model, from a whole checkpoint."""
 
 import re
 import sys
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.errors import InvalidInput, warn
+from knowmat.models.hf_tasks import task_of
 
-_ARCHITECTURES = {"SEQ_CLS": "ForSequenceClassification", "CAUSAL_LM": "ForCausalLM"}
 _TRAINING_ONLY = ("num_batches_tracked", "masked_spec_embed")
-_HEAD = re.compile(r"\.(classifier|score|out_proj)\.weight$")
+# What published checkpoints keep from pre-training, and the constants of older releases.
+_LEFTOVERS = re.compile(
+    r"(^|\.)(pooler|cls|lm_head|mask_token|masked_spec_embed|position_ids|masked_bias|attn\.bias)\b"
+)
 
 
 class Checkpoint:
@@ -21,27 +23,55 @@ class Checkpoint:
 
     Attributes:
         config: the network's configuration.
-        architecture: the name of its class, whose ending gives its task.
+        architecture: the name of its class.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, revision: str | None = None) -> None:
         from transformers import AutoConfig
 
-        self.source = source
-        self.config: Any = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        self.source, self._from = source, {"revision": revision, "trust_remote_code": False}
+        self.config: Any = AutoConfig.from_pretrained(source, **self._from)
         self.architecture = (self.config.architectures or ["model with no stated architecture"])[0]
+        if self.config.model_type == "timm_wrapper" and not self.config.architectures:
+            self.architecture = "TimmWrapperForImageClassification"
+
+    @property
+    def task(self) -> str | None:
+        return task_of(self.architecture, self.config)
 
     def holder_of(self, file: str) -> str:
         """Where the tokenizer's or the processor's `file` is."""
         return self.source
 
-    def network(self, auto: Any, pretrained: bool) -> nn.Module:
-        if not pretrained:
-            return auto.from_config(self.config).float().eval()
-        return self._pretrained(auto)
+    def untrained(self, auto: Any) -> Any:
+        return auto.from_config(self.config).float().eval()
 
-    def _pretrained(self, auto: Any, replaced: Collection[str] = (), **options: Any) -> nn.Module:
-        """The network, whose weights must all be in the checkpoint or among those `replaced`."""
+    def pretrained(self, auto: Any, example: Mapping[str, Tensor]) -> Any:
+        """The network as it was saved. `example` is an input that it takes."""
+        import transformers
+
+        network, unused = self._read(auto)
+        unused = [key for key in unused if not _LEFTOVERS.search(key)]
+        if unused and not hasattr(transformers, self.architecture):
+            raise InvalidInput(
+                f"{self.source} was saved from a {self.architecture}, and transformers' "
+                f"{type(network).__name__} has no place for its {unused[0]}. Load it with its own "
+                "class, and pass that to knowmat.explain with tokenizer= or processor=."
+            )
+        if unused:
+            warn(
+                f"{type(network).__name__} does not use {len(unused):,} weights of {self.source}, "
+                f"such as {unused[0]}. If yours does, load it with its own class and pass that."
+            )
+        return network
+
+    def _read(
+        self, auto: Any, replaced: Collection[str] = (), **options: Any
+    ) -> tuple[Any, list[str]]:
+        """The network, and the checkpoint's weights that it has no place for.
+
+        Its own must all be in the checkpoint, or among those `replaced`.
+        """
         from transformers.utils import logging
 
         bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
@@ -52,8 +82,8 @@ class Checkpoint:
             network, report = auto.from_pretrained(
                 self.source,
                 dtype=torch.float32,
-                trust_remote_code=False,
                 output_loading_info=True,
+                **self._from,
                 **options,
             )
         finally:
@@ -67,67 +97,4 @@ class Checkpoint:
                     f"The checkpoint of {self.source} lacks {key}, which would be left random. Use "
                     "a checkpoint that was saved from the whole model."
                 )
-        return network.eval()
-
-
-class Adapter(Checkpoint):
-    """A LoRA or similar adapter, merged into the base model that it names."""
-
-    def __init__(self, source: str) -> None:
-        try:
-            import peft
-        except ImportError:
-            raise KnowmatError(
-                f"{source} is an adapter, which needs peft. In a clone of knowmat, run: "
-                'pip install ".[hf]"'
-            ) from None
-        settings = peft.PeftConfig.from_pretrained(source)
-        if settings.is_prompt_learning:
-            raise InvalidInput(
-                f"{source} is a learned prompt, which cannot be merged into the weights. Load it "
-                "with peft and call knowmat.matrix."
-            )
-        base = str(settings.base_model_name_or_path or "")
-        try:
-            super().__init__(base)
-        except (OSError, ValueError) as error:
-            raise InvalidInput(
-                f"{source} is an adapter for {base!r}, which cannot be loaded. Set "
-                "base_model_name_or_path in its adapter_config.json to that model's folder or name."
-            ) from error
-        self.adapter = source
-        if task := settings.task_type:
-            self.architecture = _ARCHITECTURES.get(task, f"model for {task}")
-        saved = peft.load_peft_weights(source, device="cpu")
-        self.saved = {key.removeprefix("base_model.model.") for key in saved}
-        if heads := [value for key, value in saved.items() if _HEAD.search(key)]:
-            self.config.num_labels = len(heads[-1])
-
-    def holder_of(self, file: str) -> str:
-        from transformers.utils import has_file
-
-        return self.adapter if has_file(self.adapter, file) else self.source
-
-    def _pretrained(self, auto: Any, replaced: Collection[str] = (), **options: Any) -> nn.Module:
-        from peft import PeftModel, get_peft_model_state_dict
-
-        options = {"config": self.config, "ignore_mismatched_sizes": True}
-        model = PeftModel.from_pretrained(
-            super()._pretrained(auto, self.saved, **options), self.adapter, torch_device="cpu"
-        )
-        # peft passes over weights that have no place in the model.
-        placed = get_peft_model_state_dict(model, save_embedding_layers=False)
-        unused = self.saved - {key.removeprefix("base_model.model.") for key in placed}
-        if unused := {key for key in unused if "lora_" in key}:
-            raise InvalidInput(
-                f"{self.adapter} holds {min(unused)}, for which {self.source} has no place. Check "
-                "base_model_name_or_path and task_type in its adapter_config.json."
-            )
-        return model.merge_and_unload().eval()
-
-
-def checkpoint_at(source: str) -> Checkpoint:
-    from transformers.utils import find_adapter_config_file
-
-    whole = [*Path(source).glob("model*.safetensors"), *Path(source).glob("pytorch_model*.bin")]
-    return Adapter(source) if not whole and find_adapter_config_file(source) else Checkpoint(source)
+        return network.eval(), sorted(report["unexpected_keys"])

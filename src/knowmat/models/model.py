@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 from torch import Tensor, nn
 
 from knowmat.core.class_names import class_names_of
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.given import Inputs
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
+from knowmat.models.hf_modules import FromTokens
 from knowmat.models.hf_tasks import ONLY_EXPLAINED
 from knowmat.models.preprocessing import Preprocessing, resampled
 from knowmat.models.tokens import encoded, spelled
@@ -44,12 +46,30 @@ def unknown_name(hub: str, name: str, known: Iterable[str]) -> InvalidInput:
 
 
 @dataclass(frozen=True)
+class Defaults:
+    """What the user left unsaid about a model, which may make it another than they mean.
+
+    Attributes:
+        weights, images: sentences. The second apply only where the input is an image.
+        warns: whether preparing an input warns of them. A run says them itself, once.
+    """
+
+    weights: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+    warns: bool = True
+
+    def notes(self, images: bool) -> list[str]:
+        return [*self.weights, *(self.images if images else ())]
+
+
+@dataclass(frozen=True)
 class Prepared:
     """One sample, ready for `matrix(model.module, x)`.
 
     Attributes:
         x: a batch of one, on the model's device and in its dtype.
-        provenance: "name", and where they apply "label", "tokens", "columns" and "rate".
+        provenance: "name", and where they apply "label", "tokens", "columns", "rate" and
+            "defaults".
         arguments: set for several inputs, or for integers to look up. `x` is then the first.
     """
 
@@ -71,7 +91,7 @@ class LoadedModel:
         fingerprint: a hash of the weights, and of the source code of a user's model.
         class_names: one for each output, where known. A language model's are its tokens.
         tokenizer: set for text models only.
-        task: what a Hugging Face model does, as in `hf_tasks.py`. `module.wrapped` is that model.
+        task: what a Hugging Face model does, as in `hf_tasks.py`. `module.network` is that model.
         processor: set for speech models only.
         device: where a bare function takes its inputs.
     """
@@ -85,6 +105,7 @@ class LoadedModel:
     task: str = ""
     processor: Any = field(default=None, repr=False)
     device: torch.device | None = None
+    defaults: Defaults = Defaults()
 
     def prepare(self, sample: Sample, several: bool = False) -> Prepared:
         """Read and preprocess one sample. A bad one raises a `KnowmatError` that names it.
@@ -102,8 +123,13 @@ class LoadedModel:
         about: dict[str, Any] = {"name": sample.name}
         if label is not None:
             about["label"] = label
+        if notes := self._noted(content):
+            about["defaults"] = notes
         if several and (arguments := content.arguments or self._as_ids(content)):
             return self._with_arguments(arguments, about)
+        if several and isinstance(content.data, str) and isinstance(self.module, FromTokens):
+            encoding = encoded(self.tokenizer, self.module.network, [content.data], sample.name)
+            return self._with_arguments(encoding, about)
         if content.arguments is not None:
             raise InvalidInput(
                 f"Sample {sample.name} holds several inputs, which only compute and explain take. "
@@ -126,7 +152,10 @@ class LoadedModel:
 
     def pixels(self, sample: Sample) -> Tensor:
         """An image as `on_pixels()` takes it: (1, C, H, W) in [0, 1], resized and cropped."""
-        return self.to_device(self._pixels(sample.read(), sample.name))
+        content = sample.read()
+        pixels = self.to_device(self._pixels(content, sample.name))
+        self._noted(content)
+        return pixels
 
     def on_pixels(self) -> nn.Module:
         """The model with its normalisation in front, from pixels in [0, 1] to logits."""
@@ -140,8 +169,14 @@ class LoadedModel:
                 "hf:distilbert/distilgpt2."
             )
         module: Any = self.module
-        ids = encoded(self.tokenizer, module.wrapped, [text], name)["input_ids"][0].tolist()
-        return module.embed(ids), spelled(self.tokenizer, ids)
+        encoding = encoded(self.tokenizer, module.network, [text], name)
+        if (x := module.faithful_embeddings(encoding)) is None:
+            raise InvalidInput(
+                f"For {name}, {self.name} gives other logits from its input embeddings than from "
+                "its tokenizer's output. Use `knowmat explain`, or pass that output to "
+                "knowmat.matrix."
+            )
+        return x, spelled(self.tokenizer, encoding["input_ids"][0].tolist())
 
     def provenance(self, classes: Iterable[int] | None = None) -> dict[str, Any]:
         """What a stored matrix records of its model, with the names of `classes` (default: all)."""
@@ -153,6 +188,12 @@ class LoadedModel:
             "preprocessing": self.preprocessing.as_json(),
             "class_names": {str(index): names[index] for index in known},
         }
+
+    def _noted(self, content: Content) -> list[str]:
+        notes = self.defaults.notes(content.pixels or isinstance(content.data, Image))
+        if notes and self.defaults.warns:
+            warn(" ".join(notes), UserWarning)
+        return notes
 
     def _pixels(self, content: Content, name: str) -> Tensor:
         if self.tokenizer is not None:

@@ -19,7 +19,7 @@ from knowmat.models import (
     timm_models,
     torchvision_models,
 )
-from knowmat.models.model import LoadedModel, Request, from_module
+from knowmat.models.model import Defaults, LoadedModel, Request, from_module
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.weights import fingerprint, load_weights, redraw
 
@@ -42,7 +42,7 @@ class ModelSpec:
 
     Attributes:
         name: in one of the forms that `SOURCES` lists.
-        weights: a checkpoint to load in place of the model's own weights.
+        weights: a checkpoint to load in place of the model's own weights: FILE or FILE:KEY.
         size: (side,), (height, width) or (channels, height, width) of the input.
         mean, std: the normalisation of pixels in [0, 1]: one value, or one for each channel.
         untrained: a seed. The weights are then drawn at random, as a control.
@@ -98,8 +98,9 @@ class ModelSpec:
             module = model.module
             assert isinstance(module, nn.Module)
             preprocessing = self.overridden(model.preprocessing)
+            choice = ""
             if weights is not None:
-                load_weights(getattr(module, "wrapped", module), weights)
+                choice = load_weights(getattr(module, "wrapped", module), weights)
             module.eval().requires_grad_(False)
             if self.untrained is not None:
                 redraw(module, preprocessing)
@@ -109,7 +110,22 @@ class ModelSpec:
             preprocessing=preprocessing,
             fingerprint=fingerprint(module, model.fingerprint),
             module=module.to(device),
+            defaults=self.defaults(choice),
         )
+
+    def defaults(self, choice: str = "") -> Defaults:
+        """What this spec leaves unsaid. `choice` is what `load_weights` returned."""
+        weights = [choice] if choice else []
+        if self.name.startswith(HUBS):
+            return Defaults(tuple(weights))
+        if ".py:" in self.name and self.weights is None:
+            weights.append("No --weights: the model runs as its file builds it.")
+        images = []
+        if self.size is None and not self.name.endswith(".pt2"):
+            images.append("No --size: images keep their own.")
+        if self.mean is None and self.std is None:
+            images.append("No --mean or --std: images are not normalised.")
+        return Defaults(tuple(weights), tuple(images))
 
     def overridden(self, own: Preprocessing) -> Preprocessing:
         """`own`, with the size, mean and std that this spec gives in place of its own."""

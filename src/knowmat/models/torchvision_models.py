@@ -1,19 +1,25 @@
 """torchvision:NAME[.WEIGHTS]: torchvision's classifiers, with their preprocessing and classes."""
 
+import os
 import re
 
 from torch import nn
 
-from knowmat.core.errors import InvalidInput, warn
+from knowmat.core.errors import InvalidInput
+from knowmat.models.checkpoints import read_state
 from knowmat.models.model import LoadedModel, Request, unknown_name
 from knowmat.models.preprocessing import Preprocessing
-from knowmat.models.weights import read_state, tuned_classes
+from knowmat.models.weights import tuned_classes
+
+_INCEPTIONS = ("googlenet", "inception_v3")
+_TRANSFORM = {"transform_input=true": True, "transform_input=false": False}
 
 
 def load(request: Request) -> LoadedModel:
     from torchvision import models
 
-    name, _, version = request.name.removeprefix("torchvision:").partition(".")
+    name, _, option = request.name.removeprefix("torchvision:").partition(":")
+    name, _, version = name.partition(".")
     version = version.upper() or "DEFAULT"
     if name not in models.list_models(models):
         raise unknown_name("torchvision", name, models.list_models(models))
@@ -22,10 +28,17 @@ def load(request: Request) -> LoadedModel:
         raise InvalidInput(f"{name} has no weights {version}. Choose among {', '.join(versions)}.")
     weights = versions[version]
     names = weights.meta["categories"]
+    if option and (
+        name not in _INCEPTIONS or option.lower() not in _TRANSFORM or not request.weights
+    ):
+        raise InvalidInput(
+            f"{request.name} has an option that does not apply. The only one is "
+            ":transform_input=true or false, for googlenet and inception_v3 with --weights."
+        )
     if request.pretrained:
         module = models.get_model(name, weights=weights)
     else:
-        options = _inception_options(request) if name in ("googlenet", "inception_v3") else {}
+        options = _inception_options(request, option, weights.url) if name in _INCEPTIONS else {}
         module = models.get_model(name, **options)
         head = [k for k, m in module.named_modules() if isinstance(m, nn.Linear | nn.Conv2d)][-1]
         if count := tuned_classes(request.weights, head, len(names)):
@@ -42,15 +55,16 @@ def load(request: Request) -> LoadedModel:
     return LoadedModel(request.name, module, preprocessing, tuple(names))
 
 
-def _inception_options(request: Request) -> dict[str, bool]:
-    """Build GoogLeNet and Inception as with their own weights, but with no slow random start."""
-    options = {"init_weights": False, "transform_input": True}
-    if request.weights is not None:
-        keys = read_state(request.weights)
-        options["aux_logits"] = any(re.search(r"(^|\.)(aux1|AuxLogits)\.", key) for key in keys)
-        warn(
-            f"{request.name} runs with transform_input=True, as torchvision's pretrained one does. "
-            "A checkpoint does not record this. If yours was trained from scratch without it, "
-            "build the model in a file and name that, as in net.py:build."
+def _inception_options(request: Request, option: str, published: str) -> dict[str, bool]:
+    """How to build GoogLeNet or Inception for these weights, with no slow random start."""
+    options = {"init_weights": False, "transform_input": _TRANSFORM.get(option.lower(), True)}
+    if request.weights is None:
+        return options
+    keys = read_state(request.weights).entries
+    if not option and os.path.basename(request.weights) != os.path.basename(published):
+        raise InvalidInput(
+            f"A checkpoint does not record whether {request.name} rescales its input. If yours was "
+            f"tuned from torchvision's weights, name {request.name}:transform_input=True. If it "
+            f"was trained from scratch without that, name {request.name}:transform_input=False."
         )
-    return options
+    return options | {"aux_logits": any(re.search(r"(^|\.)(aux1|AuxLogits)\.", k) for k in keys)}

@@ -17,8 +17,9 @@ from knowmat.core.given import Key
 from knowmat.core.outputs import Position
 from knowmat.core.text import json_values
 from knowmat.inside.explanation import Explanation, explain_matrix
-from knowmat.models import as_model
+from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.hf_models import with_processor
+from knowmat.models.hf_wrapped import users_model
 from knowmat.report import files
 from knowmat.report.explanation import explanation_record, explanation_text
 from knowmat.report.explanation_plot import plot_explanation
@@ -48,6 +49,10 @@ def explain(
     labels: Labels | None = None,
     rate: int | None = None,
     device: str | torch.device | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    size: int | Sequence[int] | str | None = None,
+    mean: float | Sequence[float] | str | None = None,
+    std: float | Sequence[float] | str | None = None,
 ) -> "Explained":
     """Why a model gives an output: where in the input, at what depth, and through which heads.
 
@@ -56,7 +61,7 @@ def explain(
         input: a text, a file's path, a Pillow image, a table of one row, or what `matrix` takes.
         target: an output's index or name, a token, or words of the context. By default the top one.
         against: explain why the target, and not this.
-        tokenizer, processor: those of a Hugging Face model that is given as a module.
+        tokenizer, processor: those of a Hugging Face model, or of a module around one.
         at: a position, by number or by its token: in the text, or in a generated answer.
         context: the passage that holds a question's answer, or the second text of a pair.
         chat: apply the tokenizer's chat template.
@@ -66,28 +71,42 @@ def explain(
         labels: the names of a table's columns, or tokens; a dict of those for several inputs.
         rate: the samples or frames in a second, for a sound that is given as an array.
         device: where to load a model that is given by name.
+        weights: a checkpoint for a model that is given by name.
+        size, mean, std: how an image is resized and normalised, in place of the model's own.
     """
     check_rule(rule)
-    is_name, companion = isinstance(model, str | os.PathLike), processor or tokenizer
-    if companion is not None and is_name:
-        raise InvalidInput("A model that is given by name brings its tokenizer. Leave yours out.")
-    if companion is not None:
-        loaded = with_processor(model, companion)
-    else:
-        loaded = as_model(model, usable_device(device) or "cpu")
+    images = {"size": size, "mean": mean, "std": std}
+    loaded = _loaded(model, processor or tokenizer, usable_device(device), weights, **images)
     if isinstance(input, str) and not loaded.task and not os.path.exists(input) and " " in input:
         raise InvalidInput(
             "A text needs a tokenizer. Pass tokenizer=, or a name such as 'hf:gpt2'."
         )
     sample = sample_of(loaded, input, rate)
-    if loaded.task not in ("", "image") and sample.read().arguments is not None:
-        loaded = replace(
-            loaded, task="", module=network_of(loaded)
-        )  # It takes tensors as they are.
+    if loaded.task and sample.read().arguments is not None:  # It takes tensors as they are.
+        loaded = replace(loaded, task="", module=users_model(network_of(loaded)))
     asked = Asked(target, against, at, chat, generate, context)
     found = find(loaded, sample, asked, rule, () if names is None else read_names(names))
     _note_names(found.matrix, labels, None if loaded.processor else rate)
     return Explained(found)
+
+
+def _loaded(model: Any, companion: Any, device: Any, weights: Any, **images: Any) -> LoadedModel:
+    """`companion` is a tokenizer or processor, and `images` are the size, mean and std."""
+    if isinstance(model, str | os.PathLike):
+        if companion is not None:
+            raise InvalidInput(
+                "A model that is given by name brings its tokenizer. Leave yours out."
+            )
+        return ModelSpec.parse(model, weights=weights, **images).load(device or "cpu")
+    if weights is not None:
+        raise InvalidInput("weights go with a model's name. For a module, use load_state_dict.")
+    own = (
+        as_model(model, device or "cpu") if companion is None else with_processor(model, companion)
+    )
+    spec = ModelSpec.parse(own.name, **images)
+    own = replace(own, preprocessing=spec.overridden(own.preprocessing))
+    is_bare = companion is None and not isinstance(model, ModelSpec | LoadedModel)
+    return replace(own, defaults=spec.defaults()) if is_bare else own
 
 
 class Explained:
@@ -133,7 +152,8 @@ class Explained:
 
     def to_dict(self) -> dict[str, Any]:
         """The numbers behind the figure, as JSON values."""
-        return json_values(explanation_record(self._drawn))
+        defaults = {"defaults": self.matrix.provenance.get("defaults", [])}
+        return json_values(explanation_record(self._drawn) | defaults)
 
     def __repr__(self) -> str:
         return explanation_text(self._drawn)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
-from knowmat.models import HUBS, LoadedModel, ModelSpec, as_model
+from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.weights import fingerprint, redraw
 
 
@@ -53,24 +53,17 @@ class Source:
 
     def defaults(self, images: bool) -> str:
         """A note on the flags that were not given for a model file, as that raises no error."""
-        spec = self.given
-        if not isinstance(spec, ModelSpec) or spec.name.startswith(HUBS):
-            return ""
-        notes, built = [], ".py:" in spec.name
-        if built and spec.weights is None:
-            notes.append("No --weights: the model runs as its file builds it.")
-        if images and spec.size is None and not spec.name.endswith(".pt2"):
-            notes.append("No --size: images keep their own.")
-        if images and spec.mean is None and spec.std is None:
-            notes.append("No --mean or --std: images are not normalised.")
-        return " ".join(notes)
+        return " ".join(self.load().defaults.notes(images))
 
     def load(self, device: torch.device | None = None) -> LoadedModel:
         """The model, built once in each process. It is copied if `device` is not where it is."""
         if self._loaded is None:
             model = as_model(self.given, device or "cpu")
             preprocessing = replace(model.preprocessing, **self.preprocessing)
-            self._loaded = replace(model, name=self.name, preprocessing=preprocessing)
+            defaults = replace(model.defaults, warns=False)
+            self._loaded = replace(
+                model, name=self.name, preprocessing=preprocessing, defaults=defaults
+            )
         if device is None:
             return self._loaded
         module = self._loaded.module

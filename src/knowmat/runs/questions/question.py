@@ -1,6 +1,5 @@
 """`Asked` and `Question`, and what the kinds of question share."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +10,11 @@ from torch import Tensor
 from knowmat.core.classes import Names
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs, Key
-from knowmat.core.outputs import Model, Position, Wrapper
+from knowmat.core.outputs import Model, Position
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
+from knowmat.models.hf_modules import Around
+from knowmat.models.own_output import harmless_options
 
 
 @dataclass(frozen=True)
@@ -47,32 +48,45 @@ class Question:
     at: Position | None = None
     target: int | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.function, Scores) and isinstance(self.inputs, Mapping):
+            self.function.try_options(self.inputs)
 
-class Scores(Wrapper):
-    """A Hugging Face model, with `read` applied to its output. It gets the options it takes."""
 
-    def __init__(self, wrapped: Any, read: Callable[[Any], Tensor], **options: Any) -> None:
-        super().__init__()
-        self.wrapped, self._read = wrapped, read
-        accepted = inspect.signature(wrapped.forward).parameters
-        self._options = {k: v for k, v in (options | {"use_cache": False}).items() if k in accepted}
+class Scores(Around):
+    """A Hugging Face model, with `read` applied to its output.
+
+    `options` only save work, and are passed once `try_options` has found that they change nothing.
+    So `read` must count positions from the end if they hold `logits_to_keep`.
+    """
+
+    def __init__(self, network: Any, read: Callable[[Any], Tensor], **options: Any) -> None:
+        super().__init__(network)
+        self._read, self._untried = read, options | {"use_cache": False}
+        self._options: dict[str, Any] = {}
+
+    def try_options(self, inputs: Mapping[str, Tensor]) -> None:
+        self._options |= harmless_options(self.network, inputs, **self._untried)
+        self._untried = {}
 
     def forward(self, **inputs: Any) -> Tensor:
-        return self._read(self.wrapped(**inputs, **self._options))
+        return self._read(self.network(**inputs, **self._options))
 
 
 def of_classifier(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     if isinstance(asked.at, str):
         raise InvalidInput(f"at is a position of the output, as a number, not {asked.at!r}.")
     prepared = model.prepare(sample, several=True)
-    return Question(
-        model.module, prepared.inputs, model.class_names, prepared.provenance, at=asked.at
-    )
+    about = dict(prepared.provenance)
+    if defaults := about.get("defaults"):
+        about["note"] = ", ".join(note.partition(":")[0].lower() for note in defaults)
+    return Question(model.module, prepared.inputs, model.class_names, about, at=asked.at)
 
 
 def network_of(model: LoadedModel) -> Any:
+    """The model, with the interface of transformers' own: `config`, `device`, `generate`."""
     module: Any = model.module
-    return module.wrapped
+    return module.network
 
 
 def text_of(model: LoadedModel, sample: Sample) -> str:
