@@ -67,7 +67,7 @@ def test_a_language_models_adapter(tune, settings, tmp_path):
     stored = km.compute(name, (), tmp_path / "out", text=TEXT, classes="all")[TEXT]
     assert relative(stored.logits, own) < 1e-5
     written = greedy(lambda ids: model(input_ids=ids).logits, encoded().input_ids, 3)
-    assert relative(explained(model, generate=3).matrix.logits, written) < 1e-5
+    assert relative(explained(model, generate=4).matrix.logits[:3], written) < 1e-5
 
 
 def test_an_adapter_that_only_some_tokens_switch_on_is_not_lost(tune, tmp_path):
