@@ -6,7 +6,7 @@ exclude_docs: |
   *.py
   __pycache__/
 extra_css: [site.css]
-watch: [README.md, CONTRIBUTING.md, src]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, src]
 
 theme:
   name: material
@@ -73,6 +73,7 @@ nav:
   - Reference:
       - reference.md
       - file-format.md
+      - CHANGELOG.md
       - API:
           - knowmat: api/knowmat.md
           - Returned objects: api/returned.md

@@ -1,5 +1,5 @@
-"""A MkDocs hook that adds the pages with no file in docs/: the front page, the contributors' guide
-and the API reference."""
+"""A MkDocs hook that adds the pages with no file in docs/: the front page, the changelog, the
+contributors' guide and the API reference."""
 
 from pathlib import Path
 
@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 def on_files(files, config):
     pages = {
         "index.md": (ROOT / "README.md").read_text("utf-8"),
+        "CHANGELOG.md": (ROOT / "CHANGELOG.md").read_text("utf-8"),
         "CONTRIBUTING.md": (ROOT / "CONTRIBUTING.md").read_text("utf-8"),
     }
     for path, text in (pages | _api_pages()).items():
@@ -21,7 +22,7 @@ def on_files(files, config):
 
 def on_page_markdown(markdown, **_):
     """Links are written for the repository. In the site, all pages stand in one folder."""
-    return markdown.replace("](docs/", "](").replace("](../CONTRIBUTING.md", "](CONTRIBUTING.md")
+    return markdown.replace("](docs/", "](").replace("](../", "](")
 
 
 def _api_pages():

@@ -18,7 +18,7 @@ from knowmat.trace.custom import custom_rules
 
 ROOT = Path(__file__).parents[1]
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 MODEL = """
 import torch
 from torch import nn
@@ -88,6 +88,16 @@ def test_links_lead_somewhere(page):
             assert anchor in [
                 re.sub(r"[^\w\- ]", "", h).lower().replace(" ", "-") for h in headings
             ]
+
+
+def test_the_readme_installs_what_each_command_needs_before_it():
+    readme = PAGES[0].read_text("utf-8")
+    installed, needs = "", {" hf:": "hf", " study ": "studies", "--workers": "cluster"}
+    commands = re.findall(r"^(?:pip install|knowmat) [^#\n]*", readme, re.M)
+    assert commands[0].startswith("pip install")
+    for command in commands:
+        installed += command if command.startswith("pip") else ""
+        assert all(extra in installed for sign, extra in needs.items() if sign in command), command
 
 
 def test_every_page_and_public_name_is_listed():

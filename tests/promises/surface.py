@@ -1,6 +1,7 @@
-"""Lists the public surface, one fact a line. Run this module to add new facts to surface.txt.
+"""Lists what the manual and the API reference show, one fact a line.
 
-It never removes a line: what has been released stays.
+Run this module to add new facts to surface.txt. It never removes a line: a fact that no longer
+holds needs an upgrade step in the changelog.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import knowmat as km
 from knowmat.cli import build_app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 _PROTOCOLS = {
     "__array__", "__bool__", "__call__", "__contains__", "__getitem__", "__iter__", "__len__",
     "__matmul__", "__rmatmul__", "_repr_html_",
@@ -27,6 +29,18 @@ def recorded():
 
 def current():
     return {*_module("km", km), *_command("knowmat", typer.main.get_command(build_app()))}
+
+
+def has_upgrade_step(fact, changelog):
+    """Whether one line under "Upgrading" names, as code, the function and argument of this fact."""
+    if fact.startswith("knowmat"):
+        names = re.split(r":| argument", fact)[0].split()[1:]
+    else:
+        path, argument = re.match(r"(\S*?)(?:\(\**(\w+).*|\(\*\*\)| .*)?$", fact).groups()
+        names = [path.rpartition(".")[2], *([argument] if argument else [])]
+    steps = "".join(re.findall(r"^### Upgrading$(.*?)(?=^#|\Z)", changelog, re.M | re.S))
+    codes = (" ".join(re.findall(r"`(.*?)`", line)) for line in steps.splitlines())
+    return any(set(names) <= set(re.findall(r"[\w-]+", code)) for code in codes)
 
 
 def _module(path, module):
