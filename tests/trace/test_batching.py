@@ -1,7 +1,5 @@
 """Samples that share a pass must get what they would get alone."""
 
-import warnings
-
 import pytest
 import timm
 import torch
@@ -29,12 +27,12 @@ def test_a_decision_across_the_batch_is_seen_in_a_middle_sample(shared):
     assert relative(km.features(model, batch)[1], body(shared(batch[1:2])).mean(1)[0]) < 1e-12
 
 
-def test_features_warn_where_an_adapter_competes_with_the_head():
+def test_features_are_all_that_the_last_weight_layers_read_and_no_adapters_own():
     head, down, up, x = nn.Linear(6, 3), nn.Linear(6, 2), nn.Linear(2, 3), torch.randn(2, 6)
-    with pytest.warns(RuntimeWarning, match="Several weight layers"):
-        assert km.features(lambda h: head(h) + up(down(h)), x).shape == (2, 2)
-    with warnings.catch_warnings(action="error"):
-        assert km.features(lambda h: torch.cat([head(h), down(h)], 1), x).equal(x)
+    assert km.features(lambda h: head(h) + 0.5 * up(down(h)), x).equal(x)
+    assert km.features(lambda h: torch.cat([head(h), down(h)], 1), x).equal(x)
+    wide_and_deep = km.features(lambda h: head(h) + up(down(h).relu()), x)
+    torch.testing.assert_close(wide_and_deep, torch.cat([x, down(x).relu()], 1))
 
 
 def test_a_padding_mask_for_each_sample_keeps_the_batch_together():

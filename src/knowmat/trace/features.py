@@ -5,10 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import UnsupportedOperation, warn
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.outputs import Model
 from knowmat.trace.batching import Pass, in_passes
 from knowmat.trace.record import record
+from knowmat.trace.rules import is_linear
+from knowmat.trace.tape import Call, Value
 
 _WEIGHT_LAYERS = {
     "mm", "bmm", "mv", "dot", "addmm", "baddbmm", "addmv", "convolution", "_convolution",
@@ -34,28 +36,45 @@ def penultimate(model: Model, batch: Tensor) -> Tensor:
 
 
 def _last_weight_input(model: Model, x: Tensor) -> Pass:
-    """What enters the last weight layer that feeds the output."""
+    """What enters the last weight layers that feed the output, side by side."""
     tape = record(model, x, hold=_WEIGHT_LAYERS, batched=True)
-    needed, last = {tape.output}, []
-    for call in reversed(tape.calls):
-        if needed.isdisjoint(call.outputs):
-            continue
-        if call.name in _WEIGHT_LAYERS:
-            factors = call.values[:2] if "conv" in call.name else call.values[-2:]
-            if len(varying := [value for value in factors if value.varying]) == 1:
-                last.append((call.place, varying[0].tensor))
-                continue
-        needed.update(call.varying)
+    last = _weight_inputs(tape.calls, tape.output)
     if not last:
         raise UnsupportedOperation(
             "The model has no linear or convolutional layer between its input and its output, so "
             "it has no penultimate features. Use its output itself."
         )
-    (place, found), *others = last
-    if not all(found.flatten().equal(other.flatten()) for _, other in others):
-        warn(
-            f"Several weight layers feed the output, from different inputs. The features are the "
-            f"input of the one that ran last, {place}. If that is a side branch or an adapter, "
-            "merge it into the main layer, or take the features from the model yourself."
-        )
-    return Pass(found.clone(), torch.finfo(found.dtype).eps, tape.branched, tape.apart)
+    kept: list[Value] = []
+    for value in reversed(last):
+        # An adapter's inner layer reads a linear function of what the head reads.
+        earlier = _weight_inputs(tape.calls, value, linear=True) if len(last) > 1 else []
+        is_adapter = bool(earlier) and all(_is_among(other, last) for other in earlier)
+        if not is_adapter and not _is_among(value, kept):
+            kept.append(value)
+    samples = len(x) if tape.apart else 1
+    found = torch.cat([value.tensor.reshape(samples, -1) for value in kept], 1)
+    return Pass(found, torch.finfo(found.dtype).eps, tape.branched, tape.apart)
+
+
+def _weight_inputs(calls: list[Call], end: Value, linear: bool = False) -> list[Value]:
+    """The inputs of the last weight layers before `end`, last first.
+
+    If `linear`, there are none unless `end` is a linear function of them.
+    """
+    needed, found = {end}, []
+    for call in reversed(calls):
+        if needed.isdisjoint(call.outputs):
+            continue
+        if call.name in _WEIGHT_LAYERS:
+            factors = call.values[:2] if "conv" in call.name else call.values[-2:]
+            if len(varying := [value for value in factors if value.varying]) == 1:
+                found += varying
+                continue
+        if linear and call.frozen is None and not is_linear(call.name):
+            return []
+        needed.update(call.varying)
+    return found
+
+
+def _is_among(value: Value, others: list[Value]) -> bool:
+    return any(value.tensor.flatten().equal(other.tensor.flatten()) for other in others)
