@@ -1,5 +1,6 @@
 """The `classes` argument: which outputs get a row."""
 
+import math
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -64,9 +65,13 @@ class Outputs:
 
     @staticmethod
     def of(output: Tensor, names: Names) -> "Outputs":
-        """A list of names counts if an axis is about as long. Vocabularies are often padded."""
+        """A list of names counts if an axis is about as long.
+
+        A tokenizer and its model's logits may differ by any number of added or unused tokens.
+        """
+        least, most = (0.5, math.inf) if is_vocabulary(names) else (1, 1.1)
         fits = isinstance(names, Mapping) or any(
-            len(names) <= size < 1.1 * len(names) for size in output.shape
+            least * len(names) <= size < most * len(names) for size in output.shape
         )
         return Outputs(tuple(output.shape), names if fits else ())
 
@@ -91,7 +96,8 @@ class Outputs:
 
     def _index(self, item: str | tuple[int | str, ...]) -> int:
         has_positions = sum(size > 1 for size in self.shape) > 1
-        if isinstance(item, str) and has_positions and not isinstance(self.names, Mapping):
+        is_name = isinstance(item, str) and marked_index(item) is None
+        if is_name and has_positions and not isinstance(self.names, Mapping):
             raise InvalidInput(
                 f"The model's output has shape {self.shape}, so {item!r} needs a position. Pass "
                 f"at=, or a tuple such as (-1, {item!r})."
@@ -110,7 +116,7 @@ class Outputs:
         return int(np.ravel_multi_index(places, self.shape, mode="wrap"))
 
     def _named(self, name: str) -> int:
-        if not len(self.names):
+        if not len(self.names) and marked_index(name) is None:
             raise InvalidInput(
                 f"classes names {name!r}, but the names of this model's outputs are not known. "
                 "Give 'top5' and the like, or output indices such as 281,285; or name the classes "
@@ -170,16 +176,44 @@ def choose(
     return indices
 
 
-def named_class(text: str, names: Names) -> int:
-    """The index that `text` gives, as a number or as a name."""
-    is_number = text.strip().isdecimal() and not hasattr(names, "index_of")
-    return int(text) if is_number else index_among(text, names)
+def named_class(named: int | str, names: Names) -> int:
+    """As `index_among`, but digits that are no name of a classifier's class are an index."""
+    if not isinstance(named, str):
+        return named
+    digits = named.strip()
+    if not digits.isdecimal() or is_vocabulary(names):
+        return index_among(named, names)
+    known = _by_index(names)
+    holders = [index for index, name in known.items() if digits in name.split()]
+    if any(known[index].strip() == digits for index in holders):
+        return index_among(named, names)
+    if holders and int(digits) not in holders:
+        raise InvalidInput(
+            f"{digits} could be an index, or stand for the class {known[holders[0]]!r}. Give the "
+            f"whole name, or write #{digits} for the index."
+        )
+    return int(digits)
 
 
-def index_among(name: str, names: Names) -> int:
+def index_among(text: str, names: Names) -> int:
+    """The output that has this name or token, or else the index in "#281"."""
+    index = marked_index(text)
+    if is_vocabulary(names):
+        vocabulary: Any = names
+        return vocabulary.index_of(text) if index is None else index
+    known = _by_index(names)
+    return _index_of_name(text, known) if index is None or text in known.values() else index
+
+
+def marked_index(text: object) -> int | None:
+    """The 281 of "#281", which is how a command line tells an index from a text."""
+    marked = re.fullmatch(r"#([0-9]+)", text) if isinstance(text, str) else None
+    return int(marked[1]) if marked else None
+
+
+def is_vocabulary(names: Names) -> bool:
     """A vocabulary has `index_of`, since it knows its own tokens best."""
-    own = getattr(names, "index_of", None)
-    return own(name) if own else _index_of_name(name, _by_index(names))
+    return hasattr(names, "index_of")
 
 
 def _index_of_name(text: str, known: Mapping[int, str]) -> int:
@@ -193,7 +227,8 @@ def _index_of_name(text: str, known: Mapping[int, str]) -> int:
     if len(found) == 1:
         return found[0]
     near = found or [index for index, name in names.items() if wanted in name.casefold()]
-    hint = "; ".join(f"{index} ({names[index]})" for index in near[:6])
+    mark = "#" if any(name.isdecimal() for name in names.values()) else ""
+    hint = "; ".join(f"{mark}{index} ({names[index]})" for index in near[:6])
     raise InvalidInput(
         f"The target {text!r} names {'several classes' if found else 'no class'} of this model. "
         + (f"Give an index, such as {hint}." if near else "Give a class index.")

@@ -1,18 +1,54 @@
 """Texts to tokens and back, through a Hugging Face tokenizer."""
 
+import math
 import os
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
 
 from knowmat.core.errors import InvalidInput, TooLarge, warn
 
 MAX_TOKENS = 8192
 _LONGEST_TOKEN = 256  # In characters, so an enormous text is refused without being tokenised.
+_LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
+_TABLE = re.compile(r"(position_embeddings|embed_positions|wpe)$")
+_UNREADABLE = "\ufffd"
 
 
 def token_limit(tokenizer: Any, network: Any) -> int:
-    positions = getattr(network.config, "max_position_embeddings", None) or -1
-    return min(MAX_TOKENS, tokenizer.model_max_length, positions if positions > 0 else MAX_TOKENS)
+    return min(tokenizer.model_max_length, position_limit(network))
+
+
+def position_limit(network: Any, side: Literal["encoder", "decoder"] = "encoder") -> int:
+    """How many tokens the model, or that side of an encoder-decoder, has positions for."""
+    config = getattr(network, "config", None)
+    config = getattr(config, side, None) or getattr(config, "text_config", None) or config
+    keys = ["max_position_embeddings", "max_seq_len", f"max_{side}_position_embeddings"]
+    keys += ["max_target_positions", "max_text_positions"] if side == "decoder" else []
+    limits = [getattr(config, key, None) for key in keys]
+    for name, table in network.named_modules():
+        # RoBERTa and its like number their positions from the one after the pad's.
+        pad = getattr(table, "padding_idx", None)
+        if name.endswith("position_embeddings") and pad is not None:
+            limits.append(len(table.weight) - pad - 1)
+    return min([MAX_TOKENS, *(limit for limit in limits if isinstance(limit, int) and limit > 0)])
+
+
+def check_lengths(network: Any, inputs: Any) -> None:
+    """Refuse token ids that a Hugging Face model has too few positions for."""
+    if not hasattr(getattr(network, "config", None), "model_type"):
+        return
+    ids: Any = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    # Rotary and relative positions go on past the configured length. A table does not.
+    has_table = any(_TABLE.search(name) for name, _ in network.named_modules())
+    is_text = isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point()
+    if has_table and is_text and ids.shape[1] > (limit := position_limit(network)):
+        raise TooLarge(
+            f"The input has {ids.shape[1]:,} tokens, and the limit for this model is {limit:,}. "
+            f"Shorten it, as with truncation=True, max_length={limit}."
+        )
 
 
 def encoded(
@@ -31,21 +67,46 @@ def encoded(
         raise too_long
     if not encoding["input_ids"].numel():
         raise InvalidInput(f"{name} has no tokens. Give a text that is not empty.")
+    largest = int(encoding["input_ids"].max())
+    if largest >= _embedded_tokens(network):
+        raise InvalidInput(
+            f"{name} holds the token {_decoded(tokenizer, [largest])!r}, number {largest}, which "
+            "the model has no embedding for. Leave it out, or use the model's own tokenizer."
+        )
     return encoding
 
 
+def _embedded_tokens(network: Any) -> float:
+    try:
+        return network.get_input_embeddings().num_embeddings
+    except (AttributeError, NotImplementedError):  # It has no single table.
+        return math.inf
+
+
 def spelled(tokenizer: Any, ids: Sequence[int]) -> list[str]:
-    """Each token as it reads in the text, with the space that comes before it."""
-    tokens = []
+    """Each token as it reads in the text, with the space that comes before it.
+
+    A character of several tokens goes to the last of them, so the labels join to the text.
+    """
+    tokens: list[str] = []
+    # A token's spelling depends on the one before it, and decoding must start at a whole character.
+    start, whole, read, waiting = 0, 0, "", 0
     for end in range(1, len(ids) + 1):
-        # A token's spelling depends on those before it, and a character may span several.
-        before, after = (
-            tokenizer.decode(ids[max(0, end - 8) : stop], clean_up_tokenization_spaces=False)
-            for stop in (end - 1, end)
-        )
-        before, after = before.rstrip("\ufffd"), after.rstrip("\ufffd")
-        tokens.append(after[len(os.path.commonprefix([before, after])) :])  # noqa: RUF071
+        text = _decoded(tokenizer, ids[start:end])
+        complete = text.rstrip(_UNREADABLE)
+        waiting = 0 if len(complete) > len(read) else waiting + 1
+        if waiting >= _LONGEST_CHARACTER:  # These bytes are no character.
+            complete = text
+        tokens.append(complete[len(os.path.commonprefix([read, complete])) :])  # noqa: RUF071
+        read = max(read, complete, key=len)
+        if complete == text:
+            start, whole, waiting = whole, end, 0
+            read = _decoded(tokenizer, ids[start:end])
     return tokens
+
+
+def _decoded(tokenizer: Any, ids: Sequence[int]) -> str:
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
 class Vocabulary(Sequence[str]):
@@ -59,21 +120,25 @@ class Vocabulary(Sequence[str]):
 
     def __getitem__(self, index: Any) -> Any:
         token = range(self._length)[index]
-        return self._tokenizer.decode([token], clean_up_tokenization_spaces=False)
+        text = _decoded(self._tokenizer, [token])
+        if _UNREADABLE in text and self._one_token(text) != token:
+            return f"part of a character (#{token})"
+        return text or self._tokenizer.convert_ids_to_tokens(token) or f"class {token}"
 
     def index_of(self, text: str) -> int:
-        """Digits alone are an index. Anything else is a token, whose spaces and capitals count."""
+        """The token with this text, whose spaces and capitals count."""
         tokenizer, token = self._tokenizer, self._one_token(text)
-        if text.isascii() and text.isdecimal():
-            if token is not None and len(text) < 3:
-                warn(f"{text} is taken as an output's index. The token {text!r} has index {token}.")
-            return int(text)
+        how = f"#{text if text.isdecimal() else 281}, or an int in Python"
+        if token is not None and token == tokenizer.unk_token_id and text != tokenizer.unk_token:
+            raise InvalidInput(
+                f"This model has no token {text!r}. Name another, or give an index: {how}."
+            )
         if token is None:
             ids = tokenizer.encode(text, add_special_tokens=False)
             pieces = ", ".join(repr(tokenizer.decode([index])) for index in ids[:6])
             raise InvalidInput(
                 f"{text!r} is {len(ids)} tokens to this model{pieces and f': {pieces}'}. Name one "
-                "token, with the space before it if it starts a word, or give its index."
+                f"token, with the space before it if it starts a word, or give an index: {how}."
             )
         if text[0].isalpha() and self._one_token(f" {text}") not in (None, token):
             warn(f"{text!r} has no space before it. A new word would be the token {f' {text}'!r}.")
@@ -86,8 +151,5 @@ class Vocabulary(Sequence[str]):
             return ids[0] if ids else None
         # Some tokenizers put a space before every text, so a token is known by how it follows one.
         before = tokenizer.encode("a", add_special_tokens=False)
-        alone, joined = (
-            tokenizer.decode(some, clean_up_tokenization_spaces=False)
-            for some in (before, [*before, ids[-1]])
-        )
+        alone, joined = (_decoded(tokenizer, some) for some in (before, [*before, ids[-1]]))
         return ids[-1] if joined == alone + text else None

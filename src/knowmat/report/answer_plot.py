@@ -8,14 +8,14 @@ from knowmat.inside.explanation import Explanation
 from knowmat.report import breakdown, drawing
 from knowmat.report.chart import Chart, colour_limit
 from knowmat.report.drawing import PLAIN, TITLE
-from knowmat.report.explanation import input_charts
+from knowmat.report.explanation import input_charts, with_tokens_named
 
 _ROW_HEIGHT = 0.26  # Inches.
 _SOUND_WIDTH = 45  # In tokens.
 
 
 def plot_answer(explanation: Explanation) -> Figure:
-    charts = [chart for _, chart in input_charts(explanation, of_answer=True)]
+    charts = [with_tokens_named(chart) for _, chart in input_charts(explanation, of_answer=True)]
     names = [visible(panel.title, 20) for panel in charts[0].panels]
     has_sound = any(chart.strip is not None for chart in charts)
     heights = [0.9 if has_sound else 0.001, max(1.0, _ROW_HEIGHT * len(names))]

@@ -54,15 +54,19 @@ class Curves:
 
 
 def facts(explanation: Explanation) -> str:
-    """One line on the model, the rule and the true label."""
+    """One line on the model, the rule, the place that is explained and the true label."""
     matrix, about = explanation.matrix, explanation.matrix.provenance
     parts = [visible(str(about.get("model", "")), 60), f"rule {matrix.rule}"]
+    if asked := about.get("asked_rule"):
+        parts[-1] += f" ({asked} misleads on this model)"
+    if (count := about.get("cut_after")) is not None:
+        parts.append(f"the answer is cut after {count:,} token{'s' * (count != 1)}")
+    if note := about.get("note"):
+        parts.append(visible(note, 80))
     if (label := true_label(about)) is not None:
         parts.append(f"true label: {visible(label, 40)}")
     if about.get("centred"):
         parts.append("logits less their mean over the vocabulary")
-    if note := about.get("note"):
-        parts.append(visible(note, 80))
     return " · ".join(filter(None, parts))
 
 

@@ -144,10 +144,7 @@ def arranged(panels: Sequence[Panel], shown: Shown, patch: int | None = None) ->
         return _labelled(Chart("tokens", "token", tuple(summed)), labels)
     if not groups and shown.about.get("rate") and len(shape) < 4:
         strip = strip_of(as_array(shown.input), shown.about, patch)
-        summed = [
-            replace(p, values=strip.binned(p.values.reshape(-1, shape[-1]).sum(0))[None])
-            for p in panels
-        ]
+        summed = [replace(p, values=strip.binned(p.values.reshape(1, *shape))[0]) for p in panels]
         return Chart("map", strip.unit, tuple(summed), cell=strip.side, strip=strip)
     if by in ("pixel", "patch") or (not groups and len(shape) >= 3 and labels is None):
         picture = picture_of(shown.input, shown.about)

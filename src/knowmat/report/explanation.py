@@ -1,10 +1,12 @@
 """An explanation as plain text and as JSON values."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from knowmat.core.text import visible
+from knowmat.core.text import printable, visible
+from knowmat.core.tokens import named_apart
 from knowmat.inside.explanation import Explanation
 from knowmat.report import breakdown
 from knowmat.report.chart import Chart, as_array, column_charts
@@ -39,6 +41,12 @@ def input_charts(explanation: Explanation, of_answer: bool = False) -> list[tupl
     return found
 
 
+def with_tokens_named(chart: Chart) -> Chart:
+    """For a grid, where tokens stand apart and one with no text of its own needs a name."""
+    is_text = chart.kind == "tokens"
+    return replace(chart, labels=tuple(named_apart(chart.labels))) if is_text else chart
+
+
 def is_answer(explanation: Explanation) -> bool:
     """Whether the classes are the tokens or words of an answer, which are shown side by side."""
     return "answer" in explanation.matrix.provenance
@@ -47,8 +55,10 @@ def is_answer(explanation: Explanation) -> bool:
 def explanation_record(explanation: Explanation) -> dict[str, Any]:
     matrix, about = explanation.matrix, explanation.matrix.provenance
     output = explained_output(explanation)
-    kept = ("name", "label", "label_name", "model", "answer")
+    kept = ("name", "label", "label_name", "model", "answer", "position", "asked_rule")
     record: dict[str, Any] = {key: about[key] for key in kept if key in about}
+    if "cut_after" in about:
+        record["cut"] = about["cut_after"] is not None
     record |= {
         "rule": matrix.rule,
         "centred": about.get("centred", False),
@@ -98,7 +108,7 @@ def explanation_text(explanation: Explanation) -> str:
     about, output = explanation.matrix.provenance, explained_output(explanation)
     name, facts = visible(str(about.get("name", ""))), breakdown.facts(explanation)
     if is_answer(explanation):
-        heading = [name, facts, f"Answer: {visible(about['answer'], 1000)}"]
+        heading = [name, facts, f"Answer: {printable(about['answer'], keep='')}"]
         return "\n".join(filter(None, heading)) + f"\n\n{_answer_text(explanation)}"
     facts += f" · top class: {visible(breakdown.top_class(explanation))}"
     parts = ["\n".join(filter(None, [name, facts, f"{visible(output.name)}: {output.caption}"]))]
@@ -141,8 +151,12 @@ def _entry_name(chart: Chart, index: int) -> str:
     if chart.strip is not None:
         place = (index + 0.5) * chart.strip.end / chart.strip.image.shape[1]
         return f"{place:.2f} s" if chart.strip.rate else f"position {place:.0f}"
-    name = visible(chart.labels[index], 30) if chart.labels else f"cell {index}"
-    return f'"{name}"' if chart.kind == "tokens" else name
+    if not chart.labels:
+        return f"cell {index}"
+    name = visible(chart.labels[index], 30)
+    if chart.kind != "tokens":
+        return name
+    return f'"{name}"' if name else visible(named_apart(chart.labels[index:])[0])
 
 
 def _table(title: str, quantity: str, names: list[str], values: np.ndarray) -> str:

@@ -16,7 +16,7 @@ from knowmat.report.answer_plot import plot_answer
 from knowmat.report.breakdown import Bars, Curves
 from knowmat.report.chart import Chart, as_array, bars, colour_limit
 from knowmat.report.drawing import GREY, PLAIN, TITLE, WARNING
-from knowmat.report.explanation import explained_output, input_charts, is_answer
+from knowmat.report.explanation import explained_output, input_charts, is_answer, with_tokens_named
 from knowmat.report.heat import in_cells
 from knowmat.report.outputs import aligned
 
@@ -150,7 +150,7 @@ def _depth_grid(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
     axes, values = band.add_subplot(), np.stack(maps)
     limit = colour_limit(values, chart.kind)
     heat = np.abs(chart.panels[0].values.ravel()) + np.abs(values[-1])
-    note = drawing.draw_grid(axes, chart, values, limit, heat)
+    note = drawing.draw_grid(axes, with_tokens_named(chart), values, limit, heat)
     names = breakdown.cut_names(depths)
     ticks = _labelled_cuts(names, 17)
     axes.set_yticks(ticks, [_ending(names[i], 22) for i in ticks], fontsize=8, **PLAIN)

@@ -91,7 +91,7 @@ def in_cells(chart: Chart, maps: np.ndarray) -> np.ndarray:
     if chart.kind != "map":
         return maps
     if chart.strip is not None:
-        return chart.strip.binned(as_planes(maps))
+        return chart.strip.binned(maps)
     return patch_sums(as_planes(maps), chart.cell)
 
 
@@ -103,8 +103,10 @@ def as_planes(maps: np.ndarray) -> np.ndarray:
 
 
 def _map_layout(shown: Shown, depths: DepthMaps, patch: int | None) -> Chart:
-    if len(depths.lengths) == 1:
-        x = np.moveaxis(as_array(shown.input), depths.axes[0], -1)
+    is_sound = shown.about.get("time_axis") is not None
+    if is_sound or len(depths.lengths) == 1:
+        x = as_array(shown.input)
+        x = x if is_sound else np.moveaxis(x, depths.axes[0], -1)
         strip = strip_of(x, shown.about, patch)
         return Chart("map", strip.unit, (), cell=strip.side, strip=strip)
     picture = picture_of(shown.input, shown.about)

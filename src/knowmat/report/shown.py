@@ -103,6 +103,7 @@ def _of_several(
         title = _title(part, main) if len(main) > 1 else ""
         if part.ids is None:
             about = {"rate": part.rate or rate, "length": part.length}
+            about["time_axis"] = matrix.provenance.get("time_axis")
             x, names = flat[part.columns].view(part.shape), part.labels
         else:
             about, x = {}, flat[part.columns].view(1, -1, 1)

@@ -17,15 +17,17 @@ class Strip:
 
     Attributes:
         image: (rows, bins) in [0, 1], with the lowest frequency last. Dark is loud.
-        length: how many entries of the last axis are drawn. The rest is padding.
+        length: how many entries along time are drawn. The rest is padding.
         side: the entries in a bin.
         rate: the entries in a second, if that is known.
+        time_first: whether the input is (time, bands), and not (bands, time).
     """
 
     image: np.ndarray
     length: int
     side: int
     rate: float | None
+    time_first: bool = False
 
     @property
     def unit(self) -> str:
@@ -39,12 +41,17 @@ class Strip:
         return self.image.shape[1] * self.side / (self.rate or 1)
 
     def binned(self, values: np.ndarray) -> np.ndarray:
-        """Sums over the bins of the last axis."""
+        """(rows, 1, bins), from rows of values along time or in the input's shape."""
+        if self.time_first and values.ndim > 2:
+            values = values.swapaxes(-2, -1)
+        values = values.reshape(len(values), -1, values.shape[-1]).sum(1, keepdims=True)
         return np.add.reduceat(values[..., : self.length], range(0, self.length, self.side), -1)
 
 
 def strip_of(x: np.ndarray, about: Mapping[str, Any], side: int | None = None) -> Strip:
-    """`x` has time along its last axis: a waveform, or the bands of a spectrogram."""
+    """`x` is a waveform or a spectrogram. Time is its last axis, unless `about` names another."""
+    time_first = about.get("time_axis") == x.ndim - 2
+    x = x.swapaxes(-2, -1) if time_first else x
     length = min(about.get("length") or x.shape[-1], x.shape[-1])
     side = side or math.ceil(length / _MOST_BINS)
     rows, starts = x.reshape(-1, x.shape[-1])[:, :length], np.arange(0, length, side)
@@ -55,4 +62,4 @@ def strip_of(x: np.ndarray, about: Mapping[str, Any], side: int | None = None) -
         lowest, top = np.minimum.reduceat(rows, starts, 1).min(0), np.abs(rows).max() or 1
         levels, half = np.linspace(top, -top, _WAVE_ROWS)[:, None], top / _WAVE_ROWS
         image = 1.0 - ((lowest - half <= levels) & (levels <= highest.max(0) + half))
-    return Strip(image, length, side, about.get("rate"))
+    return Strip(image, length, side, about.get("rate"), time_first)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from PIL.Image import Image
 from torch import Tensor
 
@@ -18,10 +17,12 @@ from knowmat.core.classes import Names, named_class
 from knowmat.core.errors import InvalidInput
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample, class_index
-from knowmat.inputs import open_inputs, sounds
+from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel
+from knowmat.models.tokens import check_lengths
 from knowmat.runs.labels import own_labels, with_names
 from knowmat.runs.questions import Asked, question_for
+from knowmat.runs.questions.hearing import full_scale, is_recording, sound_sample
 
 _TOP = 5
 
@@ -40,11 +41,9 @@ def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:
     if isinstance(given, str) and model.tokenizer is not None and model.processor is None:
         return open_inputs(text=given)[0]
     if model.processor is not None and isinstance(given, Tensor | np.ndarray):
-        wave = torch.as_tensor(given).detach().cpu().float().squeeze()
-        if rate is None or wave.ndim != 1 or not wave.isfinite().all():
-            raise InvalidInput("A sound is one channel of finite samples, with its rate=.")
-        sounds.check_length(len(wave), whole(rate, "rate", 1), "The sound")
-        return Sample("the sound", partial(Content, wave, rate=rate))
+        return sound_sample(given, rate)
+    if rate is not None and is_recording(given):
+        given = full_scale(given)
     if isinstance(given, Tensor | tuple | Mapping):
         if isinstance(given, Tensor):
             check_single(given)
@@ -52,6 +51,7 @@ def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:
         found = flatten_with_paths(dict(arguments) if isinstance(given, Mapping) else arguments)[0]
         if not (tensors := [leaf for _, leaf in found if isinstance(leaf, Tensor)]):
             raise InvalidInput("The inputs hold no tensor. A second text goes in context=.")
+        check_lengths(getattr(model.module, "wrapped", model.module), given)
         return Sample("the input", partial(Content, tensors[0], arguments=arguments))
     samples = open_inputs([given] if isinstance(given, Image | np.ndarray) else given)
     if len(samples) != 1:
@@ -68,7 +68,7 @@ def find(
         (sample,) = own_labels(model, [sample])
         model = with_names(model, [sample], names)
     question = question_for(model, sample, asked)
-    target = _index(asked.target, question.names) if question.target is None else question.target
+    target = _index(asked.target if question.target is None else question.target, question.names)
     against = _index(asked.against, question.names)
     if target is not None and target == against:
         raise InvalidInput(f"The target and the class against it are both {target}. Change one.")
@@ -94,6 +94,4 @@ def find(
 
 
 def _index(named: int | str | None, names: Names) -> int | None:
-    if named is None or isinstance(named, str):
-        return None if named is None else named_class(named, names)
-    return whole(named, "A class", 0)
+    return None if named is None else whole(named_class(named, names), "A class", 0)

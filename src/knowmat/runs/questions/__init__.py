@@ -1,7 +1,9 @@
 """What `explain` asks of each kind of model: a function from its inputs to one row of scores."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
+from knowmat.core.classes import marked_index
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
@@ -30,6 +32,8 @@ def question_for(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
             raise InvalidInput(
                 f"--{option} ({option}= in Python) does not apply to {model.name}. Leave it out."
             )
+    if (position := marked_index(asked.at)) is not None:
+        asked = replace(asked, at=position)
     return make(model, sample, asked)
 
 

@@ -1,7 +1,7 @@
 """Questions for models that write: the next token, or every token of an answer from one pass."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +12,9 @@ from knowmat.core.classes import named_class
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key
 from knowmat.core.sample import Sample
+from knowmat.core.tokens import named_apart
 from knowmat.models import LoadedModel
-from knowmat.models.tokens import encoded, spelled
+from knowmat.models.tokens import encoded, position_limit, spelled
 from knowmat.runs.questions.question import (
     Asked,
     Question,
@@ -25,7 +26,9 @@ from knowmat.runs.questions.question import (
     vocabulary_at,
 )
 
-MAX_ANSWER = 64  # Tokens.
+# In tokens. A continuation need never end, where a translation or a transcript does.
+_LONGEST_CONTINUATION = 64
+_LONGEST_ANSWER = 448
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Written:
     Attributes:
         key: the argument that takes them.
         others, parts: the model's other inputs, and what is known of those.
+        is_cut: whether the answer was stopped before the model had ended it.
     """
 
     key: str
@@ -42,11 +46,14 @@ class Written:
     start: int
     others: Mapping[str, Tensor]
     parts: Mapping[Key, Mapping[str, Any]]
+    is_cut: bool = False
 
 
 def of_continuation(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     network, tokenizer, text = network_of(model), model.tokenizer, text_of(model, sample)
-    count = 0 if asked.generate is None else answer_length(asked)
+    count = 0
+    if asked.generate is not None:
+        count = whole(asked.generate, "generate", 1, _LONGEST_CONTINUATION)
     if asked.chat:
         if not getattr(tokenizer, "chat_template", None):
             raise InvalidInput(f"{model.name} has no chat template. Leave out --chat.")
@@ -57,33 +64,64 @@ def of_continuation(model: LoadedModel, sample: Sample, asked: Asked) -> Questio
     ids = prompt[0].tolist()
     if count:
         inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-        written = Written("input_ids", generated(model, inputs, count), len(ids), {}, {})
-        return of_answer(model, sample, asked, written)
-    end = len(ids) if asked.at is None else 1 + position_among(spelled(tokenizer, ids), asked.at)
-    return _of_next_token(model, sample, asked, Written("input_ids", ids, end, {}, {}), end)
+        longer, is_cut = _generated(model, inputs, count)
+        written = Written("input_ids", longer, len(ids), {}, {}, is_cut)
+        return _of_answer(model, sample, asked, written)
+    end, about = len(ids), {}
+    if asked.at is not None:
+        tokens = spelled(tokenizer, ids)
+        end = 1 + position_among(tokens, asked.at)
+        about = {"note": f"after token {end - 1}, “{named_apart(tokens)[end - 1].strip()}”"}
+    written = Written("input_ids", ids, end, {}, {})
+    return _of_next_token(model, sample, asked, written, end, about)
 
 
 def of_translation(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    network, count = network_of(model), answer_length(asked)
+    network = network_of(model)
     source = encoded(model.tokenizer, network, [text_of(model, sample)], sample.name)["input_ids"]
-    ids = generated(model, {"input_ids": source, "attention_mask": torch.ones_like(source)}, count)
     parts: dict[Key, Any] = {"input_ids": {"labels": spelled(model.tokenizer, source[0].tolist())}}
-    others = {"input_ids": source.to(network.device)}
-    written = Written("decoder_input_ids", ids, opening_length(model, ids), others, parts)
-    return of_answer(model, sample, asked, written)
+    inputs = {"input_ids": source, "attention_mask": torch.ones_like(source)}
+    return of_decoder(model, sample, asked, inputs, parts)
 
 
-def answer_length(asked: Asked) -> int:
-    return (
-        MAX_ANSWER if asked.generate is None else whole(asked.generate, "generate", 1, MAX_ANSWER)
-    )
+def of_decoder(
+    model: LoadedModel,
+    sample: Sample,
+    asked: Asked,
+    inputs: Mapping[str, Tensor],
+    parts: Mapping[Key, Mapping[str, Any]],
+) -> Question:
+    """What an encoder-decoder writes for these inputs: by default, until it ends."""
+    network, count = network_of(model), _LONGEST_ANSWER
+    if asked.generate is not None:
+        count = whole(asked.generate, "generate", 1, _LONGEST_ANSWER)
+    # Whisper starts from a language, a task and a mark for no timestamps too.
+    room = position_limit(network, "decoder") - (4 if _is_whisper(network) else 1)
+    ids, is_cut = _generated(model, inputs, min(count, room))
+    others = {
+        key: tensor.to(network.device)
+        for key, tensor in inputs.items()
+        if key != "attention_mask" or not tensor.all()
+    }
+    written = Written("decoder_input_ids", ids, _opening_length(model, ids), others, parts, is_cut)
+    return _of_answer(model, sample, asked, written)
 
 
-def generated(model: LoadedModel, inputs: Mapping[str, Tensor], count: int) -> list[int]:
-    """The likeliest token each time, after whatever the decoder starts from."""
+def _is_whisper(network: Any) -> bool:
+    return network.config.model_type == "whisper"
+
+
+def _generated(
+    model: LoadedModel, inputs: Mapping[str, Tensor], count: int
+) -> tuple[list[int], bool]:
+    """What the decoder starts from and then writes greedily, and whether `count` cut it short."""
     from transformers.utils import logging
 
     network, verbosity = network_of(model), logging.get_verbosity()
+    settings = network.generation_config
+    options: dict[str, Any] = {"output_logits": settings.forced_eos_token_id is not None}
+    if _is_whisper(network):  # Otherwise it may write in several runs, and return the last.
+        options |= {"return_timestamps": False, "force_unique_generate_call": True}
     logging.set_verbosity_error()  # It remarks on the model's own settings for sampling.
     try:
         output = network.generate(
@@ -91,49 +129,90 @@ def generated(model: LoadedModel, inputs: Mapping[str, Tensor], count: int) -> l
             max_new_tokens=count,
             do_sample=False,
             num_beams=1,
+            num_return_sequences=1,
             return_dict_in_generate=True,
+            **options,
         )
     finally:
         logging.set_verbosity(verbosity)
-    return output["sequences"][0].tolist()
+    ids = output["sequences"][0].tolist()
+    was_forced = options["output_logits"] and len(output["logits"]) == count
+    last = int(output["logits"][-1].argmax()) if was_forced else ids[-1]
+    return ids, last not in _endings(model)
 
 
-def opening_length(model: LoadedModel, ids: list[int]) -> int:
+def _endings(model: LoadedModel) -> set[int]:
+    ends = network_of(model).generation_config.eos_token_id
+    return set(ends) if isinstance(ends, list | tuple) else {ends}
+
+
+def _opening_length(model: LoadedModel, ids: list[int]) -> int:
     """How many tokens only start the decoder, or name a language or a task."""
-    special = set(model.tokenizer.all_special_ids)
+    special = set(model.tokenizer.all_special_ids) - {model.tokenizer.unk_token_id}
     return next((n for n, token in enumerate(ids) if n and token not in special), len(ids) - 1)
 
 
-def of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Written) -> Question:
-    """The whole answer, or the one token of it that `at` or the target picks."""
+def _of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Written) -> Question:
+    """The whole answer, or the one token of it that `at`, the target or `against` picks."""
     ids, start = written.ids, written.start
-    if len(ids) > start + 1 and ids[-1] in model.tokenizer.all_special_ids:
+    if len(ids) > start + 1 and ids[-1] in _endings(model):
         ids = ids[:-1]  # It only marks the end.
     answer, tokens = ids[start:], spelled(model.tokenizer, ids)[start:]
+    names = named_apart(tokens)
+    about: dict[str, Any] = {"cut_after": len(answer) if written.is_cut else None}
+    if asked.at is None and asked.target is None and asked.against is None:
+        network, count = network_of(model), len(answer)
+        chosen = torch.tensor([answer], device=network.device)[..., None]
+
+        def read(output: Any) -> Tensor:
+            return centred(output.logits[:, -count:]).gather(2, chosen)[..., 0]
+
+        about |= {"name": sample.name, "centred": True, "answer": "".join(tokens)}
+        inputs, parts = _inputs_before(model, written, len(ids) - 1)
+        return Question(Scores(network, read, logits_to_keep=count), inputs, names, about, parts)
+    target, against = (
+        None if named is None else named_class(named, model.class_names)
+        for named in (asked.target, asked.against)
+    )
+    place = _place_in(answer, tokens, asked, (target, against))
+    # With a penalty, or with suppressed or forced tokens, it need not have the top logit.
+    if target is None and answer[place] != against:
+        target = answer[place]
+    note = f"at token {place} of the answer, “{names[place].strip()}”"
+    about |= {"position": place, "note": note}
+    question = _of_next_token(model, sample, asked, written, start + place, about)
+    return replace(question, target=target)
+
+
+def _place_in(
+    answer: list[int], tokens: list[str], asked: Asked, wanted: tuple[int | None, ...]
+) -> int:
+    """At `at`, or where one of `wanted` first stands, or else at the start."""
     if asked.at is not None:
-        return _of_next_token(
-            model, sample, asked, written, start + position_among(tokens, asked.at)
-        )
-    if asked.target is not None or asked.against is not None:
-        target = None if asked.target is None else named_class(str(asked.target), model.class_names)
-        place = answer.index(target) if target in answer else 0
-        return _of_next_token(model, sample, asked, written, start + place)
-    network, count = network_of(model), len(answer)
-    chosen = torch.tensor([answer], device=network.device)[..., None]
-
-    def read(output: Any) -> Tensor:
-        return centred(output.logits[:, -count:]).gather(2, chosen)[..., 0]
-
-    about = {"name": sample.name, "centred": True, "answer": "".join(tokens)}
-    inputs, parts = _inputs_before(model, written, len(ids) - 1)
-    return Question(Scores(network, read, logits_to_keep=count), inputs, tokens, about, parts)
+        return position_among(tokens, asked.at)
+    for token in wanted:
+        if token in answer:
+            return answer.index(token)
+    for named in (asked.target, asked.against):
+        bare = named.strip().casefold() if isinstance(named, str) else None
+        if near := [token for token in tokens if bare and token.strip().casefold() == bare]:
+            raise InvalidInput(
+                f"The answer has the token {near[0]!r}, and not {named!r}. Name that one, or "
+                "choose a position with --at (at= in Python)."
+            )
+    return 0
 
 
 def _of_next_token(
-    model: LoadedModel, sample: Sample, asked: Asked, written: Written, end: int
+    model: LoadedModel,
+    sample: Sample,
+    asked: Asked,
+    written: Written,
+    end: int,
+    about: Mapping[str, Any],
 ) -> Question:
     function = Scores(network_of(model), vocabulary_at(-1, asked), logits_to_keep=1)
-    about = {"name": sample.name, "centred": asked.against is None}
+    about = {"name": sample.name, "centred": asked.against is None, **about}
     inputs, parts = _inputs_before(model, written, end)
     return Question(function, inputs, model.class_names, about, parts)
 

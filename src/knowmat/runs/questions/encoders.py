@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat.core.classes import named_class
+from knowmat.core.classes import marked_index, named_class
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
@@ -72,7 +72,7 @@ def of_tag(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
         sureness = output_of(text.network, text.inputs).logits[0].log_softmax(1).cpu()
         tags = [n for n, name in enumerate(names) if name != "O"]
         if asked.target is not None:
-            tags = [named_class(str(asked.target), names) % len(names)]
+            tags = [named_class(asked.target, names) % len(names)]
         special = torch.tensor([i in model.tokenizer.all_special_ids for i in text.ids])
         position = int(sureness[:, tags].amax(1).masked_fill(special, -torch.inf).argmax())
     else:
@@ -93,7 +93,7 @@ def of_span(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     named = [
         _span_of(text, scores, context, a)
         for a in (asked.target, asked.against)
-        if isinstance(a, str)
+        if isinstance(a, str) and (marked_index(a) is None or a in context)
     ]
     best = scores.flatten().topk(min(_SPANS, int(scores.isfinite().sum()))).indices.tolist()
     spans: dict[str, tuple[int, int]] = {}

@@ -1,18 +1,18 @@
 """Questions for models that hear: a sound's class, or the words that were said."""
 
-import math
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from knowmat.core.classes import marked_index
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Key
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
-from knowmat.models.preprocessing import resampled
 from knowmat.runs.questions import answers
+from knowmat.runs.questions.hearing import heard
 from knowmat.runs.questions.question import (
     Asked,
     Question,
@@ -23,39 +23,35 @@ from knowmat.runs.questions.question import (
     position_among,
 )
 
-_SHORTEST = 0.1  # Seconds.
+_WORD_MARKS = ("▁", "Ġ")
 
 
 def of_sound(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    inputs, parts = _heard(model, sample)
+    sound = heard(model, sample)
     function = Scores(network_of(model), lambda output: output.logits)
-    return Question(function, inputs, model.class_names, {"name": sample.name}, parts)
+    return Question(function, sound.inputs, model.class_names, sound.about, sound.parts)
 
 
 def of_transcript(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    count = answers.answer_length(asked)
-    inputs, parts = _heard(model, sample)
-    ids = answers.generated(model, inputs, count)
-    start = answers.opening_length(model, ids)
-    written = answers.Written("decoder_input_ids", ids, start, inputs, parts)
-    return answers.of_answer(model, sample, asked, written)
+    sound = heard(model, sample)
+    question = answers.of_decoder(model, sample, asked, sound.inputs, sound.parts)
+    return replace(question, about={**sound.about, **question.about})
 
 
 def of_words(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     """A model that gives each frame a letter. A word's logit is the mean of its letters'."""
-    network, tokenizer = network_of(model), model.tokenizer
-    inputs, parts = _heard(model, sample)
-    letters = output_of(network, inputs).logits.argmax(2)
-    ids, gap = letters[0].tolist(), getattr(tokenizer, "word_delimiter_token_id", None)
+    network, tokenizer, sound = network_of(model), model.tokenizer, heard(model, sample)
+    if network.can_generate():  # It then leaves out the frames that are only padding.
+        letters = network.generate(**sound.inputs)
+    else:
+        letters = output_of(network, sound.inputs).logits.argmax(2)
+    ids = letters[0].tolist()
     words, weights = [], []
-    for is_gap, group in groupby(range(len(ids)), lambda frame: ids[frame] == gap):
-        frames = list(group)
-        spoken = [frame for frame in frames if ids[frame] != tokenizer.pad_token_id]
-        if spoken and not is_gap:
-            words.append(tokenizer.decode([ids[frame] for frame in frames]))
-            weights.append(
-                torch.zeros(len(ids)).index_fill(0, torch.tensor(spoken), 1 / len(spoken))
-            )
+    for spoken in _frames_by_word(tokenizer, ids):
+        if word := tokenizer.decode(ids[spoken[0] : spoken[-1] + 1]).strip():
+            words.append(word)
+            share = 1 / len(spoken)
+            weights.append(torch.zeros(len(ids)).index_fill(0, torch.tensor(spoken), share))
     if not words:
         raise InvalidInput(f"{model.name} hears no word in {sample.name}. Try a clearer recording.")
     means = model.to_device(torch.stack(weights, 1))
@@ -63,31 +59,22 @@ def of_words(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     def read(output: Any) -> Tensor:
         return centred(output.logits).gather(2, letters[..., None])[..., 0] @ means
 
-    about = {"name": sample.name, "centred": True, "note": "a word's logit is its letters' mean"}
+    about = sound.about | {"centred": True, "note": "a word's logit is its letters' mean"}
     named = asked.target if asked.at is None else asked.at
     if named is None and asked.against is None:
         about["answer"] = " ".join(words)
-    target = None if named is None else position_among(words, named)
-    return Question(Scores(network, read), inputs, words, about, parts, target=target)
+    index = marked_index(named)
+    target = None if named is None else position_among(words, named if index is None else index)
+    return Question(Scores(network, read), sound.inputs, words, about, sound.parts, target=target)
 
 
-def _heard(model: LoadedModel, sample: Sample) -> tuple[dict[str, Tensor], dict[Key, Any]]:
-    """The model's one input for the sound, and its time axis."""
-    content = sample.read()
-    if content.rate is None or not isinstance(content.data, Tensor):
-        raise InvalidInput(
-            f"{model.name} takes a sound, and {sample.name} is not one. Give a WAV or FLAC file, "
-            "or in Python an array with rate=."
-        )
-    seconds = len(content.data) / content.rate
-    if seconds < _SHORTEST:
-        raise InvalidInput(f"{sample.name} lasts under {_SHORTEST} seconds. Give a longer sound.")
-    extractor = getattr(model.processor, "feature_extractor", model.processor)
-    rate, key = extractor.sampling_rate, network_of(model).main_input_name
-    wave = resampled(content.data, content.rate, rate).numpy()
-    x = model.to_device(extractor(wave, sampling_rate=rate, return_tensors="pt")[key])
-    part: dict[str, Any] = {"rate": rate} if x.ndim == 2 else {}
-    if x.ndim == 3 and hasattr(extractor, "hop_length"):  # Whisper's frames, padded to 30 s.
-        rate = rate / extractor.hop_length
-        part = {"rate": rate, "length": min(x.shape[2], math.ceil(seconds * rate))}
-    return {key: x}, {key: part}
+def _frames_by_word(tokenizer: Any, ids: list[int]) -> list[list[int]]:
+    """A word ends at a delimiter, or before a piece that has a space in front."""
+    gap = getattr(tokenizer, "word_delimiter_token_id", None)
+    words: list[list[int]] = [[]]
+    for token, frames in groupby(range(len(ids)), ids.__getitem__):
+        if token == gap or str(tokenizer.convert_ids_to_tokens(token)).startswith(_WORD_MARKS):
+            words.append([])
+        if token not in (gap, tokenizer.pad_token_id):
+            words[-1] += frames
+    return [frames for frames in words if frames]
