@@ -37,7 +37,8 @@ def test_an_answer_spells_whole_characters(count, answer):
     model = llama(len(LETTERS), sequence_bias=dictated(ids))
     found = km.explain(model, "say it back", tokenizer=LETTERS, generate=count)
     assert found.answer == answer
-    assert found.matrix.to_pandas().index[3:6].tolist() == [*["(start of 天)"] * 2, "天"]
+    names = [output["name"] for output in found.to_dict()["classes"]]
+    assert names[3:6] == ["(start of 天)", "(start of 天)", "天"]
 
 
 @pytest.mark.parametrize("option", ["target", "against"])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -20,6 +20,14 @@ from knowmat.api.matrix import (
 from knowmat.api.traced import Traced
 from knowmat.core.given import Key
 from knowmat.quiver import Conv, MatMul
+from knowmat.trace.freeze import Trace
+
+
+@dataclass(frozen=True, eq=False)
+class WithChord(Trace):
+    """A trace whose rule `misleads`, and the chord rule's of that pass, which is drawn for it."""
+
+    chord: Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +49,9 @@ class Explanation:
     """One output, or one less another, with other outputs that a reader may turn to.
 
     Attributes:
-        matrix: has a row for each of `classes`, and holds the input and all names.
+        matrix: has a row for each of `classes`, and holds the input and all names. Where the rule
+            that was asked for misleads, it is the chord rule's, and "asked_rule" in its provenance
+            says so.
         classes: the output of each row of `maps`, `biases` and `parts`. The first is the target.
         maps: for each input. Like `biases`, empty for a matrix that was saved without its inside.
         parts: missing for any saved matrix, and for a model with no named layer.
@@ -83,22 +93,35 @@ def explain_matrix(
     classes = tuple(dict.fromkeys([target, *others, *([] if against is None else [against])]))
     traced = slope_of(matrix)
     if isinstance(traced, Traced):
-        narrow = lazy_matrix(
-            traced.trace, matrix.input, classes, matrix.rule, traced.backend, traced.max_memory
-        )
-        top = matrix.classes[int(matrix.logits.argmax())]
-        narrow.provenance = matrix.provenance | {"top_class": top}
+        about: dict[str, Any] = {"top_class": matrix.classes[int(matrix.logits.argmax())]}
+        frozen, rule = traced.trace, matrix.rule
+        if isinstance(frozen, WithChord):
+            frozen, rule, about["asked_rule"] = frozen.chord, "chord", rule
+        narrow = lazy_matrix(frozen, matrix.input, classes, rule, traced.backend, traced.max_memory)
+        narrow.provenance = matrix.provenance | about
         maps = maps_by_input(narrow)
         if maps_only:
             return Explanation(narrow, classes, against, maps, {}, None)
         first = next(iter(maps.values()))
-        parts = _heads(narrow) or _channels(narrow, first) or _units(narrow, traced)
+        parts = _heads(narrow) or _channels(narrow, first) or _units(narrow, frozen)
         return Explanation(narrow, classes, against, maps, narrow.biases(), parts)
     rows = row_positions(matrix, classes)
     if not knows_inside(matrix):
         return Explanation(matrix, classes, against, {}, {}, None)
     biases = {name: shares[rows] for name, shares in matrix.biases().items()}
     return Explanation(matrix, classes, against, maps_by_input(matrix, classes), biases, None)
+
+
+def misleads(matrix: KnowledgeMatrix, frozen: Trace) -> bool:
+    """Whether its rule gives slopes that are no account of what made the output.
+
+    The tangent rule's map of a text ranks tokens no better than chance. The hybrid rule's top heads
+    are early ones that patching does not confirm.
+    """
+    has_attention = bool(frozen.layers.attentions)
+    if matrix.rule != "tangent":
+        return matrix.rule.endswith("hybrid") and has_attention
+    return "input_ids" in matrix.columns or (has_attention and matrix.input.ndim < 4)
 
 
 def _heads(matrix: KnowledgeMatrix) -> Parts | None:
@@ -124,11 +147,11 @@ def _channels(matrix: KnowledgeMatrix, depths: DepthMaps) -> Parts | None:
     return Parts("channel", tuple((cut.name, n) for n in range(values.shape[1])), values)
 
 
-def _units(matrix: KnowledgeMatrix, traced: Traced) -> Parts | None:
+def _units(matrix: KnowledgeMatrix, frozen: Trace) -> Parts | None:
     """Of the last layer before the last weights."""
-    edges = traced.trace.quiver.edges
+    edges = frozen.quiver.edges
     last = max((e.target for e in edges if isinstance(e.arrow, MatMul | Conv)), default=0)
-    hidden = [name for name, vertex in traced.trace.layers.vertices.items() if 0 < vertex < last]
+    hidden = [name for name, vertex in frozen.layers.vertices.items() if 0 < vertex < last]
     if not hidden:
         return None
     values = matrix.through(hidden[-1])[hidden[-1]].flatten(1)

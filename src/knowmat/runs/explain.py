@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample, class_index
 from knowmat.inputs import open_inputs
+from knowmat.inside.explanation import WithChord, misleads
 from knowmat.models import LoadedModel
 from knowmat.models.tokens import check_lengths
 from knowmat.runs.labels import own_labels, with_names
@@ -74,6 +75,10 @@ def find(
         raise InvalidInput(f"The target and the class against it are both {target}. Change one.")
     top = functions.matrix(question.function, question.inputs, f"top{_TOP}", rule, at=question.at)
     trace = traced_of(top, "explain").trace
+    if misleads(top, trace):
+        chord = functions.matrix(question.function, question.inputs, [0], at=question.at)
+        own = {field.name: getattr(trace, field.name) for field in fields(trace)}
+        trace = WithChord(**own, chord=traced_of(chord, "explain").trace)
     count, label = trace.output.numel(), class_index(question.about.get("label"))
     if "answer" in question.about:
         target, classes = 0, list(range(count))
