@@ -1,7 +1,7 @@
 """The private parts of PyTorch's dispatcher that knowmat uses, and the settings that it borrows."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Op
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_flatten_with_path as flatten_with_paths
 
@@ -139,15 +140,8 @@ def eager() -> Iterator[None]:
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off TF32 and bfloat16 shortcuts in float32 products, and put the settings back."""
     backends: Any = torch.backends
-    switches = [
-        backends.mkldnn.matmul,
-        backends.mkldnn.conv,
-        backends.mkldnn.rnn,
-        backends.cuda.matmul,
-    ]
     on_cuda = device.type == "cuda" or torch.cuda.is_initialized()
-    if on_cuda:
-        switches += [backends.cudnn.conv, backends.cudnn.rnn]
+    switches = _precision_switches(on_cuda)
     before = [switch.fp32_precision for switch in switches]
     with ExitStack() as undo:
         undo.callback(_set_precisions, switches, before)
@@ -163,6 +157,13 @@ def full_precision(device: torch.device) -> Iterator[None]:
         now = [switch.fp32_precision for switch in switches]
         _set_precisions(switches, ["none" if own == "none" else "ieee" for own in now])
         yield
+
+
+def _precision_switches(with_cudnn: bool) -> list[Any]:
+    backends: Any = torch.backends
+    mkldnn, cudnn = backends.mkldnn, backends.cudnn
+    switches = [mkldnn.matmul, mkldnn.conv, mkldnn.rnn, backends.cuda.matmul]
+    return [*switches, cudnn.conv, cudnn.rnn] if with_cudnn else switches
 
 
 def _set_precisions(switches: list[Any], precisions: list[str]) -> None:
@@ -181,6 +182,84 @@ def exact(device: torch.device, grad: bool = False) -> Iterator[None]:
         full_precision(device),
     ):
         yield
+
+
+class Settings:
+    """The modes and switches of PyTorch that knowmat borrows, as they are at one moment."""
+
+    def __init__(self) -> None:
+        c: Any = torch._C
+        self._function_modes = torch.overrides._get_current_function_mode_stack()
+        self._dispatch_depth = c._len_torch_dispatch_stack()
+        self._mode_flags = {name: getattr(_python_dispatch, name) for name in _MODE_FLAGS}
+        self._has_functions = c._is_torch_function_enabled()
+        self._is_inference = torch.is_inference_mode_enabled()
+        self._keys = c._dispatch_tls_local_include_set(), c._dispatch_tls_local_exclude_set()
+        self._autocasts = _autocast_depth()
+        self._switches = [_read(get) for get, _ in _SWITCHES]
+        self._precisions = [switch.fp32_precision for switch in _precision_switches(True)]
+        self._stance = getattr(sys.modules.get("torch._dynamo.eval_frame"), "_stance", None)
+
+    def restore(self) -> None:
+        c: Any = torch._C
+        while c._len_torch_function_stack():
+            c._pop_torch_function_stack()
+        while c._len_torch_dispatch_stack() > self._dispatch_depth:
+            c._pop_torch_dispatch_stack(None)
+        vars(_python_dispatch).update(self._mode_flags)
+        if tell := getattr(_python_dispatch, _TELL_COMPILER, None):
+            tell(_python_dispatch.is_in_any_mode_without_ignore_compile_internals())
+        if self._has_functions:
+            _enter_for_good(c._EnableTorchFunction)
+        if torch.is_inference_mode_enabled() != self._is_inference:
+            _enter_for_good(c._InferenceMode, self._is_inference)
+        _enter_for_good(c._ForceDispatchKeyGuard, *self._keys)
+        while (depth := _autocast_depth()) != self._autocasts:
+            is_deeper = depth > self._autocasts
+            (torch.autocast_decrement_nesting if is_deeper else torch.autocast_increment_nesting)()
+        for (get, put), before in zip(_SWITCHES, self._switches, strict=True):
+            if before is not None and _read(get) != before:
+                put(before)
+        _set_precisions(_precision_switches(True), self._precisions)
+        if self._stance is not None:
+            vars(sys.modules["torch._dynamo.eval_frame"])["_stance"] = self._stance
+        for mode in self._function_modes:
+            c._push_on_torch_function_stack(mode)
+
+
+_MODE_FLAGS = [name for name in vars(_python_dispatch) if name.startswith("_is_in_")]
+_TELL_COMPILER = "set_is_in_mode_without_ignore_compile_internals"
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+    (torch.is_grad_enabled, torch._C._set_grad_enabled),
+    (torch._C._is_fwd_grad_enabled, torch._C._set_fwd_grad_enabled),
+    (torch._C._is_multithreading_enabled, torch._C._set_multithreading_enabled),
+    (torch._C._get_graph_executor_optimize, torch._C._set_graph_executor_optimize),
+    (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled),
+    (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32),
+    (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+]
+
+
+def _read(get: Callable[[], Any]) -> Any:
+    """The older precision switches raise unless they agree with the newer ones."""
+    try:
+        return get()
+    except RuntimeError:
+        return None
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def _enter_for_good(guard: Any, *state: Any) -> None:
+    """For state that has no setter. The guard that leaves last puts back what the other set."""
+    first, second = guard(*state), guard(*state)
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    second.__exit__(None, None, None)
 
 
 def widest(tensor: Tensor) -> torch.dtype:

@@ -8,10 +8,10 @@ subclass's slots, which takes milliseconds.
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import nn
 
@@ -29,17 +29,18 @@ class ModuleCall:
 
 class Watcher(Protocol):
     def entering(self, call: ModuleCall, arguments: tuple[Any, ...]) -> None: ...
-    def leaving(self, call: ModuleCall, output: Any) -> None: ...
+    def leaving(self, call: ModuleCall, output: Any) -> Any:
+        """Returns what the module's caller is to get."""
 
 
 class _Thread(threading.local):
-    watcher: Watcher | None = None
+    watch: "Watch | None" = None
     call: ModuleCall | None = None
 
 
 class _Wrapping:
-    lock = threading.Lock()
-    users = 0
+    lock = threading.RLock()
+    watches: ClassVar[set["Watch"]] = set()
     original: Callable[..., Any] = nn.Module._call_impl
 
 
@@ -61,42 +62,54 @@ def users_frames() -> Iterator[FrameType]:
 
 def call_model(model: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Call the model. This frame marks where the user's code starts."""
+    if _thread.watch is not None:
+        _thread.watch.arguments.append((args, kwargs))
     return model(*args, **kwargs)
 
 
-@contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """Tell `watcher` of every module call in this thread."""
-    before = _thread.watcher, _thread.call
-    _thread.watcher, _thread.call = watcher, None
-    with _Wrapping.lock:
-        if not _Wrapping.users:
-            _Wrapping.original = nn.Module._call_impl
-            nn.Module._call_impl = _watched_call  # type: ignore[method-assign, assignment]
-        _Wrapping.users += 1
-    try:
-        yield
-    finally:
-        _thread.watcher, _thread.call = before
+class Watch:
+    """Tells `watcher` of every module call in this thread, from `start` to `stop`.
+
+    Attributes:
+        arguments: what the model was called with.
+    """
+
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.arguments: list[Any] = []
+        self._before = _thread.watch, _thread.call
+
+    def start(self) -> None:
+        _thread.watch, _thread.call = self, None
         with _Wrapping.lock:
-            _Wrapping.users -= 1
-            if not _Wrapping.users:
+            if not _Wrapping.watches and nn.Module._call_impl is not _watched_call:
+                _Wrapping.original = nn.Module._call_impl
+            _Wrapping.watches.add(self)
+            nn.Module._call_impl = _watched_call  # type: ignore[method-assign, assignment]
+
+    def stop(self) -> None:
+        """It may be called again, and after a `start` or a `stop` that was cut short."""
+        _thread.watch, _thread.call = self._before
+        with suppress(RuntimeError):  # Unless one of those left it held.
+            _Wrapping.lock.release()
+        with _Wrapping.lock:
+            if _Wrapping.watches == {self}:
                 nn.Module._call_impl = _Wrapping.original  # type: ignore[method-assign]
+            _Wrapping.watches.discard(self)
 
 
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    watcher, parent = _thread.watcher, _thread.call
-    if watcher is None:
+    if _thread.watch is None:
         return _Wrapping.original(module, *args, **kwargs)
+    watcher, parent = _thread.watch.watcher, _thread.call
     root = _outermost(module) if parent is None else parent.root
     call = _thread.call = ModuleCall(module, root, parent)
     try:
         watcher.entering(call, (*args, *kwargs.values()))
         output = _Wrapping.original(module, *args, **kwargs)
-        watcher.leaving(call, output)
+        return watcher.leaving(call, output)
     finally:
         _thread.call = parent
-    return output
 
 
 def _outermost(module: nn.Module) -> nn.Module:

@@ -3,7 +3,8 @@
 Row sums cannot see such a part: its result passes for a constant, and lands in the bias column. A
 result can come back only in a tensor that no operation made, in memory that changed with no
 operation, or in a Python number. If there is a sign of any, a pass on another input settles whether
-those numbers follow the input.
+those numbers follow the input. Memory that was there before the pass can change with no sign, which
+is the job of `outside.py`.
 """
 
 import math
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.pytorch import storage_bytes, storage_key
+from knowmat.trace.outside import Outside
 from knowmat.trace.tape import Place
 
 _UNFILLED = {
@@ -41,15 +43,16 @@ class Unseen:
 
     let_out: Place | None = None
     kept: dict[int | None, Tensor] = field(default_factory=dict)
+    outside: Outside = field(default_factory=Outside)
     _literals: dict[int | None, Tensor] = field(default_factory=dict)
     _scalars: list[float] = field(default_factory=list)
     _handed_out: set[int | None] = field(default_factory=set)
-    _unread: set[int | None] = field(default_factory=set)
     _watched: dict[int | None, tuple[Tensor, int]] = field(default_factory=dict)
     _checks: list[tuple[Tensor, Tensor, Place]] = field(default_factory=list)
 
     def met(self, tensor: Tensor, name: str) -> None:
         """A tensor that no recorded operation made."""
+        self.outside.met(tensor, name.startswith("lift_fresh"))
         if tensor.is_floating_point() and not isinstance(tensor, nn.Parameter):
             if name.startswith("lift_fresh"):
                 self._literals[storage_key(tensor)] = tensor.detach()
@@ -62,11 +65,11 @@ class Unseen:
         if varies:
             self.let_out = self.let_out or Place.here(name)
 
-    def reading(self, name: str, tensors: Iterable[Tensor], arguments: Iterable[Any] = ()) -> None:
+    def reading(self, name: str, tensors: list[Tensor], arguments: Iterable[Any] = ()) -> None:
         """Before an operation runs on these."""
+        self.outside.reading(name, tensors)
         for tensor in tensors:
             key = storage_key(tensor)
-            self._unread.discard(key)
             if key in self._watched:
                 expected, checks = self._watched.pop(key)
                 self._checks.append((expected, _checksum(tensor), Place.here(name)))
@@ -88,14 +91,15 @@ class Unseen:
         key = storage_key(tensor)
         if key in self._watched:
             self._watched[key] = _checksum(tensor), self._watched[key][1]
+        elif self.outside.release(tensor) and tensor.is_floating_point():
+            self._watched[key] = _checksum(tensor), 0
         if varies:
             is_shared = self._literals.pop(key, None) is not None or key in self._handed_out
             if is_shared or key in self.kept:
                 self.hand_out(tensor, name, varies)
 
     def computed(self, tensor: Tensor) -> None:
-        """A result that follows the input. If no operation reads it, something else may have."""
-        self._unread.add(storage_key(tensor))
+        """A result that follows the input."""
 
     def changes(self) -> dict[Place, int]:
         """Where a constant was read that had changed with no operation, and its checksum."""
@@ -109,9 +113,6 @@ class Unseen:
     @property
     def place(self) -> Place | None:
         return self.let_out or next(iter(self.changes()), None)
-
-    def is_suspect(self) -> bool:
-        return self.place is not None or bool(self._unread and self.kept)
 
     def numbers(self, kept: Iterable[Tensor]) -> list[float]:
         """What could have come back, here and in the `kept` tensors of this pass or of another."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from pickle import UnpicklingError
 from typing import Any
@@ -63,10 +63,22 @@ class Threads(ThreadPoolExecutor):
         count = max(1, min(self._count, int(work / _WORTH_SHARING)))
         counter = np.zeros(1, np.int64)
         args = (counter.ctypes.data, 1 if count == 1 else count * _PIECES_A_THREAD, *args)
-        others = [self.submit(kernel, *args) for _ in range(count - 1)]
+        others: list[Future[None]] = [Future() for _ in range(count - 1)]
         try:
+            for other in others:
+                self.submit(_help, other, kernel, args)
             kernel(*args)
         finally:
-            wait(others)
-        for other in others:
+            # The kernel has bare addresses, so none may start or go on once this call has ended.
+            started = wait([other for other in others if not other.cancel()]).done
+        for other in started:
             other.result()
+
+
+def _help(future: Future[None], kernel: Callable[..., None], args: tuple[Any, ...]) -> None:
+    """Ctrl-C in `submit` would lose the pool's own future, so the caller brings one."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(kernel(*args))
+        except BaseException as error:
+            future.set_exception(error)

@@ -1,0 +1,117 @@
+"""Ctrl-C, at any moment, stops a call and leaves PyTorch and the model as they were."""
+
+import contextlib
+import signal
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import knowmat as km
+from knowmat.trace.record import record
+from tests.interrupting import assert_left_as_found, interrupted, moments, state
+from tests.support import randomised
+
+
+class Restless(nn.Module):
+    """Changes a buffer, a weight and an attribute in every pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 2)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        self.count += 1
+        self.layer.bias.data = self.layer.bias.data / 2
+        self.last = self.layer(x)
+        return self.last * self.count
+
+
+@contextlib.contextmanager
+def fast_and_loose():
+    """A caller with settings of its own."""
+    torch.set_float32_matmul_precision("high")
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("cpu"):
+            yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.mkldnn.matmul.fp32_precision = "none"
+        torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+X = torch.tensor([[0.5, -1.0, 2.0]])
+
+
+@pytest.mark.parametrize("caller", [contextlib.nullcontext, fast_and_loose])
+def test_a_recording(caller):
+    model = Restless()
+    with caller():
+        assert_left_as_found(lambda: record(model, X), model, 100)
+
+
+def test_a_second_ctrl_c_during_the_cleaning_up():
+    model = Restless()
+
+    def stopped(x):
+        model(x)
+        raise KeyboardInterrupt
+
+    def call():
+        with contextlib.suppress(KeyboardInterrupt):
+            record(stopped, X)
+
+    found = moments(call)
+    cleaning = [m for m in found if m[0].co_name in ("restore", "stop", "undo", "_enter_for_good")]
+    before = state(model)
+    for moment in cleaning[::3]:
+        with contextlib.suppress(AssertionError):  # `call` itself catches it.
+            interrupted(call, moment)
+        assert state(model) == before, moment
+
+
+def test_a_long_pass_stops_at_once():
+    steps = []
+
+    def model(x):
+        for step in range(100):
+            steps.append(step)
+            if step == 3:
+                signal.default_int_handler(signal.SIGINT, None)
+            x = x + 1
+        return x
+
+    with pytest.raises(KeyboardInterrupt):
+        km.matrix(model, X)
+    assert steps == [0, 1, 2, 3]
+
+
+def test_another_thread_goes_on_recording():
+    model, inside, go_on, found = (
+        randomised(nn.Linear(3, 2)),
+        *(threading.Event() for _ in "ab"),
+        [],
+    )
+
+    def waiting(x):
+        inside.set()
+        go_on.wait()
+        return model(x)
+
+    before = nn.Module._call_impl
+    thread = threading.Thread(target=lambda: found.append(record(waiting, X)))
+    thread.start()
+    inside.wait()
+    try:
+        for moment in moments(lambda: record(model, X)):
+            if moment[0].co_name in ("start", "stop") and moment[2] == "line" and moment[3] == 1:
+                interrupted(lambda: record(model, X), moment)
+    finally:
+        go_on.set()
+        thread.join()
+    assert [mark.call.module for mark in found[0].marks] == [model, model]
+    assert_close(found[0].output.tensor, model(X))
+    assert nn.Module._call_impl is before
