@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from knowmat.api.heads import head_maps
 from knowmat.api.traced import Traced
 from knowmat.contract.bias_terms import bias_terms
 from knowmat.contract.contributions import Receiver
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.quiver import Shape, View
-from knowmat.trace.layers import Heads, Site, numbered
+from knowmat.trace.layers import Site, numbered
 
 _WAYS_OUT = "Make the matrix with fewer rows, as with classes='top5', or name fewer layers."
 
@@ -30,16 +31,14 @@ def through(traced: Traced, patterns: Iterable[str]) -> dict[str, Tensor]:
 
 
 def heads(traced: Traced) -> dict[str, Tensor]:
-    attentions = traced.trace.layers.named_attentions()
-    named_at = {found.vertex: name for name, found in attentions.items() if found.vertex}
-
     def receive(vertex: int, rows: slice, units: Tensor) -> None:
         if name := named_at.get(vertex):
-            results[name][rows] = _by_head(attentions[name], units)
+            results[name][rows] += found[name].summed(vertex, units)
 
     with traced.computing():
-        shapes = {n: (a.layout[1], a.layout[0] * a.layout[2]) for n, a in attentions.items()}
-        results = zeros_for(traced, shapes)
+        found = head_maps(traced.trace)
+        named_at = {vertex: name for name, own in found.items() for vertex in own.cells}
+        results = zeros_for(traced, {name: own.shape for name, own in found.items()})
         if named_at:
             traced.contributions.sweep(all_rows(traced), named_at, on_units=receive)
     return results
@@ -87,14 +86,6 @@ def adder(sites: Mapping[str, Site], results: Mapping[str, Tensor]) -> Receiver:
             results[name][rows] += sites[name].taken_from(stack)
 
     return receive
-
-
-def _by_head(attention: Heads, units: Tensor) -> Tensor:
-    """(rows, heads, positions), where the positions go window by window."""
-    windows, count, queries, _ = attention.layout
-    matrices = units[..., None] if units.ndim == 2 else units  # A matrix times a vector.
-    summed = matrices.sum(-2 if attention.width_first else -1)
-    return summed.reshape(len(units), windows, count, queries).transpose(1, 2).flatten(2)
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,8 @@ def layers_of(
         for number, mark in enumerate(tape.marks)
     ]
     heads = [
-        Heads(a.product.place.call, vertices.get(a.product.outputs[0]), a.layout, a.width_first)
+        Heads(place.call, vertices.get(a.product.outputs[0]), a.layout, a.width_first, a.is_usual)
         for a in found
-        if a.product.place is not None
+        if (place := a.product.place) is not None
     ]
     return Layers(sites, heads, places)

@@ -26,12 +26,15 @@ class Attention:
     Attributes:
         layout: the product's output as (windows, heads, queries, width).
         width_first: its last two axes are the other way round.
+        is_usual: the weights are (batch, heads, queries, keys), less any of the first axes.
+            Otherwise `layout` may take chunks or positions for heads.
     """
 
     product: Call
     weights: Value
     layout: Shape
     width_first: bool
+    is_usual: bool = True
 
 
 def attentions(calls: list[Call], roles: Mapping[Value, Role]) -> list[Attention]:
@@ -73,9 +76,9 @@ def _attention(product: Call, weights: Value, width_first: bool) -> Attention:
     while softmax.call is not None and softmax.call.name in ("view", "clone", "_to_copy"):
         softmax = softmax.call.varying[0]
     lines = math.prod(batch) * queries
-    heads = batch[-1]
+    heads, is_usual = batch[-1], batch[-1] == 1
     if len(softmax.shape) > 2 and math.prod(softmax.shape[:-1]) == lines:
+        is_usual |= len(softmax.shape) <= 4 and softmax.shape[-2] == queries
         heads, queries = softmax.shape[-3:-1]
-    return Attention(
-        product, weights, (lines // (heads * queries), heads, queries, width), width_first
-    )
+    layout = lines // (heads * queries), heads, queries, width
+    return Attention(product, weights, layout, width_first, is_usual)

@@ -43,12 +43,13 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """The output of an attention's heads, with the `layout` and `width_first` of `Attention`."""
+    """The output of one product of weights and values. The last three are as in `Attention`."""
 
     call: ModuleCall | None
     vertex: int | None
     layout: Shape
     width_first: bool
+    is_usual: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,10 +83,6 @@ class Layers:
 
     def output_of(self, call: ModuleCall | None) -> Site | None:
         return None if call is None else self._sites.get(self.name_of(call))
-
-    def named_attentions(self) -> dict[str, Heads]:
-        names = numbered(self.name_of(heads.call) or "attention" for heads in self.attentions)
-        return dict(zip(names, self.attentions, strict=True))
 
     def matching(self, patterns: Iterable[str]) -> dict[str, Site]:
         """The sites that the patterns name. A pattern that names none is refused."""

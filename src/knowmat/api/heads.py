@@ -1,0 +1,197 @@
+"""Which head and which query position each unit of an attention belongs to.
+
+The shape of the weights does not say: chunks, windows and heads share its first axes, and one
+attention may be several products. So each unit is followed to the output projection. There a head
+is a run of features, and a query position is a row.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from knowmat.core.errors import UnsupportedOperation
+from knowmat.quiver import (
+    Adjoint,
+    Arrow,
+    Conv,
+    Gather,
+    Identity,
+    MatMul,
+    Quiver,
+    Scale,
+    Shape,
+    View,
+)
+from knowmat.trace.freeze import Trace
+from knowmat.trace.layers import Heads, numbered
+
+
+@dataclass(frozen=True, eq=False)
+class HeadMap:
+    """One attention.
+
+    Attributes:
+        shape: (heads, query positions).
+        cells: for the vertex of each of its products, each flat unit's flat place in `shape`.
+    """
+
+    shape: Shape
+    cells: dict[int, Tensor]
+
+    def summed(self, vertex: int, units: Tensor) -> Tensor:
+        """(rows, *the vertex's shape) -> (rows, heads, query positions)."""
+        total = units.new_zeros(len(units), math.prod(self.shape))
+        return total.index_add_(1, self.cells[vertex], units.flatten(1)).view(-1, *self.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class _Arrival:
+    """Where a product's units are when they are first mixed, as (matrices, queries, width).
+
+    Attributes:
+        features, rows: each unit's place at `vertex`. Those that never arrive have -1.
+        shape: how many rows and features there are.
+    """
+
+    vertex: int
+    features: Tensor
+    rows: Tensor
+    shape: Shape
+
+    @property
+    def firsts(self) -> Tensor:
+        """(matrices, queries): the first feature of each line's head."""
+        return self.features.amin(2)
+
+
+def head_maps(trace: Trace) -> dict[str, HeadMap]:
+    """By name, in order. A module's products that meet in one tensor are one attention."""
+    quiver, layers, device = trace.quiver, trace.layers, trace.x.device
+    groups: dict[object, list[tuple[Heads, _Arrival | None]]] = {}
+    for product in layers.attentions:
+        arrival = _arrival(quiver, product, device)
+        if product.vertex or product.is_usual:
+            key = product if arrival is None else (product.call, arrival.vertex)
+            groups.setdefault(key, []).append((product, arrival))
+    names = numbered(layers.name_of(group[0][0].call) or "attention" for group in groups.values())
+    found = {}
+    for name, group in zip(names, groups.values(), strict=True):
+        (first, own), arrived = group[0], [(p, a) for p, a in group if a is not None]
+        if own is not None and (len(group) > 1 or not _is_cut_short(first, own)):
+            found[name] = _by_arrival(arrived)
+        elif first.is_usual:
+            found[name] = _by_layout(first, quiver, device)
+        else:
+            raise UnsupportedOperation(
+                f"The heads of {name!r} cannot be told from its chunks or windows, since they are "
+                "never put side by side for an output projection. Use M.through on that module."
+            )
+    return found
+
+
+def _is_cut_short(product: Heads, arrival: _Arrival) -> bool:
+    """Whether the heads are the usual ones, and only some positions go on to the projection."""
+    kept = arrival.firsts[arrival.firsts >= 0]
+    has_usual_heads = product.is_usual and len(kept.unique()) == product.layout[1]
+    return has_usual_heads and len(kept) < arrival.firsts.numel()
+
+
+def _by_arrival(products: Sequence[tuple[Heads, _Arrival]]) -> HeadMap:
+    firsts = torch.cat([arrival.firsts.flatten() for _, arrival in products]).unique()
+    firsts, count = firsts[firsts >= 0], products[0][1].shape[0]
+    cells = {}
+    for product, arrival in products:
+        heads = torch.bucketize(arrival.firsts, firsts)[..., None]
+        places = heads * count + arrival.rows.clamp(min=0)  # What is dropped contributes nothing.
+        cells[product.vertex or 0] = (places.mT if product.width_first else places).flatten()
+    return HeadMap((len(firsts), count), cells)
+
+
+def _by_layout(product: Heads, quiver: Quiver, device: torch.device) -> HeadMap:
+    """Positions go window by window."""
+    windows, heads, queries, width = product.layout
+    shape = heads, windows * queries
+    if not product.vertex:
+        return HeadMap(shape, {})
+    lines = torch.arange(math.prod(shape), device=device).view(heads, windows, queries)
+    lines = lines.transpose(0, 1).reshape(-1, _queries(quiver, product), 1).expand(-1, -1, width)
+    return HeadMap(shape, {product.vertex: (lines.mT if product.width_first else lines).flatten()})
+
+
+def _queries(quiver: Quiver, product: Heads) -> int:
+    """How many each of the product's matrices has."""
+    shape = quiver.shapes[product.vertex or 0]
+    return (shape if len(shape) > 1 else (*shape, 1))[-1 if product.width_first else -2]
+
+
+def _arrival(quiver: Quiver, product: Heads, device: torch.device) -> _Arrival | None:
+    """None unless the heads then lie side by side along one axis, and the positions on others."""
+    if not product.vertex:
+        return None
+    vertex, labels, reader = _followed(quiver, product.vertex, device)
+    places = labels.new_full((quiver.size(product.vertex) + 1,), -1)
+    places[labels.flatten()] = torch.arange(labels.numel(), device=device)
+    queries, width = _queries(quiver, product), product.layout[3]
+    places = places[1:].view(-1, *((width, queries) if product.width_first else (queries, width)))
+    places = places.mT if product.width_first else places
+    lines = places[(places >= 0).all(2)]
+    if not len(lines) or not labels.ndim or len(lines) * width != (places >= 0).sum():
+        return None
+    ends = torch.unravel_index(lines[0, [0, -1]], labels.shape)
+    axes = [axis for axis, (first, last) in enumerate(ends) if first != last]
+    read = _axis_read(reader, labels.ndim)
+    axis = axes[0] if axes else labels.ndim - 1 if read is None else read
+    size, stride = labels.shape[axis], math.prod(labels.shape[axis + 1 :])
+    features, rows = places // stride % size, places // (stride * size) * stride + places % stride
+    features = features.masked_fill(places < 0, -1)
+    count, matrices = labels.numel() // size, len(places)
+    is_flattened = count == 1 and (places >= 0).any(2).any(0).sum() > 1
+    # With no projection, an axis of the width alone may be one head's or each head's own.
+    has_more_axes = sum(n > 1 for n in labels.shape) > (queries > 1) + (width > 1)
+    is_apart = size == width and matrices > 1 and read != axis and has_more_axes
+    if len(axes) > 1 or is_flattened or is_apart:
+        return None
+    return _Arrival(vertex, features, rows, (count, size))
+
+
+def _axis_read(arrow: Arrow | None, rank: int) -> int | None:
+    """The axis of features, if the arrow is a weight layer."""
+    if isinstance(arrow, MatMul) and (arrow.weight.ndim == 2 or arrow.weight.stride(0) == 0):
+        return rank - 2 if arrow.left else rank - 1
+    return 1 if isinstance(arrow, Conv) else None
+
+
+def _followed(quiver: Quiver, start: int, device: torch.device) -> tuple[int, Tensor, Arrow | None]:
+    """The first vertex where the units of `start` are mixed, their numbers there, and by what.
+
+    The numbers are from 1, with 0 for any other unit.
+    """
+    numbers = torch.arange(1, quiver.size(start) + 1, device=device)
+    held = {start: numbers.view(1, *quiver.shapes[start])}
+    for vertex in range(start + 1, quiver.output + 1):
+        for edge in quiver.incoming[vertex]:
+            if edge.source not in held:
+                continue
+            if (moved := _moved(edge.arrow, held[edge.source])) is None:
+                return edge.source, held[edge.source][0], edge.arrow
+            if moved.any():
+                held[vertex] = moved.maximum(held[vertex]) if vertex in held else moved
+    return max(held), held[max(held)][0], None
+
+
+def _moved(arrow: Arrow, labels: Tensor) -> Tensor | None:
+    """None if the arrow mixes units."""
+    if isinstance(arrow, Scale):
+        selects = arrow.factor.dtype is torch.bool and arrow.sides is None
+        return labels * arrow.factor if selects else labels
+    if isinstance(arrow, Adjoint):
+        move = arrow.arrow
+        is_move = isinstance(move, View) and not move.repeated and not move.overlaps
+    elif isinstance(arrow, Gather):
+        is_move = arrow.windows is None
+    else:
+        is_move = isinstance(arrow, Identity | View)
+    return arrow.push(labels) if is_move else None
