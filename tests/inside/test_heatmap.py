@@ -86,6 +86,7 @@ def test_patches_cut_by_hand_and_a_class_token():
             (6, 4),
         ),
         ([nn.Conv2d(3, 2, 3, 2), nn.ConvTranspose2d(2, 2, 4, 2)], (1, 3, 99, 70), (99, 70)),
+        ([Apply(lambda x: x[..., [2, 0, 1]]), nn.Linear(3, 2)], (1, 5, 3), (5,)),
         ([], (1, 3, 5, 6), (5, 6)),
         ([], (1, 7), (7,)),
         ([], (1, 1), (1,)),

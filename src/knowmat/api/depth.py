@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from knowmat.api.between import trace_from_input
@@ -13,7 +14,7 @@ from knowmat.api.traced import Traced
 from knowmat.core.given import Part, main_parts
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
-from knowmat.quiver import Adjoint, Arrow, Gather, Identity, Quiver, Scale, View, positions
+from knowmat.quiver import Adjoint, Arrow, Conv, Gather, Identity, Quiver, Scale, View, positions
 from knowmat.quiver.parts import single_cuts
 
 # A finer map says nothing more to the eye, and every class would store one for each depth.
@@ -178,34 +179,66 @@ def _grids(
 ) -> tuple[dict[int, _Grid], Tensor]:
     """The cells of each cut that has positions, and each output's own position or else NaN."""
     grids = {}
+    convolutions = [edge.arrow for edge in quiver.edges if isinstance(edge.arrow, Conv)]
+    has_margins = any(map(_leaves_margins, convolutions))
+    # Only a convolution shows that entries side by side are alike. Nodes and columns are not.
+    is_signal = any(conv.weight[0, 0].numel() > 1 for conv in convolutions)
     for vertex, boxes in positions.boxes_along(quiver, start, lengths):
-        if vertex in cuts and (grid := _grid(positions.compact(boxes), lengths, vertex == 0)):
-            grids[vertex] = grid
+        if vertex in cuts:
+            merges = len(lengths) > 1 or (is_signal and vertex > 0)
+            if grid := _grid(positions.compact(boxes), lengths, vertex == 0, merges, has_margins):
+                grids[vertex] = grid
     at_output = boxes.flatten(1)
     readout = positions.centres(at_output, lengths)
     return grids, readout.masked_fill(~positions.is_local(at_output, lengths), torch.nan).T
 
 
-def _grid(boxes: Tensor, lengths: list[int], is_input: bool) -> _Grid | None:
+def _leaves_margins(conv: Conv) -> bool:
+    sizes = zip(conv.source[2:], conv.target[2:], conv.stride, strict=True)
+    return any(after * stride < before for before, after, stride in sizes)
+
+
+def _grid(
+    boxes: Tensor, lengths: list[int], is_input: bool, merges: bool, has_margins: bool
+) -> _Grid | None:
+    """`merges`: neighbouring cells are joined where there are too many."""
     local = positions.is_local(boxes, lengths) | is_input
     if not local.any():
         return None
     most = _MOST_CELLS if len(lengths) == 1 else round(_MOST_CELLS ** (1 / len(lengths)))
     cells, centres = torch.zeros_like(local, dtype=torch.long), []
-    middles = positions.centres(boxes, lengths)
+    middles, occupied = positions.centres(boxes, lengths), 1
     for axis, length in enumerate(lengths):
         starts, ends = _outermost(boxes[2 * axis : 2 * axis + 2, local], length)
-        # A table's columns stay apart, however many there are.
-        step = 1 if is_input and len(lengths) == 1 else math.ceil(len(starts) / most)
+        occupied *= len(starts)
+        starts, ends = _with_gaps(starts, ends, length, has_margins)
+        step = math.ceil(len(starts) / most) if merges else 1
         last = torch.arange(step - 1, len(ends) + step - 1, step).clamp(max=len(ends) - 1)
         starts, ends = starts[::step], ends[last]
         borders = (ends[:-1] + starts[1:]) / 2
         cells = cells * len(starts) + torch.bucketize(middles[axis].contiguous(), borders)
         centres.append((starts + ends) / 2)
-    count = math.prod(map(len, centres))
-    return (
-        _Grid(tuple(centres), cells.masked_fill(~local, count)) if count > 1 or is_input else None
-    )
+    cells = cells.masked_fill(~local, math.prod(map(len, centres)))
+    return _Grid(tuple(centres), cells) if occupied > 1 or is_input else None
+
+
+def _with_gaps(
+    starts: Tensor, ends: Tensor, length: int, has_margins: bool
+) -> tuple[Tensor, Tensor]:
+    """With empty cells where the cut has no unit, so that nothing is spread onto those positions.
+
+    The margins that an unpadded convolution leaves are no gap: the outermost cells read them.
+    """
+    side = int((ends - starts).min())
+    gaps = torch.stack([F.pad(ends, (1, 0)), F.pad(starts, (0, 1), value=length)], 1).long()
+    if has_margins:
+        margin = min(int(starts[0]), length - int(ends[-1]))
+        for gap in (gaps[0], gaps[-1]):
+            gap *= gap[1] - gap[0] > 2 * (margin + side)
+    wide = gaps[gaps[:, 1] - gaps[:, 0] >= side].tolist()
+    empty = starts.new_tensor([n for a, b in wide for n in range(a, b - side + 1, side)])
+    starts, order = torch.cat([starts, empty]).sort()
+    return starts, torch.cat([ends, (empty + side).to(ends)])[order]
 
 
 def _outermost(ranges: Tensor, length: int) -> tuple[Tensor, Tensor]:

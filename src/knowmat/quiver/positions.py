@@ -6,29 +6,38 @@ boxes of all that it mixes. Where terms meet, a unit takes the smallest box, so 
 keeps its positions beside attention. Of equal ones it takes that nearest to the input, so a
 recurrent state stands for the step that it has just read.
 
+A graph's nodes have no order, so a range of them means nothing. What a node gathers stands for
+that node, and any other mix of nodes for no position.
+
 Boxes are integer stacks, (2 × axes, *shape). Each axis has the distance from the box's start to
 the axis's end, and then the box's end. So a maximum joins two boxes, and zeros are the empty box.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from knowmat.quiver.arrow import Adjoint, Arrow, Identity, Scale
-from knowmat.quiver.graph import Quiver
+from knowmat.quiver.arrow import Adjoint, Arrow, Identity, Scale, Shape
+from knowmat.quiver.graph import Edge, Quiver
 from knowmat.quiver.moves import Gather, View
+from knowmat.quiver.nodes import collects, is_halfway, jumps, picks
 from knowmat.quiver.weights import Conv, MatMul
 
 
 def position_axes(quiver: Quiver, start: Tensor, lengths: Sequence[int]) -> list[int]:
     """Which axes of the boxes `start` are not mixed by the first full weight layer they reach."""
-    for vertex, boxes in boxes_along(quiver, start, lengths):
-        arrows = [edge.arrow for edge in quiver.incoming[vertex]]
+    unordered: set[int] = set()
+    for vertex, boxes in boxes_along(quiver, start, lengths, unordered):
+        arrows = [edge.arrow for edge in quiver.incoming[vertex] if not collects(edge)]
         if any(map(_is_full_weight_layer, arrows)) and (boxes := compact(boxes)).any():
             widest = extents(boxes, lengths).flatten(1).amax(1).tolist()
-            return [axis for axis, length in enumerate(lengths) if widest[axis] < length]
+            kept = [axis for axis, length in enumerate(lengths) if widest[axis] < length]
+            # A layer on each edge mixes two nodes, and no more.
+            has_rows = any(math.prod(arrow.target[:-1]) > 1 for arrow in arrows)
+            return kept or sorted(unordered if has_rows else ())
     return list(range(len(lengths)))
 
 
@@ -43,18 +52,28 @@ def own_boxes(shape: Sequence[int], axes: Sequence[int], device: torch.device) -
 
 
 def boxes_along(
-    quiver: Quiver, start: Tensor, lengths: Sequence[int]
+    quiver: Quiver, start: Tensor, lengths: Sequence[int], unordered: set[int] | None = None
 ) -> Iterator[tuple[int, Tensor]]:
-    """The boxes at each vertex in turn, given those at the input and the length of each axis."""
+    """The boxes at each vertex in turn, given those at the input and the length of each axis.
+
+    Args:
+        unordered: gets the axes that turn out to be a graph's nodes.
+    """
     held, steps = {0: start}, {0: 0.0}
+    unordered = set() if unordered is None else unordered
     for vertex, incoming in enumerate(quiver.incoming):
         edges = sorted(incoming, key=lambda edge: steps[edge.source])
-        terms = [_carried(edge.arrow, held[edge.source], lengths) for edge in edges]
+        terms = [_along(edge, held[edge.source], lengths, unordered) for edge in edges]
         if vertex:
             steps[vertex] = steps[edges[0].source] + 1 if edges else torch.inf
             empty = start.new_zeros(()).expand(len(start), *quiver.shapes[vertex])
             held[vertex] = _smallest(terms, lengths) if terms else empty
-        yield vertex, held[vertex]
+        if is_halfway(quiver, vertex):
+            # The operation's last arrow needs the boxes from before its first.
+            held[vertex] = held[edges[0].source]
+            yield vertex, empty
+        else:
+            yield vertex, held[vertex]
         for edge in edges:
             if quiver.last_reader[edge.source] == vertex:
                 held.pop(edge.source, None)
@@ -113,6 +132,40 @@ def _joined(boxes: Tensor, axis: int, lengths: Sequence[int]) -> Tensor:
     smallest = boxes.take_along_dim(where, axis)
     beside = (boxes < smallest).any(0)
     return torch.maximum(smallest, (boxes * beside).amax(axis, keepdim=True))
+
+
+def _along(edge: Edge, boxes: Tensor, lengths: Sequence[int], unordered: set[int]) -> Tensor:
+    if collects(edge):
+        return _collected(boxes, edge.arrow.target, lengths)
+    carried = _carried(edge.arrow, boxes, lengths)
+    if picks(edge):
+        single = (extents(compact(boxes), lengths) <= 1).flatten(1).all(1).tolist()
+        unordered.update(a for a, own in enumerate(single) if own and jumps(carried[2 * a + 1]))
+    if unordered and not isinstance(edge.arrow, Identity | Scale | View):
+        carried = compact(carried).clone()
+        for axis in unordered:
+            rows = carried[2 * axis : 2 * axis + 2]
+            rows.masked_fill_(extents(rows, [lengths[axis]]) > 1, lengths[axis])
+    return carried.expand(len(boxes), *edge.arrow.target)
+
+
+def _collected(boxes: Tensor, target: Shape, lengths: Sequence[int]) -> Tensor:
+    """Where messages are summed by node, row i stands for node i, wherever they came from."""
+    source, found = boxes.shape[1:], []
+    for number, length in enumerate(lengths):
+        ends = boxes[2 * number + 1]
+        axes = [a for a in range(ends.ndim) if (ends != ends.narrow(a, 0, 1)).any()]
+        if len(source) != len(target):
+            axes = []
+        elif not axes:  # All messages come from one node.
+            axes = [a for a, size in enumerate(target) if source[a] != size]
+        if len(axes) == 1 and target[axes[0]] == length:
+            found.append(own_boxes(target, axes, boxes.device))
+        elif source == target:
+            found.append(boxes[2 * number : 2 * number + 2])
+        else:
+            found.append(boxes.new_full((2, *target), length))
+    return torch.cat(found)
 
 
 def _carried(arrow: Arrow, boxes: Tensor, lengths: Sequence[int]) -> Tensor:
