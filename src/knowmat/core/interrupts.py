@@ -6,6 +6,7 @@ alone cannot keep a promise. Here the signal is not held back. What it cut short
 
 import contextlib
 import gc
+import sys
 import traceback
 import warnings
 from collections.abc import Callable
@@ -61,24 +62,31 @@ class _Settings:
         self._pytorch = pytorch.Settings()
         self._random = torch.default_generator.get_state()
         self._collects, self._filters = gc.isenabled(), warnings.filters
+        self._handling = sys.exception()
 
     def restore(self, error: BaseException) -> None:
-        _drop_managers(error)
+        """If cleaning up after Ctrl-C is what failed, this raises the Ctrl-C in its place."""
+        errors = [error]
+        while (earlier := errors[-1].__context__) is not None and earlier is not self._handling:
+            errors.append(earlier)
+        for each in errors:
+            _drop_managers(each)
         self._pytorch.restore()
         if self._collects:
             gc.enable()
-        if not isinstance(error, Exception):  # An ordinary error must not rewind other threads.
+        # An ordinary error must not rewind the random numbers of other threads.
+        if stops := [each for each in errors if isinstance(each, KeyboardInterrupt)]:
             torch.default_generator.set_state(self._random)
             warnings.filters = self._filters
+            if isinstance(error, Exception):
+                raise stops[0] from None
 
 
-def _drop_managers(error: BaseException | None) -> None:
-    """A half-run context manager undoes its work when it dies. Let that be now, and not whenever
-    the traceback goes."""
-    while error is not None:
-        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            code = frame.f_code
-            if code.co_name in ("__enter__", "__exit__") or code.co_filename in _MANAGERS:
-                with contextlib.suppress(RuntimeError):  # It is still running.
-                    frame.clear()
-        error = error.__context__
+def _drop_managers(error: BaseException) -> None:
+    """A half-run context manager undoes its work when it dies, so it must not die later."""
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        code = frame.f_code
+        if code.co_name in ("__enter__", "__exit__") or code.co_filename in _MANAGERS:
+            with contextlib.suppress(RuntimeError):  # It is still running.
+                frame.clear()
+                len(frame.f_locals)  # Empties the copy that a debugger makes before Python 3.13.
