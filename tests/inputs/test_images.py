@@ -95,10 +95,16 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
     ("name", "dtype", "top", "bits"),
     [("i32.tif", "int32", 255, 8), ("12.tif", "uint16", 4080, 12), ("mask.png", "uint16", 1, 1)],
 )
-def test_a_picture_that_fills_few_of_its_bits_warns(tmp_path, name, dtype, top, bits):
+def test_a_picture_that_fills_few_of_its_bits_is_refused(tmp_path, name, dtype, top, bits):
     Image.fromarray(np.linspace(0, top, 64).astype(dtype).reshape(8, 8)).save(tmp_path / name)
-    with pytest.warns(RuntimeWarning, match=f"{name} .* fit in {bits} bits.* Rescale"):
+    with pytest.raises(km.InvalidInput, match=f"{name}.* fit in {bits} bits.* Rescale"):
         read(tmp_path / name)
+
+
+def test_a_picture_that_may_only_be_dark_warns(tmp_path):
+    Image.fromarray(np.full((2, 2), 257 * 50, "uint16")).save(tmp_path / "dusk.png")
+    with pytest.warns(RuntimeWarning, match="fit in 14 bits"):
+        assert (read(tmp_path / "dusk.png") == 50).all()
 
 
 @pytest.mark.parametrize("suffix", [".tif", ".gif", ".png"])

@@ -422,8 +422,3 @@ def test_a_function_that_cannot_take_float64_is_told_so(tmp_path):
     layer = nn.Linear(2, 2)
     with pytest.raises(km.InvalidInput, match=r"x\.float\(\)"):
         km.compute(lambda row: layer(row), np.ones((1, 2)), tmp_path)
-
-
-def test_floats_up_to_255_warn(tmp_path):
-    with pytest.warns(RuntimeWarning, match="from 0 to 255"):
-        km.compute(network(), 255 * torch.rand(1, 3, 6, 8), tmp_path)

@@ -30,9 +30,13 @@ def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
 
 def from_item(image: Image.Image, layout: str | None, place: str) -> Content:
     _refuse_raw(layout, place)
-    for doubt in _doubts(image):
+    try:
+        doubts, viewed = _doubts(image), as_viewed(image)
+    except InvalidInput as error:
+        raise InvalidInput(f"{place} cannot be read: {error}") from None
+    for doubt in doubts:
         warn(f"{place} {doubt}")
-    return Content(as_viewed(image))
+    return Content(viewed)
 
 
 def _refuse_raw(layout: str | None, place: str) -> None:
@@ -84,12 +88,14 @@ def _doubts(image: Image.Image) -> list[str]:
     elif re.search(r"RGB[AX]?;16", str(getattr(image, "tile", ""))):
         _scale_colour_key(image)  # It needs the tile, which reading the pixels discards.
         top = int(np.asarray(image)[..., :3].max()) << 8  # Pillow keeps the upper byte.
+    dark = (
+        f"has 65,535 as white, but its values fit in {top.bit_length()} bits, so it looks black or "
+        "dark. Rescale it to 8 or 16 bits, or save it as a .npy array of floats in [0, 1]."
+    )
+    if 0 < top < 1 << 12:
+        raise InvalidInput(f"the picture {dark}")
     if 0 < top < 1 << 14:
-        doubts.append(
-            f"is read with 65,535 as white, but its values fit in {top.bit_length()} bits, so it "
-            "looks black or dark. Rescale it to 8 or 16 bits, or save it as a .npy array of floats "
-            "in [0, 1]."
-        )
+        doubts.append(dark)
     return doubts
 
 

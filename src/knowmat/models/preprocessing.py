@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput, TooLarge, warn
+from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.sample import Content
 
 MAX_INPUT_PIXELS = 4096 * 4096
@@ -91,10 +91,11 @@ class Preprocessing:
                 "float images are pixels in [0, 1]. Rescale it, or, if it is already normalised, "
                 "pass --layout raw (layout='raw' in Python)."
             )
-        if floats and data.min() >= 0 and 100 < data.max() <= 255:
-            warn(
-                "A float image seems to run from 0 to 255, and reaches the model that way. If the "
-                "model takes pixels in [0, 1], save uint8; if not, pass --layout raw."
+        if floats and _runs_to_255(data):
+            raise InvalidInput(
+                f"{name} has values up to {float(data.max()):.3g}, so it seems to run from 0 to "
+                "255, but float images are pixels in [0, 1]. Divide it by 255, or, if the model "
+                "takes it as it is, pass --layout raw (layout='raw' in Python)."
             )
         size = self._scaled_size(data.shape[1], data.shape[2], name)
         if size == data.shape[1:]:
@@ -142,6 +143,14 @@ class Preprocessing:
             border.narrow(axis, -spare // 2, planes.shape[axis]).copy_(planes)
             planes = border
         return planes
+
+
+def _runs_to_255(image: Tensor) -> bool:
+    """However dark it is. Resizing overshoots a little, and normalising gives values up to 3."""
+    low, high = float(image.min()), float(image.max())
+    if not 1.001 < high < 300 or low < -0.15 * high:
+        return False
+    return high > 3 or (low >= 0 and bool((image == image.round()).all()))
 
 
 def _per_channel(values: tuple[float, ...], image: Tensor) -> Tensor:
