@@ -82,6 +82,6 @@ def test_a_cut_file_is_named(frame, tmp_path, suffix):
 
 
 def test_the_limit_holds_for_what_a_file_unpacks_to(tmp_path, monkeypatch):
-    monkeypatch.setattr("knowmat.inputs.texts.MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr("knowmat.inputs.decoding.MAX_FILE_BYTES", 1000)
     with pytest.raises(km.TooLarge, match="limit"):
         open_inputs(saved(pd.DataFrame({"a": [1] * 1000}), tmp_path / "t.csv.gz", index=False))

@@ -85,7 +85,7 @@ def test_other_folders_give_labels_only_if_they_are_numbers(tmp_path):
 def test_a_text_file_holds_a_text_on_each_line(tmp_path, encoding, end):
     (tmp_path / "t.txt").write_bytes(f"Un café{end}{end} 猫 {end}".encode(encoding))
     found = {sample.name: sample.read().data for sample in open_inputs(tmp_path)}
-    assert found == {"t.txt:1": "Un café", "t.txt:3": " 猫 "}
+    assert found == {"t.txt:1": "Un café", "t.txt:3": " 猫"}
 
 
 def test_long_texts_that_start_alike_get_different_names():

@@ -8,11 +8,14 @@ from typer import Argument, Exit, Option
 
 from knowmat.cli.options import (
     Encoding,
+    Features,
     Header,
+    Ignore,
     Json,
     Label,
     Layout,
     Mean,
+    Sheet,
     Size,
     Std,
     Weights,
@@ -41,6 +44,9 @@ def audit(
     label: Label = None,
     header: Header = None,
     encoding: Encoding = None,
+    sheet: Sheet = None,
+    features: Features = None,
+    ignore: Ignore = None,
     seed: Annotated[int, Option("--seed", metavar="N", help="For every random choice.")] = 0,
     json: Json = False,
 ) -> None:
@@ -62,6 +68,9 @@ def audit(
                 label=label,
                 header=header,
                 encoding=encoding,
+                sheet=sheet,
+                features=features,
+                ignore=ignore,
             )
             x = loaded.prepare(inputs[0]).x
     elif any(option is not None for option in (text, weights, size, mean, std, layout)):

@@ -47,6 +47,9 @@ def compute(
     label: options.Label = None,
     header: options.Header = None,
     encoding: options.Encoding = None,
+    sheet: options.Sheet = None,
+    features: options.Features = None,
+    ignore: options.Ignore = None,
     clear_failures: Annotated[
         bool, Option("--clear-failures", help="Forget failed inputs that this run leaves out.")
     ] = False,
@@ -74,7 +77,15 @@ def compute(
     # Recipe checks the group's name.
     recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half, layout, inside=inside)
     samples = open_inputs(
-        inputs or (), text=text or (), layout=layout, label=label, header=header, encoding=encoding
+        inputs or (),
+        text=text or (),
+        layout=layout,
+        label=label,
+        header=header,
+        encoding=encoding,
+        sheet=sheet,
+        features=features,
+        ignore=ignore,
     )
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:

@@ -40,6 +40,9 @@ def counterfactual(
     label: options.Label = None,
     header: options.Header = None,
     encoding: options.Encoding = None,
+    sheet: options.Sheet = None,
+    features: options.Features = None,
+    ignore: options.Ignore = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -59,7 +62,16 @@ def counterfactual(
         raise InvalidInput(f"--save writes an array. End the name in .npy, unlike {save}.")
     if input.resolve() in [path.resolve() for path in (out, save) if path]:
         raise InvalidInput(f"That would overwrite the input, {input}. Choose another name.")
-    samples = open_inputs([input], layout=layout, label=label, header=header, encoding=encoding)
+    samples = open_inputs(
+        [input],
+        layout=layout,
+        label=label,
+        header=header,
+        encoding=encoding,
+        sheet=sheet,
+        features=features,
+        ignore=ignore,
+    )
     sample = options.one_sample(samples, index, input)
     content = sample.read()
     if isinstance(content.data, str):

@@ -23,10 +23,16 @@ def explain(
     ] = None,
     target: Annotated[
         str | None,
-        Option(metavar="CLASS", help="An index, a name or a token. Default: the top class."),
+        Option(
+            metavar="CLASS", help="A name or a token, or an index as #281. Default: the top class."
+        ),
     ] = None,
     against: Annotated[
-        str | None, Option(metavar="CLASS", help="Explain why the target, and not this class.")
+        str | None,
+        Option(
+            metavar="CLASS",
+            help="Explain why the target, and not this class. Given as --target is.",
+        ),
     ] = None,
     out: Annotated[
         Path,
@@ -58,6 +64,9 @@ def explain(
     label: options.Label = None,
     header: options.Header = None,
     encoding: options.Encoding = None,
+    sheet: options.Sheet = None,
+    features: options.Features = None,
+    ignore: options.Ignore = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:
@@ -93,6 +102,9 @@ def explain(
         label=label,
         header=header,
         encoding=encoding,
+        sheet=sheet,
+        features=features,
+        ignore=ignore,
     )
     sample = options.one_sample(samples, index, input or "The text")
     position = int(at) if at and at.removeprefix("-").isdecimal() else at

@@ -37,7 +37,7 @@ Inputs = Annotated[
     Argument(
         metavar="INPUT",
         help="Images, folders, arrays (.npy, .npz, .safetensors), tables (.csv, .csv.gz, "
-        ".parquet, .xlsx) or texts (.txt).",
+        ".parquet, .xlsx), texts (.txt) or sounds (.wav, .flac, .mp3, .ogg).",
         show_default=False,
     ),
 ]
@@ -69,8 +69,27 @@ Encoding = Annotated[
     str | None,
     Option("--encoding", metavar="NAME", help="Of tables and texts, such as cp1251 or shift_jis."),
 ]
+Sheet = Annotated[
+    str | None,
+    Option("--sheet", metavar="NAME", help="A workbook's sheet: its name, or its number from 1."),
+]
+Features = Annotated[
+    list[str] | None,
+    Option(
+        "--features",
+        metavar="COLUMNS",
+        help="The columns that go to the model, in order: names or numbers, as in age,dose,5-9.",
+    ),
+]
+Ignore = Annotated[
+    list[str] | None,
+    Option("--ignore", metavar="COLUMNS", help="Columns of a table to leave out."),
+]
 Rule = Annotated[
-    str, Option("--rule", metavar="chord|tangent|hybrid", help="How smooth operations are frozen.")
+    str,
+    Option(
+        "--rule", metavar="chord|tangent|hybrid|paper", help="How smooth operations are frozen."
+    ),
 ]
 Device = Annotated[
     str | None, Option("--device", metavar="NAME", help="cpu (the default), cuda, cuda:1, mps, ...")

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ import torch
 
 from knowmat.core.errors import InvalidInput, KnowmatError, warn
 from knowmat.core.sample import Content, Sample, settled_labels, unreadable
+from knowmat.inputs.decoding import MAX_FILE_BYTES, check_size
 from knowmat.inputs.reading import Reading
-from knowmat.inputs.tables.cells import trimmed
+from knowmat.inputs.tables.cells import looks_numeric, trimmed
 from knowmat.inputs.tables.columns import features_and_label
 from knowmat.inputs.tables.delimited import from_csv
 from knowmat.inputs.tables.rows import Row, from_rows
 from knowmat.inputs.tables.totals import SUMMED_COLUMNS, summary_rows
-from knowmat.inputs.texts import MAX_FILE_BYTES, check_size
 
 DESCRIPTION = "other tables (.csv.gz, .parquet, .xlsx)"
 ITEM_TYPES = ()
@@ -41,8 +41,8 @@ def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
         if path.suffix.lower() in _PARQUET:
             return from_frame(pandas.read_parquet(path), reading, str(path), name)
         if path.suffix.lower() in _WORKBOOKS:
-            sheets = pandas.read_excel(path, None, header=None, dtype=object, na_filter=False)
-            return from_rows(_sheet_rows(path, sheets), path, name, reading)
+            with pandas.ExcelFile(path) as book:
+                return _from_workbook(book, path, name, reading)
         with get_handle(path, "rb", compression="infer", is_text=False) as unpacked:
             data = unpacked.handle.read(MAX_FILE_BYTES + 1)
     check_size(len(data), path)
@@ -64,7 +64,7 @@ def from_frame(
     # The first rows, and for each column the first that is filled.
     shown = sorted({*range(min(len(frame), _SNIFFED_ROWS)), *frame.notna().to_numpy().argmax(0)})
     head = [_texts(column.iloc[shown]) for column in columns]
-    features, label = features_and_label(place, header, head, reading.label)
+    features, label = features_and_label(place, header, head, reading)
     numbers = np.stack([_numbers(columns[i]) for i in features], axis=1)
     # The numbers 0, 1, 2, ... are what pandas calls columns that have no names.
     named = list(frame.columns) != list(range(len(header)))
@@ -73,6 +73,7 @@ def from_frame(
     marks = [frame.index, *(c for i, c in enumerate(columns) if i not in features or i == 0)]
     summaries = summary_rows(
         [_texts(column) for column in marks],
+        [] if label is None else _texts(columns[label]),
         [column.tolist() for column in numbers.T[numbers.any(axis=0)][:SUMMED_COLUMNS]]
         or [[0.0] * len(frame)],
         lambda value: value if math.isfinite(value) else None,
@@ -109,15 +110,49 @@ def _opening(path: Path) -> Iterator[None]:
         raise unreadable(path, error) from error
 
 
-def _sheet_rows(path: Path, sheets: dict[str, Any]) -> list[Row]:
-    """The first sheet as texts, since it has titles, blank rows and totals as a CSV file does."""
-    filled = [title for title, sheet in sheets.items() if sheet.size]
-    if len(filled) > 1:
+def _from_workbook(book: Any, path: Path, name: str, reading: Reading) -> list[Sample]:
+    """The chosen sheet, or else the first that holds numbers. Hidden sheets come last."""
+    titles = book.sheet_names
+    hidden = {
+        sheet.title
+        for sheet in getattr(book.book, "worksheets", ())
+        if sheet.sheet_state != "visible"
+    }
+    rows = cache(partial(_sheet_rows, book))
+    tables = (
+        title
+        for title in sorted(titles, key=hidden.__contains__)
+        if any(looks_numeric(cell.strip()) for _, cells in rows(title) for cell in cells)
+    )
+    title = usual = next(tables, titles[0])
+    if reading.sheet is not None:
+        title = _chosen_sheet(path, titles, str(reading.sheet))
+    elif others := [repr(other) for other in titles if other != title and rows(other)]:
         warn(
-            f"{path} has {len(filled)} sheets, and only {filled[0]!r} is read. Save any other in a "
-            "file of its own."
+            f"{path} has {len(others) + 1} sheets, and only {title!r} is read. Choose it, or "
+            f"{' or '.join(others[:8])}, with --sheet (sheet= in Python)."
         )
-    rows = sheets[filled[0]].to_numpy().tolist() if filled else []
+    # Several sheets can then go into one store.
+    return from_rows(rows(title), path, name if title == usual else f"{name}/{title}", reading)
+
+
+def _chosen_sheet(path: Path, titles: list[str], chosen: str) -> str:
+    by_number = {str(number): title for number, title in enumerate(titles, 1)}
+    known = by_number | {title.strip().casefold(): title for title in titles}
+    if (title := known.get(chosen.strip().casefold())) is None:
+        raise InvalidInput(
+            f"{path} has no sheet {chosen!r}. Give --sheet one of {', '.join(map(repr, titles))}, "
+            f"or a number from 1 to {len(titles)}."
+        )
+    return title
+
+
+def _sheet_rows(book: Any, title: str) -> list[Row]:
+    """A sheet as texts, since it has titles, blank rows and totals as a CSV file does."""
+    import pandas
+
+    sheet = pandas.read_excel(book, title, header=None, dtype=object, na_filter=False)
+    rows = sheet.to_numpy().tolist()
     return [(line, [_text(value) for value in row]) for line, row in enumerate(rows, 1)]
 
 

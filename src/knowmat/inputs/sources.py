@@ -17,7 +17,7 @@ from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample, as_label, unreadable
 from knowmat.inputs import arrays, frames, images, several, sounds, tables, texts
-from knowmat.inputs.reading import Reading
+from knowmat.inputs.reading import Columns, Reading
 
 # One module for each kind of input, which holds:
 #   DESCRIPTION, as messages name it; SUFFIXES; from_file(path, name, reading) -> samples;
@@ -62,6 +62,9 @@ def open_inputs(
     label: str | int | None = None,
     header: bool | None = None,
     encoding: str | None = None,
+    sheet: str | int | None = None,
+    features: Columns | None = None,
+    ignore: Columns | None = None,
     arguments: int = 1,
 ) -> Inputs:
     """List the samples in `sources`, without decoding any.
@@ -72,13 +75,13 @@ def open_inputs(
             or of (input, label) pairs.
         text: texts given directly.
         layout: the axes of arrays, one of `arrays.LAYOUTS`, where shape and dtype leave doubt.
-        label, header, encoding: as in `Reading`.
+        label, header, encoding, sheet, features, ignore: as in `Reading`.
         arguments: how many the model needs, which tells a tuple of inputs from one of samples.
     """
     if isinstance(sources, Inputs):
         return sources
     layout = arrays.checked_layout(layout)
-    reading = Reading(layout, label, header, encoding)
+    reading = Reading(layout, label, header, encoding, sheet, features, ignore)
     if isinstance(sources, _PATH):
         sources = [sources]
     skipped: list[Path] = []
@@ -215,7 +218,12 @@ def _from_file(file: Path, name: str, reading: Reading) -> list[Sample]:
     for kind in KINDS:
         if _is_of(kind, file):
             return kind.from_file(file, name, reading)
-    if (suffix := file.suffix.lower()) in _NOT_INPUTS:
+    if (suffix := file.suffix.lower()) in sounds.OTHER_SUFFIXES:
+        raise InvalidInput(
+            f"Cannot read {file}: {suffix} files are not inputs. Convert its sound to WAV, FLAC, "
+            "MP3 or OGG."
+        )
+    if suffix in _NOT_INPUTS:
         raise InvalidInput(
             f"Cannot read {file}: {suffix} files are not inputs. Unpack an archive; save tensors "
             "as .safetensors or .npy, tables as .csv, .parquet or .xlsx, and texts as .txt."

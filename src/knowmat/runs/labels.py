@@ -1,6 +1,5 @@
 """Which labels and class names of the inputs, or of the user, apply to a model's outputs."""
 
-import json
 import os
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
@@ -12,7 +11,7 @@ from knowmat.api.functions import matrix
 from knowmat.api.matrix import traced_of
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.sample import Sample
-from knowmat.inputs.texts import decoded, file_bytes
+from knowmat.inputs.names import from_file
 from knowmat.models import LoadedModel
 from knowmat.runs.tasks import first_success
 from knowmat.trace.record import record
@@ -40,12 +39,10 @@ def _outputs(model: LoadedModel, sample: Sample) -> int:
 
 
 def read_names(names: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """Class names, from a list, a file with one a line, or a JSON list or mapping by index."""
+    """Class names, from a list or a file."""
     given: Any = names
     if isinstance(names, str | os.PathLike):
-        path = Path(names).expanduser()
-        text = decoded(file_bytes(path), path, None).strip()
-        given = _from_json(text, path) if path.suffix.lower() == ".json" else text.splitlines()
+        given = from_file(Path(names).expanduser())
     if not isinstance(given, Collection) or isinstance(given, Mapping | Set) or not len(given):
         raise InvalidInput("--names takes a list of class names, or a file with one on each line.")
     found = tuple(str(name).strip() for name in given)
@@ -54,21 +51,6 @@ def read_names(names: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]
             f"Name {found.index('') + 1} in --names is blank. Fill it in or delete it."
         )
     return found
-
-
-def _from_json(text: str, path: Path) -> list[Any]:
-    try:
-        names = json.loads(text)
-        if isinstance(names, dict):
-            names = names.get("id2label", names)
-            if all(isinstance(index, int) for index in names.values()):  # As in class_to_idx.
-                names = {str(index): name for name, index in names.items()}
-            names = [names[str(index)] for index in range(len(names))]
-        return [name[-1] if isinstance(name, list) else name for name in names]
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise InvalidInput(
-            f'{path} does not list class names. Write ["cat", "dog"] or {{"0": "cat", "1": "dog"}}.'
-        ) from None
 
 
 def with_names(model: LoadedModel, samples: Sequence[Sample], given: Sequence[str]) -> LoadedModel:

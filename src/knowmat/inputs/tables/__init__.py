@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from knowmat.core.sample import Sample
+from knowmat.inputs.decoding import file_bytes
 from knowmat.inputs.reading import Reading
 from knowmat.inputs.tables.columns import check_columns
 from knowmat.inputs.tables.delimited import from_csv
-from knowmat.inputs.texts import file_bytes
 
 __all__ = ["check_columns", "from_file"]
 

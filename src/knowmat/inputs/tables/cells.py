@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from knowmat.core.sample import Label
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "nan", "null", "NULL", "None", "?")
+TRUTH = {"true": 1.0, "false": 0.0}
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0} '’]\d{{3}})+"
 # By decimal mark. The other mark may then group thousands.
 _NUMBER = {
@@ -38,6 +39,11 @@ def looks_numeric(cell: str) -> bool:
     return bool(readings(unicodedata.normalize("NFKC", cell)))
 
 
+def is_value(cell: str) -> bool:
+    """Whether the cell is a number, a truth value, or stands for a missing one."""
+    return looks_numeric(cell) or cell.lower() in (*TRUTH, *map(str.lower, MISSING))
+
+
 def readings(cell: str) -> dict[str, float]:
     """The cell's value under each decimal mark that can make a number of it."""
     cell = cell.replace("−", "-")
@@ -59,6 +65,8 @@ def decimal_mark(cells: list[str], delimiter: str) -> str:
 def values(cell: str, decimal: str) -> set[float]:
     """What the cell can mean in a table with this decimal mark: no number, one, or two."""
     found = readings(cell)
+    if not found and cell.lower() in TRUTH:
+        return {TRUTH[cell.lower()]}
     return {found[decimal]} if decimal in found else set(found.values())
 
 
@@ -71,5 +79,5 @@ def label_value(cell: str, decimal: str) -> Label | None:
     """The number in the cell, or else its text."""
     if re.fullmatch(r"[+-]?\d{1,30}", cell):
         return int(cell)
-    value = number(cell, decimal)
+    value = number(cell, decimal) if readings(cell) else None
     return value if value is not None else None if cell in ("", *MISSING) else cell

@@ -6,11 +6,18 @@ from itertools import pairwise
 from math import isclose
 
 from knowmat.core.errors import InvalidInput, warn
-from knowmat.inputs.tables.cells import MISSING, looks_numeric, readings, trimmed
+from knowmat.inputs.tables.cells import is_value, looks_numeric, readings, trimmed
 from knowmat.inputs.tables.columns import IDS, LABELS
 
 Head = list[tuple[int, list[str]]]
 """A table's first rows, each with its line number."""
+
+_SAY_WHICH = "Say which with --header or --no-header (header= in Python)."
+
+
+def is_marked(cells: list[str]) -> bool:
+    """Whether a row starts as a comment does. So may an id, and the header that NumPy writes."""
+    return bool(cells) and (cells[0].startswith("# ") or cells == ["#"])
 
 
 def find_header(head: Head, stated: bool | None) -> tuple[list[str] | None, int, int]:
@@ -18,41 +25,71 @@ def find_header(head: Head, stated: bool | None) -> tuple[list[str] | None, int,
 
     `stated` is the user's word on whether there is one.
     """
+    header, first, width = _find([row for row in head if not is_marked(row[1])], stated)
+    if header and len(header) == width and not stated:
+        return header, first, width
+    width = width or _width(head)
+    return _find([row for row in head if not is_marked(row[1]) or len(row[1]) == width], stated)
+
+
+def _width(head: Head) -> int:
     widths = Counter(len(cells) for _, cells in head if any(map(looks_numeric, cells)))
-    if not widths:
+    return max(widths, key=lambda n: (widths[n], n), default=0)
+
+
+def _find(head: Head, stated: bool | None) -> tuple[list[str] | None, int, int]:
+    if not (width := _width(head)):
         return None, 0, 0
-    width = max(widths, key=lambda n: (widths[n], n))
     used = sum(any(i < len(row) and row[i] for _, row in head) for i in range(width))
     filled = [[cell for cell in cells if cell] for _, cells in head]
     # Titles are narrower than the table. A header may lack one name: that of an index column.
     wide = [n for n, cells in enumerate(filled) if len(cells) >= max(used - 1, min(used, 2))]
     top = wide[0] if wide else 0
-    if top + 1 in wide and len(filled[top]) < used and _is_header(filled[top + 1], []):
+    if top + 1 in wide and len(filled[top]) < used and _is_header(filled[top + 1 :]):
         top += 1
-    if stated is False or not _is_header(filled[top], filled[top + 1 :]):
+    if stated is False or not _is_header(filled[top:]):
         while top and all(map(readings, filled[top - 1])):
             top -= 1  # A short row of data, which must be reported and not passed over.
+        is_header = stated or (stated is None and _is_from_pandas([c for _, c in head[top:]]))
         # Unquoted decimal commas make rows up to twice as wide as their header.
-        if stated is None and top and 2 * len(filled[top - 1]) >= width:
+        if stated is None and not is_header and top and 2 * len(filled[top - 1]) >= width:
             top -= 1
-        elif not stated:
+        elif not is_header:
             return None, head[top][0], width
     line, cells = head[top]
     return [cells[0].removeprefix("# "), *cells[1:]], line + 1, max(width, len(cells))
 
 
-def _is_header(cells: list[str], below: list[list[str]]) -> bool:
-    numbers = sum(map(looks_numeric, cells))
-    if not numbers or 2 * (numbers + sum(cell in MISSING for cell in cells)) < len(cells):
-        return True
-    return any(cell.lower() in IDS + LABELS for cell in cells) or _counts_columns(cells, below)
+def _is_header(rows: list[list[str]]) -> bool:
+    """Whether the first row's words show that it names the columns of the others."""
+    cells, *below = rows
+    if not any(map(looks_numeric, cells)):
+        return not all(map(is_value, cells))
+    alike = bool(below) and list(map(is_value, cells)) == list(map(is_value, below[0]))
+    # "target" and "y" may also be classes, in a table with no header.
+    classes = {cell.lower() for row in below if row != cells for cell in row}
+    words = {*IDS, *LABELS} - classes - ({"y"} if alike else set())
+    return any(cell.lower() in words for cell in cells) or (_is_wordy(cells) and not alike)
 
 
-def _counts_columns(cells: list[str], below: list[list[str]]) -> bool:
-    """Whether a row is the header 0, 1, 2, ... that pandas writes for unnamed columns."""
-    if len(cells) < 2 or cells != [str(i) for i in range(len(cells))] or not below:
+def _is_wordy(cells: list[str]) -> bool:
+    return 2 * sum(map(is_value, cells)) < sum(map(bool, cells))
+
+
+def _counts(cells: list[str]) -> int:
+    """How many numbers a row has, if they are 0, 1, 2, ... as pandas heads unnamed columns."""
+    numbers = [cell for cell in cells if looks_numeric(cell)]
+    return len(numbers) if numbers == [str(i) for i in range(len(numbers))] else 0
+
+
+def _is_from_pandas(rows: list[list[str]]) -> bool:
+    """Whether the first row counts the columns, and cannot well be a sample."""
+    cells, *below = rows
+    if not below or not (count := _counts(cells)):
         return False
-    return len(cells) > 8 or all(re.search("[.,]", "".join(row)) for row in below)
+    has_index = not cells[0] and all(row[0] for row in below)
+    fractions = all(any(re.search("[.,]", c) and readings(c) for c in row) for row in below)
+    return has_index or count > 8 or (count > 1 and fractions)
 
 
 def repeats_header(header: list[str], cells: list[str], place: str) -> bool:
@@ -68,8 +105,13 @@ def repeats_header(header: list[str], cells: list[str], place: str) -> bool:
     return cells == header
 
 
-def doubt_numeric_header(place: str, rows: list[list[str]]) -> None:
-    """Ask about a first row that reads like an axis: wavelengths, years, times."""
+def doubt_first_row(place: str, rows: list[list[str]]) -> None:
+    """Ask about a first row that may be a header: a count, wavelengths, years or times."""
+    if len(rows) > 1 and (_is_wordy(rows[0]) or _may_count(rows)):
+        raise InvalidInput(
+            f"{place} ({', '.join(filter(None, rows[0][:4]))[:60]}) may be a header or a sample. "
+            f"{_SAY_WHICH}"
+        )
     axis = [i for i, cell in enumerate(rows[0]) if readings(cell)]
     whole = [row for row in rows if all(i < len(row) and readings(row[i]) for i in axis)]
     first, *below = ([min(readings(row[i]).values()) for i in axis] for row in whole)
@@ -83,12 +125,22 @@ def doubt_numeric_header(place: str, rows: list[list[str]]) -> None:
     ordered = len(first) >= 8 and not any(map(_is_ordered, below))
     message = (
         f"{place} holds numbers in order ({', '.join(filter(None, rows[0][:4]))}), unlike the rows "
-        "below, so it may be a header. Say which with --header or --no-header (header= in Python)."
+        f"below, so it may be a header. {_SAY_WHICH}"
     )
     if (len(first) >= 3 and apart) or years or ordered:
         raise InvalidInput(message)
     if even or apart or far_below:
         warn(f"{message} It is read as a sample.")
+
+
+def _may_count(rows: list[list[str]]) -> bool:
+    """Whether the first row is 0, 1, 2, ..., or other rising whole numbers over fractions alone."""
+    first, *below = ([cell for cell in row if looks_numeric(cell)] for row in rows)
+    if _counts(first) >= min(2, max(1, *map(len, below))):
+        return True
+    whole = len(first) > 1 and all(re.fullmatch("[0-9]{1,3}", cell) for cell in first)
+    fractions = len(below) > 2 and all(re.search("[.,]", cell) for row in below for cell in row)
+    return whole and fractions and all(int(a) < int(b) for a, b in pairwise(first))
 
 
 def _is_ordered(row: list[float]) -> bool:
