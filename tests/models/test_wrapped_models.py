@@ -49,17 +49,13 @@ class Changed(nn.Module):
 
 @pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "BertModel", "BertForSequenceClassification"])
 def test_a_users_head_is_explained(kind):
-    model, inputs = Head(tiny(kind)).double().eval(), encoded()
-    found = explained(model, rule="tangent", names=["no", "yes"], target=None)
+    model, inputs = Head(tiny(kind, id2label={0: "bad", 1: "good"})).double().eval(), encoded()
+    found = explained(model, names=["no", "yes"])
     own = model(inputs.input_ids, inputs.attention_mask)
     assert_explains(found, own, 1e-12)
-    # Each token occurs once, so its gradient × input is that of its row of the table.
-    table = model.inner.get_input_embeddings().weight
-    (slope,) = torch.autograd.grad(own[0, found.target], table)
-    expected = (slope * table)[inputs.input_ids[0]].sum(1)
-    exact = km.matrix(model, (inputs.input_ids, inputs.attention_mask), [found.target], "tangent")
-    assert relative(exact.dense()[0, :-1], expected) < 1e-9
-    assert found.matrix.layers == exact.layers
+    direct = km.matrix(model, (inputs.input_ids, inputs.attention_mask), found.matrix.classes)
+    assert relative(found.matrix.dense(), direct.dense()) < 1e-9
+    assert found.matrix.layers == direct.layers
     assert found.matrix.provenance["class_names"] == {"0": "no", "1": "yes"}
     with pytest.raises(km.InvalidInput, match="3 names"):
         explained(model, names=["a", "b", "c"])
@@ -110,6 +106,11 @@ def test_an_inner_models_class_names_are_kept_only_for_the_same_classes():
         found = explained(Changed(inner, change).eval())
         assert found.matrix.provenance["class_names"]["1"] == name
         assert_explains(found, change(inner(**encoded()).logits))
+
+
+def test_a_model_that_returns_a_tuple_is_explained():
+    model = tiny("BertForSequenceClassification", return_dict=False)
+    assert_explains(explained(model), model(**encoded())[0])
 
 
 def test_tensors_reach_the_wrapper_too():

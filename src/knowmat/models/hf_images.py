@@ -1,6 +1,7 @@
 """A Hugging Face image processor, as a `Preprocessing`."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from PIL import Image
@@ -14,12 +15,17 @@ from knowmat.models.preprocessing import Fit, Preprocessing
 
 def preprocessing_of(processor: Any) -> Preprocessing:
     processor = getattr(processor, "image_processor", processor)
-    if hasattr(processor, "data_config"):  # That of a timm model inside transformers.
-        preprocessing = timm_models.preprocessing_of(processor.data_config)
-    else:
-        preprocessing = _from_settings(processor)
-    _check_processor(processor, preprocessing)
-    return preprocessing
+    with suppress(AttributeError, KeyError):  # It lacks the usual settings.
+        if hasattr(processor, "data_config"):  # That of a timm model inside transformers.
+            preprocessing = timm_models.preprocessing_of(processor.data_config)
+        else:
+            preprocessing = _from_settings(processor)
+        if _does_the_same(processor, preprocessing):
+            return preprocessing
+    raise InvalidInput(
+        f"{type(processor).__name__} does more than resize, crop and normalise. Apply it yourself, "
+        "and pass the result to knowmat.matrix or knowmat.explain with no processor."
+    )
 
 
 def _from_settings(processor: Any) -> Preprocessing:
@@ -57,13 +63,11 @@ def _floats(values: Any) -> tuple[float, ...]:
     return tuple(map(float, values)) if isinstance(values, Sequence) else (float(values),)
 
 
-def _check_processor(processor: Any, preprocessing: Preprocessing) -> None:
+def _does_the_same(processor: Any, preprocessing: Preprocessing) -> bool:
     """Processors are code, and some do more than their settings say."""
     picture = example_picture()
     theirs = processor(picture, return_tensors="pt")["pixel_values"]
     ours = preprocessing.pixels(Content(picture))
-    if theirs.shape != ours.shape or (preprocessing.denormalise(theirs) - ours).abs().mean() > 4e-3:
-        raise InvalidInput(
-            f"{type(processor).__name__} does more than resize, crop and normalise. Apply it "
-            "yourself and call knowmat.matrix on the result."
-        )
+    if theirs.shape != ours.shape:
+        return False
+    return bool((preprocessing.denormalise(theirs) - ours).abs().mean() <= 4e-3)

@@ -60,7 +60,8 @@ def with_processor(model: Any, processor: Any) -> LoadedModel:
     model = _without_accelerators(model)
     inner = model.get_base_model() if is_peft(model) else model
     if task := standard_task(inner):
-        network = model if inner is model else Wrapped(model, inner.main_input_name)
+        is_plain = inner is model and model.config.return_dict
+        network = model if is_plain else Wrapped(model, inner.main_input_name)
         return _loaded(type(inner).__name__, module_for(network, task), task, processor)
     network, task, names = examined(model, processor)
     return _loaded(type(inner).__name__, module_for(network, task), task, processor, names)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,7 +27,6 @@ class Wrapped(Wrapper):
 
     Attributes:
         inner: the Hugging Face model in it, if any, which supplies every other attribute.
-        takes_options: the module whose signature says which options may be passed.
     """
 
     def __init__(self, model: Any, main_input_name: str) -> None:
@@ -38,7 +38,6 @@ class Wrapped(Wrapper):
         self.inner: Any = next((m for m in model.modules() if isinstance(m, PreTrainedModel)), None)
         self.config = PretrainedConfig() if self.inner is None else copy.copy(self.inner.config)
         self.wrapped = self.inner if is_peft(model) else model
-        self.takes_options = self.inner if is_library(model) else self
         self._virtual_tokens = 0
         if is_peft(model) and model.active_peft_config.is_prompt_learning:
             self._virtual_tokens = model.active_peft_config.num_virtual_tokens
@@ -52,6 +51,11 @@ class Wrapped(Wrapper):
             if name.startswith("__") or name == "inner":
                 raise
             return getattr(self.inner, name)
+
+    @property
+    def takes_options(self) -> Any:
+        """The module whose signature says which options may be passed. A user's gets none."""
+        return self.inner if is_library(self.model) else self
 
     @property
     def device(self) -> torch.device:
@@ -195,7 +199,8 @@ def examined(model: nn.Module, processor: Any) -> tuple[Wrapped, str, Sequence[s
     ):
         return network, task, Vocabulary(tokenizer)
     if len(names) != count and len(inner_names := class_names_of(network.inner)) == count:
-        names = inner_names if _are_rescaled(logits, own_logits(network.inner, inputs)) else ()
+        with suppress(RuntimeError, ValueError):  # It may have no head, or take other inputs.
+            names = inner_names if _are_rescaled(logits, own_logits(network.inner, inputs)) else ()
     return network, task, names if len(names) == count else [f"class {n}" for n in range(count)]
 
 
