@@ -73,7 +73,7 @@ class Wrapped(Wrapper):
             found = {"logits": logits_of(output)}
         if self._virtual_tokens and not self.config.is_encoder_decoder:
             # A learned prompt's positions come before the text's.
-            length = inputs.get("input_ids", inputs.get("inputs_embeds")).shape[1]
+            length = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
             found = {
                 key: logits if key == "logits" and logits.ndim < 3 else logits[:, -length:]
                 for key, logits in found.items()
