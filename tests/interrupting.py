@@ -51,7 +51,7 @@ def traced(call, step):
     """Run `call`, and `step(frame, event)` at each of its lines, calls and returns."""
 
     def trace(frame, event, _):
-        if frame.f_code.co_name == "__del__" or frame.f_code.co_filename.endswith(_ELSEWHERE):
+        if frame.f_code.co_filename.endswith(_ELSEWHERE):
             return None
         is_generator = frame.f_code.co_flags & CO_GENERATOR
         # An exception at a `yield` would skip the generator's handlers, as no signal does.

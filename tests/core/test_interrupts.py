@@ -115,3 +115,8 @@ def test_another_thread_goes_on_recording():
     assert [mark.call.module for mark in found[0].marks] == [model, model]
     assert_close(found[0].output.tensor, model(X))
     assert nn.Module._call_impl is before
+
+
+def test_a_recording_runs_no_finaliser_that_would_swallow_it():
+    found = moments(lambda: record(Restless(), X), everywhere=True)
+    assert not [code for code, *_ in found if code.co_name == "__del__"]

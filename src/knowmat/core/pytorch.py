@@ -1,15 +1,15 @@
 """The private parts of PyTorch's dispatcher that knowmat uses, and the settings that it borrows."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload as Op
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_flatten_with_path as flatten_with_paths
@@ -29,6 +29,18 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class StorageWeakRef:
+    """Keeps a storage's key from being reused, without keeping its memory.
+
+    Its finaliser runs no Python code, where a Ctrl-C would be printed and then ignored.
+    """
+
+    __del__ = property(operator.attrgetter("_free"))
+
+    def __init__(self, storage: Any) -> None:
+        self._free = partial(storage._free_weak_ref, storage._weak_ref())
 
 
 def storage_key(tensor: Tensor) -> int | None:
@@ -249,8 +261,9 @@ def _read(get: Callable[[], Any]) -> Any:
 
 
 def _autocast_depth() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    """It has no getter. In `map`, a Ctrl-C cannot come between the two steps."""
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    return list(map(operator.call, steps))[1]
 
 
 def _enter_for_good(guard: Any, *state: Any) -> None:

@@ -2,7 +2,7 @@
 
 A compiled kernel can fill such memory from the input and leave no sign: after an earlier call on
 the same input, not even the numbers change. Only a pass on another input shows it. That pass stops
-after the last such read, and is not repeated while the operations and those numbers stay the same.
+after the last such read, and is not repeated while those reads and their numbers stay the same.
 """
 
 from collections import Counter, deque
@@ -14,7 +14,7 @@ import xxhash
 from torch import Tensor, nn
 
 from knowmat.core.pytorch import storage_bytes, storage_key
-from knowmat.trace.tape import Call, Place
+from knowmat.trace.tape import Place
 
 _LARGEST_PARAMETER = 1 << 20
 _passed: deque[int] = deque(maxlen=4096)
@@ -77,9 +77,9 @@ class Outside:
         """The digests of frozen parameters among trainable ones, which may serve as buffers."""
         return [int(_digest(tensor)) for tensor in self._frozen] if self._has_trainable else []
 
-    def key(self, calls: list[Call], arguments: Container[int | None]) -> int:
+    def key(self, arguments: Container[int | None]) -> int:
         """What passes share that need one check. The model's own `arguments` may differ."""
-        structure = [(call.name, call.place and call.place.line) for call in calls]
+        structure = [(read.place.operation, read.place.line) for read in self.reads]
         numbers = [int(read.digest) for read in self.reads if read.storage not in arguments]
         return hash((*structure, *numbers, *self.frozen()))
 

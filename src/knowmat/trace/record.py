@@ -50,7 +50,7 @@ def record(
     with pytorch.without_modes():
         frozen, key = unseen.outside.frozen(), None
         if unseen.outside.reads or frozen:
-            key = unseen.outside.key(tape.calls, first.arguments)
+            key = unseen.outside.key(first.arguments)
     if first.unrecorded or unseen.place is not None:
         _settle(model, x, rule, unseen, first.unrecorded)
         tape.apart = False
