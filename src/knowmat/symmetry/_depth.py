@@ -10,9 +10,9 @@ from knowmat.core.errors import InvalidInput, UnsupportedOperation
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft
-from knowmat.symmetry._edited import Append, Edited, Skip
+from knowmat.symmetry._edited import Append, Copy, Edited, Identity
 from knowmat.symmetry._neurons import Slot
-from knowmat.symmetry._record import Activation, Weight, record
+from knowmat.symmetry._record import Activation, Recording, Step, Weight, record
 
 _PLAIN_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _WIDEST = 1024
@@ -28,7 +28,7 @@ def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn
 
     Args:
         model, x: a module in eval mode, which is not changed, and an example input. The result
-            is checked against it, and serves every input that runs the same operations.
+            is checked against it, and refuses any call on which it would differ.
         layers: how many to add; at most one for each weight layer.
     """
     layers = whole(layers, "layers", 1, allow_bool=True)
@@ -88,7 +88,7 @@ def fold(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
 
     Args:
         model, x: a module in eval mode, which is not changed, and an example input. The result
-            is checked against it, and serves every input that runs the same operations.
+            is checked against it, and refuses any call on which it would differ.
         seed: only chooses the inputs on which the result is checked.
     """
     draft = Draft("fold", model, x, seed)
@@ -100,26 +100,79 @@ def fold(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
         )
     # An `Edited` model counts its operations, so none may be taken out from under it.
     if not any(isinstance(module, Edited) for module in draft.model.modules()):
-        owners = {draft.model.get_submodule(name.rpartition(".")[0]) for name in means}
+        owners = {draft.model.get_submodule(name.rpartition(".")[0]): name for name in means}
         for path, module in list(draft.model.named_modules(remove_duplicate=False)):
             if module in owners and type(module) in _PLAIN_NORMS:
                 parent, _, name = path.rpartition(".")
-                setattr(draft.model.get_submodule(parent), name, nn.Identity().eval())
+                setattr(draft.model.get_submodule(parent), name, Identity(owners[module]).eval())
     recording, _ = record(draft.model, draft.x)
     left = {
-        step.index: Skip()
+        step.index: Copy()
         for step in recording.steps
-        if (norm := ops.norm_of(step)) and norm.mean and norm.mean.name in means
+        if step.name == "batch_norm" and _mean_of(step) in means
     }
-    return draft.verified(Edited(draft.model, recording, left) if left else draft.model)
+    result = Edited(draft.model, recording, left) if left else draft.model
+    return draft.verified(result, _StillPaired(means))
+
+
+class _StillPaired:
+    """The condition that each merged layer and its batch norm run together, or not at all."""
+
+    def __init__(self, means: set[str]) -> None:
+        self.means = means
+
+    def learn(self, example: Recording) -> None:
+        self.pairs, self.skipped = map(set, self._found(example))
+
+    def holds(self, recording: Recording) -> bool:
+        pairs, skipped = self._found(recording)
+        uses = Counter(w.name for step in recording.steps for w in step.operands(Weight))
+        paired = Counter(name for _, weights in pairs for name in weights)
+        merged = {name for _, weights in self.pairs for name in weights}
+        alone = any(uses[name] != paired[name] or name in recording.opaque for name in merged)
+        return not alone and set(pairs) <= self.pairs and set(skipped) == self.skipped
+
+    def _found(self, recording: Recording) -> tuple[list[tuple[str, tuple[str, ...]]], list[int]]:
+        """Each folded norm with the weights of the layer that only it reads; the skipped steps."""
+        readers, layers = _readers_and_layers(recording)
+        pairs, skipped = [], []
+        for step in recording.steps:
+            if (mean := _mean_of(step)) in self.means:
+                layer = layers.get(step.input) if readers[step.input] == 1 else None
+                fits = layer and layer.axis == 1 - len(step.input.shape)
+                weights = (layer.weight, layer.bias) if layer and fits else ()
+                names = (
+                    ()
+                    if ops.is_training(step)
+                    else tuple(w.name for w in weights if isinstance(w, Weight))
+                )
+                pairs.append((mean, names))
+                skipped += [step.index] if step.name == "batch_norm" else []
+        return pairs, skipped
+
+
+def _mean_of(step: Step) -> str:
+    """The name of the running mean of a batch norm, folded or not. Empty for other steps."""
+    if step.name == "folded_norm":
+        return step.arg(1, "norm")
+    norm = ops.norm_of(step)
+    return norm.mean.name if norm and norm.mean else ""
+
+
+def _readers_and_layers(
+    recording: Recording,
+) -> tuple[Counter[Activation], dict[Activation, ops.Layer | None]]:
+    """For each activation, how often it is read, and the layer that made it."""
+    steps = recording.steps
+    readers = Counter([*recording.outputs, *(v for step in steps for v in step.operands())])
+    return readers, {step.outputs[0]: ops.layer_of(step) for step in steps if step.name != "addmm"}
 
 
 def _pairs(draft: Draft) -> list[tuple[ops.Layer, ops.Norm]]:
     """The layers and batch norms whose weights are only ever used one straight after the other."""
     steps = draft.recording.steps
-    readers = Counter([*draft.recording.outputs, *(v for step in steps for v in step.operands())])
+    readers, layers = _readers_and_layers(draft.recording)
     uses = Counter(weight.name for step in steps for weight in step.operands(Weight))
-    layers = {step.outputs[0]: ops.layer_of(step) for step in steps if step.name != "addmm"}
     found = defaultdict(list)
     for step in steps:
         norm = ops.norm_of(step)

@@ -1,6 +1,7 @@
 """What every symmetry starts from and ends with: a recorded copy, and the check against it."""
 
 import copy
+import gc
 import math
 import numbers
 import warnings
@@ -18,8 +19,17 @@ from knowmat.core.errors import (
     TrainingMode,
     UnsupportedOperation,
 )
+from knowmat.symmetry._guard import (
+    Condition,
+    OtherPass,
+    add_condition,
+    refuse_unguarded,
+    set_learning,
+)
 from knowmat.symmetry._operations import is_training
 from knowmat.symmetry._record import Weight, output_tensors, record, weights_of
+
+_LARGE = 1 << 26
 
 
 class Draft:
@@ -31,6 +41,8 @@ class Draft:
         self.symmetry = symmetry
         self.generator = torch.Generator().manual_seed(seed % 2**64)
         self.x = x.detach()
+        if sum(weight.nbytes for weight in model.parameters()) > _LARGE:
+            gc.collect()  # A result and its guard refer to each other, so old ones linger.
         self.model = copied(getattr(model, "_orig_mod", model))  # Undoes torch.compile.
         self.weights = weights_of(self.model)
         with torch.random.fork_rng(devices=[]):
@@ -55,6 +67,7 @@ class Draft:
                 "The model must return finite tensors at x. Check its weights for NaN and infinity."
             )
         self._cases = [(self.x, expected), *self._other_inputs()]
+        set_learning(self.model, True)  # Guards of earlier symmetries must follow this one.
 
     def uniform(self, count: int) -> Tensor:
         return torch.rand(count, generator=self.generator, dtype=torch.float64)
@@ -70,20 +83,28 @@ class Draft:
         else:
             weight.data = value.to(weight).contiguous()
 
-    def verified(self, result: nn.Module) -> nn.Module:
-        """`result`, once it has given the original's outputs at x and at other inputs."""
+    def verified(self, result: nn.Module, condition: Condition | None = None) -> nn.Module:
+        """`result`, once it has given the original's outputs at x and at other inputs.
+
+        From then on it refuses a pass of which `condition` does not hold.
+        """
+        if condition is not None:
+            add_condition(self.model, self.symmetry, condition)
         # A wrong rule moves outputs by about their own size; rounding, even at depth, far less.
         eps = self.recording.eps
         tolerance = 1e-9 if eps < 1e-10 else eps ** (1 / 3)
         for x, expected in self._cases:
             try:
                 actual = output_tensors(result(x.clone()))
+            except OtherPass:  # The result refuses such an input, and serves those like x.
+                continue
             except (RuntimeError, AttributeError, AssertionError, KnowmatError) as error:
                 raise UnsupportedOperation(
                     f"After {self.symmetry} the model no longer runs on an input of shape "
                     f"{tuple(x.shape)}: {error} Its forward pass depends on the sizes or types of "
                     "its layers, or on the batch size; transform its submodules one by one."
                 ) from error
+            set_learning(self.model, False)
             for new, old in zip(actual, expected, strict=True):
                 gap = _distance(new, old)
                 if not gap <= tolerance:
@@ -94,22 +115,26 @@ class Draft:
                         "PyTorch's sight, in NumPy or an extension."
                     )
         if self.symmetry != "deepen":  # It alone changes no weight.
-            self._warn_of_idle_layers()
+            self._close_idle_layers()
         return result
 
-    def _warn_of_idle_layers(self) -> None:
+    def _close_idle_layers(self) -> None:
         """A layer that the example does not reach has not followed the neurons around it."""
         steps = self.recording.steps
         read = self.recording.opaque | {w.name for step in steps for w in step.operands(Weight)}
         idle = [
             name for name, p in self.model.named_parameters() if p.ndim > 1 and name not in read
         ]
+        for name in idle:
+            layer = self.model.get_submodule(name.rpartition(".")[0])
+            if name.endswith(".weight") and not any(layer.children()):
+                layer.register_forward_pre_hook(refuse_unguarded)
         if idle:
             more = f" and {len(idle) - 1} more" if len(idle) > 1 else ""
             warnings.warn(
-                f"The model does not use {idle[0]!r}{more} at x, so they stay as they are. On an "
-                "input shape or in a mode that does use them, the result is another function: "
-                "transform the original again with such an example.",
+                f"The model does not use {idle[0]!r}{more} at x, so they stay as they are, and the "
+                "result refuses a call that gives them changed neurons. If you need one, transform "
+                "the original again with such an example.",
                 stacklevel=6,
             )
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
-from knowmat.symmetry._neurons import PINNED, Neurons, Slot, extent, on_axis, varying
+from knowmat.symmetry._neurons import PINNED, Neurons, SameNeurons, Slot, extent, on_axis, varying
 from knowmat.symmetry._record import Recording, Step, Weight, leaves
 
 _ADVICE = "It needs a hidden layer of two or more neurons that the next layer treats alike."
@@ -22,7 +22,7 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
 
     Args:
         model, x: a module in eval mode, which is not changed, and an example input. The result
-            is checked against it, and serves every input that runs the same operations.
+            is checked against it, and refuses any call on which it would differ.
     """
     draft = Draft("permute", model, x, seed)
     neurons = _Moving(draft.recording)
@@ -42,7 +42,7 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
             blocks, index, axis = slot.blocks(weight, index.to(weight.device))
             index = (index % blocks.shape[axis]).expand_as(blocks)
             draft.write(name, blocks.gather(axis, index).reshape(weight.shape))
-    return draft.verified(draft.model)
+    return draft.verified(draft.model, SameNeurons(_Moving))
 
 
 @torch.inference_mode(False)
@@ -54,7 +54,7 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
 
     Args:
         model, x: a module in eval mode, which is not changed, and an example input. The result
-            is checked against it, and serves every input that runs the same operations.
+            is checked against it, and refuses any call on which it would differ.
         factor: how many times wider each hidden layer becomes, rounded up.
     """
     factor = number("factor", factor, lambda value: value > 1, "a number above 1")
@@ -83,7 +83,7 @@ def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) ->
             draft.write(name, weight)
     for module in draft.model.modules():
         _restate_sizes(module)
-    return draft.verified(draft.model)
+    return draft.verified(draft.model, SameNeurons(_Widening))
 
 
 def _duplicated(labels: Tensor, copies: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,8 +128,7 @@ class _Moving(Neurons):
         """For each label, the one of the same rank in the class that `source` gives for its own."""
         return self._members[self._starts[source[self.classes]] + self.rank]
 
-    def families(self, draft: Draft) -> list[Tensor]:
-        """The sets of two or more interchangeable classes, each in random order."""
+    def kinds(self) -> Tensor:
         # Each class sums a random 64-bit mark for every set and tie that each of its members is
         # in. Two classes with equal sums can swap member for member, and nothing else notices.
         random, marks = np.random.default_rng(0), np.zeros(self.size, np.uint64)
@@ -143,8 +142,12 @@ class _Moving(Neurons):
             np.add.at(marks, classes[seen], draw(len(seen), 1) * first[seen])
         for left, right in map(Tensor.numpy, self.ties):
             np.add.at(marks, classes[left], draw(1) * first[left] * second[right])
+        return torch.from_numpy(np.unique(marks, return_inverse=True)[1])
+
+    def families(self, draft: Draft) -> list[Tensor]:
+        """The sets of two or more interchangeable classes, each in random order."""
         order = 1 + torch.randperm(self.size - 1, generator=draft.generator)
-        kinds = torch.from_numpy(np.unique(marks, return_inverse=True)[1])[order]
+        kinds = self.kinds()[order]
         families = order[kinds.argsort(stable=True)].split(kinds.bincount().tolist() or [0])
         if all(len(family) < 2 for family in families):
             raise self.stuck(draft.symmetry, _ADVICE)
@@ -220,6 +223,9 @@ class _Widening(_Moving):
 
     def layer(self, step: Step, layer: ops.Layer) -> Tensor | None:
         return super().layer(step, layer) if layer.groups == 1 else None
+
+    def dropout(self, step: Step) -> Tensor | None:
+        return None  # A neuron's copies would be dropped one by one.
 
     def norm(self, step: Step, norm: ops.Norm) -> Tensor | None:
         return None if norm.mean is None else super().norm(step, norm)

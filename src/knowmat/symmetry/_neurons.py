@@ -6,6 +6,7 @@ change. Operations tie labels together, and tying a label to 0 pins it.
 """
 
 from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -80,6 +81,22 @@ class Neurons:
         self.size, classes = connected_components(graph, directed=False)
         self.classes = torch.from_numpy(classes).long()
         """For each label, its class of tied neurons, below `size`. Class 0 is pinned."""
+
+    def layout(self) -> dict[Hashable, Tensor]:
+        """The labels of everything that a change of these neurons rewrites."""
+        return {
+            (name, position, slot.axis, slot.power, slot.groups): slot.labels
+            for name, slots in self.slots.items()
+            for position, slot in enumerate(slots)
+        }
+
+    def kinds(self) -> Tensor:
+        """For each class, a number that is equal for those that every operation treats alike."""
+        return torch.zeros(self.size, dtype=torch.long)
+
+    def dropout(self, step: Step) -> Tensor | None:
+        """Dropout in training mode."""
+        return self.of(step.input)
 
     def layer(self, step: Step, layer: ops.Layer) -> Tensor | None:
         inputs = self.along(layer.input, layer.axis)
@@ -192,7 +209,8 @@ class Neurons:
             return self.move(step)
         if step.name in ops.COPIES:
             if isinstance(step.input, Activation) and step.outputs[0].dtype.is_floating_point:
-                labels = self.of(step.input)
+                drops = step.name in ops.DROPOUT and ops.is_training(step)
+                labels = self.dropout(step) if drops else self.of(step.input)
         elif step.name in ops.ELEMENTWISE or step.name == "prelu":
             labels = self.elementwise(step)
         elif (layer := ops.layer_of(step)) and layer.is_stored:
@@ -214,6 +232,45 @@ class Neurons:
                 free = len(forms) == 1 and not opaque
                 self.tie(slot.labels, uses[0][position].labels if free else PINNED)
         return uses[0]
+
+
+class SameNeurons:
+    """The condition that a pass leaves the example's free neurons free, and in the same weights."""
+
+    def __init__(self, analyse: Callable[[Recording], Neurons]) -> None:
+        self.analyse = analyse
+
+    def learn(self, example: Recording) -> None:
+        classes, self.kinds = self._classes(example)
+        self.classes = {place: held for place, held in classes.items() if held.any()}
+
+    def holds(self, recording: Recording) -> bool:
+        classes, kinds = self._classes(recording)
+        if not self.classes:
+            return True
+        if self.classes.keys() - classes.keys():
+            return False
+        old = torch.cat([self.classes.get(place, 0 * held) for place, held in classes.items()])
+        new = torch.cat(list(classes.values()))
+        changed = old > 0
+        if not new[changed].all() or torch.isin(new[~changed], new[changed]).any():
+            return False
+        old, new = old[changed], new[changed]
+        return _decides(old, new) and _decides(new, old) and _decides(self.kinds[old], kinds[new])
+
+    def _classes(self, recording: Recording) -> tuple[dict[Hashable, Tensor], Tensor]:
+        neurons = self.analyse(recording)
+        classes = {
+            (place, tuple(labels.shape)): neurons.classes[labels].flatten()
+            for place, labels in neurons.layout().items()
+        }
+        return classes, neurons.kinds()
+
+
+def _decides(first: Tensor, second: Tensor) -> bool:
+    """Whether entries that are equal in `first` are equal in `second`."""
+    table = torch.zeros(int(first.max()) + 1, dtype=torch.long).scatter(0, first, second)
+    return torch.equal(table[first], second)
 
 
 def _compact(labels: Tensor) -> Tensor:

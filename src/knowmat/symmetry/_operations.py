@@ -16,7 +16,9 @@ def _names(text: str) -> frozenset[str]:
 DROPOUT = _names(
     "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
 )
-COPIES = DROPOUT | _names("contiguous clone detach data to type type_as float double half cpu")
+COPIES = DROPOUT | _names(
+    "contiguous clone detach data to type type_as float double half cpu folded_norm"
+)
 RESHAPES = _names("view reshape")
 REORDERS = _names(
     "cat concat concatenate flatten squeeze unsqueeze permute transpose t T mT movedim"
@@ -69,6 +71,8 @@ class Norm:
     mean: Weight | None = None
     variance: Weight | None = None
     eps: float = 0.0
+    from_batch: bool = False
+    """Whether this pass uses the batch's own statistics, and updates the fixed ones."""
 
     @property
     def tensors(self) -> list[Weight]:
@@ -107,16 +111,11 @@ def norm_of(step: Step) -> Norm | None:
         return None
     channels = 1 - len(x.shape)
     if step.name == "batch_norm":
-        if is_training(step):
+        got = batch_norm_arguments(step.function, step.args, step.kwargs)
+        statistics = got["running_mean"], got["running_var"], got["eps"], got["training"]
+        if got["running_mean"] is None:
             return None
-        order = ["weight", "bias", "running_mean", "running_var"]
-        if step.function is F.batch_norm:
-            order = order[2:] + order[:2]
-        got = {name: step.arg(position, name) for position, name in enumerate(order, 1)}
-        statistics = {"mean": got["running_mean"], "variance": got["running_var"]}
-        norm = Norm(
-            x, channels, got["weight"], got["bias"], eps=step.arg(7, "eps", 1e-5), **statistics
-        )
+        norm = Norm(x, channels, got["weight"], got["bias"], 1, *statistics)
     elif step.name == "group_norm":
         groups = step.arg(1, "num_groups")
         norm = Norm(x, channels, step.arg(2, "weight"), step.arg(3, "bias"), groups)
@@ -126,6 +125,20 @@ def norm_of(step: Step) -> Norm | None:
     else:
         return None
     return norm if all(isinstance(t, Weight) for t in norm.tensors) else None
+
+
+def batch_norm_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of `F.batch_norm`, from a call to it or to the operator under it."""
+    tensors = ["weight", "bias", "running_mean", "running_var"]
+    if function is F.batch_norm:
+        tensors = tensors[2:] + tensors[:2]
+    defaults = dict.fromkeys(["input", *tensors]) | {
+        "training": False,
+        "momentum": 0.1,
+        "eps": 1e-5,
+    }
+    given = dict(zip(defaults, args, strict=False)) | kwargs
+    return {name: given.get(name, default) for name, default in defaults.items()}
 
 
 def window_of(step: Step) -> Window | None:
@@ -159,6 +172,8 @@ def is_rectifier(step: Step) -> bool:
 def is_training(step: Step) -> bool:
     if step.name in DROPOUT:
         return bool(step.arg(1, "p", 0.5) and step.arg(2, "training", step.kwargs.get("train")))
+    if step.name == "folded_norm":
+        return step.arg(2, "training")
     return step.name == "batch_norm" and bool(step.arg(5, "training", False))
 
 

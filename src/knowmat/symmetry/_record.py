@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -152,7 +153,7 @@ def results_of(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
 def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
     """Run `model` on x once; the recording, and what the model returned."""
     x = x.clone()
-    recorder = _Recorder(model, x)
+    recorder = Recorder(model, [x])
     with pytorch.eager(), _UnseenOperations(recorder) as watch, recorder:
         output = model(x)
     if watch.unseen is not None:
@@ -160,22 +161,33 @@ def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
             f"The model runs `{watch.unseen}` on its activations from TorchScript or an extension, "
             "where neurons cannot be followed. Call a plain Python function in its place."
         )
-    tensors = output_tensors(output)
-    outputs = [recorder.values[t] for t in tensors if t in recorder.values]
-    recorder.opaque.update(recorder.weights[t].name for t in tensors if t in recorder.weights)
-    return Recording(recorder.steps, outputs, recorder.opaque), output
+    return recorder.recording(output), output
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, x: Tensor) -> None:
+class Recorder(TorchFunctionMode):
+    """Records the calls that depend on `inputs`.
+
+    Attributes:
+        lenient: put the activations that become Python values in `escaped`, and raise no error.
+    """
+
+    def __init__(self, model: nn.Module, inputs: list[Tensor], lenient: bool = False) -> None:
         super().__init__()
+        self.lenient = lenient
         self.steps: list[Step] = []
         self.opaque: set[str] = set()
+        self.escaped: list[Activation] = []
         self.busy = False
-        self.values = WeakIdKeyDictionary({x: Activation(x.shape, x.dtype)})
+        self.values = WeakIdKeyDictionary({x: Activation(x.shape, x.dtype) for x in inputs})
         self.weights = WeakIdKeyDictionary(
             {t: Weight(n, t.shape, tuple(range(t.ndim))) for n, t in weights_of(model).items()}
         )
+
+    def recording(self, output: Any) -> Recording:
+        tensors = output_tensors(output)
+        outputs = [self.values[t] for t in tensors if t in self.values]
+        returned = {self.weights[t].name for t in tensors if t in self.weights}
+        return Recording(self.steps, outputs, self.opaque | returned)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -191,7 +203,9 @@ class _Recorder(TorchFunctionMode):
             if results or escapes:
                 self._constant(tensors, results)
             return result
-        if escapes or self._data_shaped(name, tensors):
+        if self.lenient:
+            self.escaped += [self.values[t] for t in tensors if escapes and t in self.values]
+        elif escapes or self._data_shaped(name, tensors):
             raise UnsupportedOperation(
                 f"The model turns a value that depends on its input into a Python value or a "
                 f"shape (`{name}`, after {len(self.steps)} operations). Other inputs may take "
@@ -207,7 +221,7 @@ class _Recorder(TorchFunctionMode):
         return result
 
     def _describe(self, tensor: Tensor) -> Any:
-        return self.values.get(tensor) or self.weights.get(tensor) or tensor
+        return self.values.get(tensor) or self.weights.get(tensor) or debug_unwrap(tensor)
 
     def _data_shaped(self, name: str, tensors: list[Tensor]) -> bool:
         masks = (t.dtype == torch.bool and t in self.values for t in tensors[1:])
@@ -225,7 +239,9 @@ class _Recorder(TorchFunctionMode):
         """`view` as a `Weight`, if it only reorders the axes of `base` or adds axes of size 1."""
         if view is base or base.layout != torch.strided or view.layout != torch.strided:
             return None
-        if len({(t.data_ptr(), t.dtype, t.numel()) for t in (view, base)}) > 1:
+        if debug_unwrap(view).untyped_storage() is not debug_unwrap(base).untyped_storage():
+            return None
+        if len({(t.storage_offset(), t.dtype, t.numel()) for t in (view, base)}) > 1:
             return None
         weight = self.weights[base]
         known = dict(zip(zip(base.shape, base.stride(), strict=True), weight.axes, strict=True))
@@ -243,7 +259,7 @@ class _UnseenOperations(pytorch.DispatchMode):
     example leaves their branch off.
     """
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
         self.unseen: str | None = None

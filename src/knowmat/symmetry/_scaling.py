@@ -1,6 +1,8 @@
 """`teleport` and `rescale`: every hidden neuron multiplied by a factor of its own."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +10,7 @@ from torch import Tensor, nn
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
 from knowmat.symmetry._edited import Conjugate, Edit, Edited
-from knowmat.symmetry._neurons import PINNED, Neurons, Slot, on_axis
+from knowmat.symmetry._neurons import PINNED, Neurons, SameNeurons, Slot, on_axis
 from knowmat.symmetry._record import Activation, Recording, Step, Weight
 
 
@@ -21,7 +23,7 @@ def teleport(
 
     Args:
         model, x: a module in eval mode, which is not changed, and an example input. The result
-            is checked against it, and serves every input that runs the same operations.
+            is checked against it, and refuses any call on which it would differ.
         radius: each neuron's τ is uniform on [1 − radius, 1 + radius].
         signs: also give each τ a random sign.
     """
@@ -36,7 +38,8 @@ def teleport(
     tau = _scale_weights(draft, neurons, factors)
     edits = {change.step.index: change.edit(tau, x.device) for change in neurons.changes}
     needed = {index: edit for index, edit in edits.items() if edit is not None}
-    return draft.verified(Edited(draft.model, draft.recording, needed))
+    norms = {index: tau[labels] for index, labels in neurons.batch_norms.items()}
+    return draft.verified(Edited(draft.model, draft.recording, needed, norms), neurons.condition())
 
 
 @torch.inference_mode(False)
@@ -46,7 +49,7 @@ def rescale(model: nn.Module, x: Tensor, seed: int = 0, *, limit: float = 4.0) -
 
     Args:
         model, x: a module in eval mode, which is not changed, and an example input. The result
-            is checked against it, and serves every input that runs the same operations.
+            is checked against it, and refuses any call on which it would differ.
         limit: factors are log-uniform on [1 / limit, limit].
     """
     limit = number("limit", limit, lambda value: value > 1, "a number above 1")
@@ -55,7 +58,7 @@ def rescale(model: nn.Module, x: Tensor, seed: int = 0, *, limit: float = 4.0) -
     if neurons.size == 1:
         raise neurons.stuck("rescale", "It needs ReLU-like activations; teleport takes any.")
     _scale_weights(draft, neurons, limit ** (2 * draft.uniform(neurons.size) - 1))
-    return draft.verified(draft.model)
+    return draft.verified(draft.model, neurons.condition())
 
 
 def _scale_weights(draft: Draft, neurons: Neurons, factors: Tensor) -> Tensor:
@@ -95,22 +98,48 @@ class _Change:
         ]
         if all(scale is None for scale in scales):
             return None
-        return Conjugate(before, after, self.step.returns_operand)
+        return Conjugate(before, after)
 
 
 class _Scaling(Neurons):
     """Tied neurons share a factor. With `may_edit`, a step is changed where it would tie or pin."""
 
-    def __init__(self, recording: Recording, may_edit: bool) -> None:
+    def __init__(
+        self, recording: Recording, may_edit: bool, mains: Mapping[int, int] | None = None
+    ) -> None:
         self.may_edit = may_edit
         self.changes: list[_Change] = []
+        self.batch_norms: dict[int, Tensor] = {}
+        """The labels of each batch norm's input, by step."""
+        self.mains = dict(mains or {})
+        """For each step of several operands, the one whose factors the result takes."""
         super().__init__(recording)
+
+    def condition(self) -> SameNeurons:
+        return SameNeurons(partial(_Scaling, may_edit=self.may_edit, mains=self.mains))
+
+    def layout(self) -> dict[Hashable, Tensor]:
+        places = super().layout()
+        if self.may_edit:
+            places.update(self.batch_norms.items())
+        for change in self.changes:
+            edit = change.step.index, change.commutes
+            for position, labels in enumerate([*change.given, *change.wanted, change.after]):
+                places[edit, position] = _trailing(labels)
+        return places
+
+    def dropout(self, step: Step) -> Tensor | None:
+        return None if "alpha" in step.name else self.of(step.input)
 
     def norm(self, step: Step, norm: ops.Norm) -> Tensor | None:
         inputs = self.along(norm.input, norm.axis)
         if norm.mean is None:
             if norm.weight is None:
                 return None
+            self.pin(inputs)
+        elif self.may_edit:
+            self.batch_norms[step.index] = inputs
+        elif norm.from_batch:  # The batch's statistics would undo the factors.
             self.pin(inputs)
         # With fixed statistics the layer is γ·(z − μ)/σ + β, a diagonal weight layer.
         outputs = inputs if norm.weight is None else self.fresh(len(inputs))
@@ -128,7 +157,7 @@ class _Scaling(Neurons):
 
     def elementwise(self, step: Step) -> Tensor | None:
         values = step.operands()
-        main = values[0] if step.returns_operand else max(values, key=_prominence)
+        main = values[0] if step.returns_operand else self._main(step, values)
         labels = self.of(main)
         if not step.outputs[0].dtype.is_floating_point:
             return self._conjugate(step, PINNED)
@@ -142,6 +171,13 @@ class _Scaling(Neurons):
             wanted[values.index(main)] = labels
             return self._convert(step, labels, wanted)
         return self._conjugate(step, labels, commutes=len(values) == 1 and ops.is_rectifier(step))
+
+    def _main(self, step: Step, values: list[Activation]) -> Activation:
+        """The example's choice is kept, since sizes that tie on one input may not on another."""
+        position = values.index(max(values, key=_prominence))
+        if len(values) > 1:
+            position = self.mains.setdefault(step.index, position) % len(values)
+        return values[position]
 
     def _constants_follow(self, step: Step, labels: Tensor) -> bool:
         """Whether a sum's constant term, if it has one, can be scaled with the neurons."""

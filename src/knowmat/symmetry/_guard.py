@@ -1,0 +1,210 @@
+"""The check that a result makes of each of its own forward passes.
+
+A symmetry is chosen from the one pass that the example takes. Another shape, keyword or mode may
+take another, so each pass is recorded, and a new one must allow the change that was made.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import zip_longest
+from types import CodeType, MethodType
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
+from knowmat.symmetry import _operations as ops
+from knowmat.symmetry._record import Activation, Recorder, Recording, Step, Weight, leaves, replaced
+
+_GUARDED = ContextVar("guarded", default=False)
+
+
+class OtherPass(UnsupportedOperation):
+    """A result refuses a pass on which it would not be the original's function."""
+
+
+class Condition(Protocol):
+    """What one symmetry needs of a pass."""
+
+    def learn(self, example: Recording) -> None: ...
+
+    def holds(self, recording: Recording) -> bool: ...
+
+
+class Guard:
+    """Stands in for one module's `forward`, so that the module keeps its class.
+
+    Hooks would not do: Ctrl-C skips them, and would leave the recorder on.
+
+    Attributes:
+        conditions: a symmetry's name and its condition, for each that was applied to the module.
+        learning: the next passes are the example's, which others are compared with.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.own_forward = module, vars(module).get("forward")
+        self.conditions: list[tuple[str, Condition]] = []
+        self.learning = True
+        self.path: list[str] = []
+        self.passed: set[int] = set()
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return self.own_forward or MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __code__(self) -> CodeType:  # torch.export reads it.
+        return self.__wrapped__.__code__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"passed": set()}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.jit.is_tracing():  # Sizes are tensors there, so an untraced pass is checked.
+            _in_a_thread(torch.no_grad()(self._run), *replaced(args, Tensor.clone), **kwargs)
+            return self._forward(nullcontext(), args, kwargs)
+        run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
+        return run(*args, **kwargs)
+
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        statistics = [(buffer, buffer.clone()) for buffer in _running_statistics(self.module)]
+        recorder = Recorder(self.module, list(leaves((args, kwargs))), lenient=True)
+        try:
+            output = self._recorded(recorder, args, kwargs)
+            _in_a_thread(self._check, recorder.recording(output), recorder.escaped)
+        except KnowmatError:
+            for buffer, before in statistics:
+                buffer.copy_(before)
+            raise
+        return output
+
+    def _recorded(self, recorder: Recorder, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._forward(recorder, args, kwargs)
+        except RuntimeError as error:
+            widened = "widen" in dict(self.conditions) and recorder.steps and not self.learning
+            if not widened or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise OtherPass(
+                f"The result of widen fails on this call: {error}. If the original takes it, it "
+                "does so on another path than the example, where not every layer was widened. "
+                "Transform the original again with such an example."
+            ) from error
+
+    def _forward(self, mode: AbstractContextManager[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        token = _GUARDED.set(True)
+        try:
+            with mode:
+                return self.__wrapped__(*args, **kwargs)
+        finally:
+            _GUARDED.reset(token)
+
+    def _check(self, whole: Recording, escaped: list[Activation]) -> None:
+        recording = _live(whole)
+        path = [_described(step) for step in recording.steps]
+        if self.learning:
+            self.path, self.passed = path, set()
+            for _, condition in self.conditions:
+                condition.learn(recording)
+        elif path != self.path:  # On the example's own path, only a hook takes values out.
+            recording = _live(replace(whole, outputs=[*whole.outputs, *escaped]))
+        signature = _signature(recording)
+        if not self.learning and signature not in self.passed:
+            for name, condition in self.conditions:
+                if not condition.holds(recording):
+                    raise self._refusal(name, recording.steps)
+        self.passed.add(signature)
+
+    def _refusal(self, symmetry: str, steps: list[Step]) -> KnowmatError:
+        pairs = zip_longest(map(_described, steps), self.path, fillvalue="nothing more")
+        departure = next((f"{new} in place of {old}" for new, old in pairs if new != old), None)
+        if any(map(ops.is_training, steps)):
+            cause = f"it runs {departure}" if departure else "of batch statistics or dropout"
+            return TrainingMode(
+                f"In training mode, the result of {symmetry} is not the original's function, "
+                f"because {cause}. Call .eval() on it; it can be trained in eval mode too. "
+                "`del result.forward` removes this check."
+            )
+        cause = f"runs {departure}" if departure else "has other shapes, arguments or outputs"
+        return OtherPass(
+            f"This call takes another path than the example that {symmetry} was given: it {cause}. "
+            "There the changed weights would compute another function. Transform the original "
+            "again with an example of this shape, in this mode; for other arguments, transform a "
+            "module that passes them."
+        )
+
+
+def add_condition(module: nn.Module, symmetry: str, condition: Condition) -> None:
+    """Guard `module`, which learns the condition from its next pass."""
+    if not isinstance(guard := vars(module).get("forward"), Guard):
+        guard = module.forward = Guard(module)
+    guard.conditions.append((symmetry, condition))
+
+
+def set_learning(model: nn.Module, learning: bool) -> None:
+    for module in model.modules():
+        if isinstance(guard := vars(module).get("forward"), Guard):
+            guard.learning = learning
+
+
+def refuse_unguarded(module: nn.Module, args: tuple[Tensor]) -> None:
+    """A hook for a layer that the example did not reach, and that another method may call."""
+    if not torch.jit.is_scripting():
+        _require_guard(module)
+
+
+def _require_guard(module: nn.Module) -> None:
+    if not _GUARDED.get():
+        raise OtherPass(
+            f"{module} was not used on the symmetry's example, so it has not followed the neurons "
+            "around it. Call it on the original, or transform a module whose forward uses it."
+        )
+
+
+def _in_a_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    """A new thread is free of the caller's modes, tracers and function transforms."""
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(function, *args, **kwargs).result()
+
+
+def _running_statistics(model: nn.Module) -> list[Tensor]:
+    norms = (m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm))
+    return [buffer for norm in norms if norm.training for buffer in norm.buffers()]
+
+
+def _live(recording: Recording) -> Recording:
+    """Without the steps that lead to no output, weight or write, such as those of a hook."""
+    needed, steps = set(recording.outputs), []
+    for step in reversed(recording.steps):
+        writes = (step.returns_operand and step.name not in ops.COPIES) or "out" in step.kwargs
+        if writes or needed.intersection(step.outputs) or step.operands(Weight):
+            needed.update(step.operands())
+            steps.append(step)
+    return replace(recording, steps=steps[::-1])
+
+
+def _described(step: Step) -> str:
+    weights = step.operands(Weight)
+    return f"`{step.name}` with {weights[0].name!r}" if weights else f"`{step.name}`"
+
+
+def _signature(recording: Recording) -> int:
+    """Equal for two passes of the same calls, with the same wiring, shapes and arguments."""
+    numbers: dict[Activation, int] = {}
+
+    def plain(value: Activation | Tensor, indexes: bool = False) -> Any:
+        if isinstance(value, Activation):
+            return numbers.setdefault(value, len(numbers)), value
+        return value.tolist() if indexes and not value.is_floating_point() else value.shape
+
+    def call(step: Step) -> Any:
+        parts = step.args, step.kwargs, step.outputs
+        found = replaced(parts, lambda v: plain(v, step.name in ops.MOVES), Activation | Tensor)
+        return step.index, step.name, step.returns_operand, found
+
+    calls = list(map(call, recording.steps))
+    return hash(repr((calls, list(map(plain, recording.outputs)), sorted(recording.opaque))))
