@@ -15,12 +15,12 @@ from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix, traced_of
 from knowmat.core.arguments import check_single, whole
 from knowmat.core.classes import Names, named_class
 from knowmat.core.errors import InvalidInput
+from knowmat.core.lengths import check_lengths
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample, class_index
 from knowmat.inputs import open_inputs
 from knowmat.inside.explanation import WithChord, misleads
 from knowmat.models import LoadedModel
-from knowmat.models.tokens import check_lengths
 from knowmat.runs.labels import own_labels, with_names
 from knowmat.runs.questions import Asked, question_for
 from knowmat.runs.questions.hearing import full_scale, is_recording, sound_sample

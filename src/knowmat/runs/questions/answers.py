@@ -11,10 +11,11 @@ from knowmat.core.arguments import whole
 from knowmat.core.classes import named_class
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key
+from knowmat.core.lengths import position_limit
 from knowmat.core.sample import Sample
 from knowmat.core.tokens import named_apart
 from knowmat.models import LoadedModel
-from knowmat.models.tokens import encoded, position_limit, spelled
+from knowmat.models.tokens import encoded, spelled
 from knowmat.runs.questions.question import (
     Asked,
     Question,
