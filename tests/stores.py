@@ -43,7 +43,7 @@ def flip(path, at):
 def with_version(path, version):
     data = path.read_bytes()
     for form in (b'"knowmat_format":"%d"', b'"knowmat_format": %d'):
-        data = data.replace(form % 1, form % version)
+        data = data.replace(form % 2, form % version)
     path.write_bytes(data)
 
 

@@ -54,7 +54,8 @@ def test_a_released_study_resumes(name):
     result = jobs.STUDIES[name](folder)
     assert snapshot(folder / "tasks") | snapshot(Path("pairs")) == before
     assert not result.failed and len(result.samples) == samples
-    assert result.settings == released["settings"]
+    slope = {} if name == "counterfactual" else {"rule": "paper"}
+    assert result.settings == released["settings"] | slope
 
 
 def test_released_symmetries_unpickle_and_keep_their_function():

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 import torch
 
 import knowmat as km
+from knowmat.cli import main
+from knowmat.store.tensor_file import TensorFile
 from tests.promises import smooth_jobs as jobs
 from tests.stores import snapshot
 
@@ -34,6 +37,10 @@ def assert_same_rows(found, expected):
             assert row[key] == (pytest.approx(value, rel=1e-3, abs=1e-4) if is_float else value)
 
 
+def slope_of(name):
+    return {"hybrid": "paper-hybrid", "tangent": "tangent"}.get(name, "paper")
+
+
 def released_rows(name):
     return json.loads(Path("smooth-expected.json").read_text())[name]
 
@@ -42,11 +49,14 @@ def released_rows(name):
 def test_a_released_file_opens_whole(name):
     matrix = km.load(f"files/{name}.safetensors")
     assert_as_released(name, "file", matrix)
-    torch.testing.assert_close(matrix.dense().sum(1), jobs.FILES[name]().logits)
+    assert matrix.rule == slope_of(name)
+    assert_as_released(name, "file", jobs.FILES[name](rule=matrix.rule))
+    matrix.save("again.safetensors")
+    assert km.load("again.safetensors").rule == matrix.rule
 
 
 @pytest.mark.parametrize("name", jobs.STORES)
-def test_a_half_finished_store_opens_whole_and_resumes(name):
+def test_a_half_finished_store_opens_whole_and_resumes(name, capsys):
     folder = Path("stores", name)
     before = snapshot(folder / "matrices")
     assert len(km.open_store(folder)) == len(jobs.STORES[name](folder, 2)) == 2
@@ -55,18 +65,95 @@ def test_a_half_finished_store_opens_whole_and_resumes(name):
     store = jobs.STORES[name](folder, 3)
     after = snapshot(folder / "matrices")
     assert before.items() < after.items() and (len(store), len(after)) == (3, len(before) + 1)
+    assert f"resumes with rule {slope_of(name)}," in capsys.readouterr().err
+    assert store.settings["rule"] == slope_of(name)
     for key, matrix in store.items():
+        assert matrix.rule == slope_of(name)
         assert_as_released(name, key, matrix)
 
 
+@pytest.mark.parametrize("path", ["stores/sigmoid", "files/sigmoid.safetensors"])
+def test_show_names_the_slope(path, capsys):
+    with suppress(SystemExit):
+        main(["show", path])
+    shown = capsys.readouterr().out
+    assert "rule paper" in shown and "f(z)/z" in shown
+
+
+def test_a_released_store_resumes_under_its_rules_new_name_and_no_other():
+    with pytest.raises(km.StoreError, match='rule: was "paper", now "tangent"'):
+        jobs.STORES["sigmoid"]("stores/sigmoid", 3, rule="tangent")
+    assert len(jobs.STORES["sigmoid"]("stores/sigmoid", 3, rule="paper")) == 3
+
+
+def test_a_released_store_that_lost_its_manifest_keeps_its_slope():
+    manifest = Path("stores/sigmoid/knowmat.json")
+    released = manifest.read_text()
+    for _ in range(2):  # Then it holds files of both formats.
+        manifest.unlink()
+        for key, matrix in jobs.STORES["sigmoid"](manifest.parent, 3).items():
+            assert_as_released("sigmoid", key, matrix)
+        assert manifest.read_text() == released
+
+
+@pytest.mark.parametrize("rule", ["chord", "paper"])
+def test_released_matrices_do_not_pass_for_those_of_a_new_store(rule):
+    store = jobs.STORES["sigmoid"]("new", 1, rule=rule)
+    assert store.settings["rule"] == store["0.png"].rule == rule
+    shutil.copytree("stores/sigmoid/matrices", "new/matrices", dirs_exist_ok=True)
+    with pytest.raises(km.StoreError, match="other settings"):
+        jobs.STORES["sigmoid"]("new", 3, rule=rule)
+
+
 @pytest.mark.parametrize("name", jobs.HALF_STUDIES)
-def test_a_half_finished_study_resumes(name):
+def test_a_half_finished_study_resumes(name, capsys):
     folder = Path("studies", f"half-{name}")
     before = snapshot(folder)
     result = jobs.HALF_STUDIES[name](folder)
     assert before.items() < snapshot(folder).items()
     assert not result.failed
     assert_same_rows(result.samples, released_rows(name))
+    assert result.settings["rule"] == "paper"
+    assert "resumes with rule paper" in capsys.readouterr().err
+    assert "follow rule paper" in (folder / "report.html").read_text("utf-8")
+
+
+def test_released_attacks_serve_a_new_study_and_their_distances_do_not(monkeypatch):
+    job, pairs = jobs.HALF_STUDIES["coherence"], "studies/half-coherence/pairs"
+    fresh, calls, run = job(None), [], km.attacks.run
+    monkeypatch.setattr(km.attacks, "run", lambda *a, **k: calls.append(a[0]) or run(*a, **k))
+    result = job("new", pairs=pairs)
+    # The first shard had both inputs' FGSM.
+    assert [attack.__name__ for attack in calls] == ["brighten"] * 2
+    assert result.settings["rule"] == "chord"
+    assert_same_rows(result.samples, fresh.samples)
+    assert result.samples[0]["d_matrix"] != pytest.approx(
+        released_rows("coherence")[0]["d_matrix"], rel=0.01
+    )
+
+
+def test_a_released_study_is_checked_by_the_numbers_that_it_kept(monkeypatch):
+    job, folder = jobs.HALF_STUDIES["coherence"], Path("studies/half-coherence")
+    brighten = jobs.defined("brighten")
+    job(folder, attacks=["fgsm", brighten])
+    for path in (folder / "pairs" / "tasks").iterdir():  # As format 1, which kept no operations.
+        if TensorFile(path, None, "").content["name"].startswith(("operations ", "attack ")):
+            path.unlink()
+    monkeypatch.setitem(brighten.__globals__, "STEP", 0.25)
+    with pytest.raises(km.StoreError, match="another attack called brighten"):
+        job(folder, attacks=["fgsm", brighten])
+
+
+@pytest.mark.parametrize("name", jobs.HALF_STUDIES)
+def test_a_released_study_notices_an_edit_that_spares_its_first_input(name, monkeypatch):
+    folder = Path("studies", f"half-{name}")
+    notes = (TensorFile(path, None, "") for path in folder.rglob("*.safetensors"))
+    first = next(file.read("0") for file in notes if file.content["stage"] == "notes")
+    forward = torch.nn.Sequential.forward
+    edited = lambda self, x: forward(self, x) * (1 + (x - first).abs().mean())  # noqa: E731
+    monkeypatch.setattr(torch.nn.Sequential, "forward", edited)
+    with pytest.raises(km.StoreError, match=r"another model .* 'held-out\.npy\[\d+\]'"):
+        jobs.HALF_STUDIES[name](folder)
 
 
 def test_a_detection_folder_with_every_representation_resumes():
@@ -80,3 +167,13 @@ def test_a_detection_folder_with_every_representation_resumes():
     assert not jobs.DETECTION(folder).failed
     assert snapshot(folder / "tasks") == before
     assert scores() == released
+
+    # Those that depend on the slope are computed with the one that the others had.
+    for path in before:
+        if TensorFile(path, None, "").content["name"].startswith(("matrix", "biases", "entry")):
+            path.unlink()
+    result = jobs.DETECTION(folder)
+    assert result.settings["rule"] == "paper"
+    for column in ("matrix_knn", "biases_knn", "entry_count_eps=0.01"):
+        old = [float(row[column]) for row in released]
+        assert [row[column] for row in result.samples] == pytest.approx(old, rel=1e-3, abs=1e-4)

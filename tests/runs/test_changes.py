@@ -51,7 +51,7 @@ def test_a_function_spelled_another_way_is_refused_where_the_matrix_changes(opti
     def run(gate, x):
         sys.modules.pop("gate_of_net", None)
         Path("gate_of_net.py").write_text(f"def gate(z): return {gate}")
-        return km.compute("net.py:build", x, "out", **options)
+        return km.compute("net.py:build", x, "out", **{"rule": "paper"} | options)
 
     Path("net.py").write_text(NET)
     x = torch.randn(6, 2)

@@ -207,11 +207,11 @@ def test_a_damaged_manifest_is_named_and_can_be_made_again(store, x):
 
 @pytest.mark.parametrize("manifest", [False, True])
 def test_a_newer_format_is_refused_and_kept(store, x, manifest):
-    with_version(store.folder / "knowmat.json" if manifest else result_files(store.folder)[0], 2)
+    with_version(store.folder / "knowmat.json" if manifest else result_files(store.folder)[0], 3)
     before = snapshot(store.folder)
-    with pytest.raises(km.StoreError, match="version 2"):
+    with pytest.raises(km.StoreError, match="version 3"):
         km.open_store(store.folder)["0"]
-    with pytest.raises(km.StoreError, match="version 2"):
+    with pytest.raises(km.StoreError, match="version 3"):
         km.compute(network(), x, store.folder)
     assert snapshot(store.folder) == before
 

@@ -71,8 +71,8 @@ def test_damaged_results_are_recomputed_and_newer_ones_refused(tmp_path):
     cut.write_bytes(cut.read_bytes()[:-3])
     flip(flipped, -20)
     assert len(squares(tmp_path)[2]) == 3
-    with_version(newer, 2)
-    with pytest.raises(km.StoreError, match="version 2"):
+    with_version(newer, 3)
+    with pytest.raises(km.StoreError, match="version 3"):
         squares(tmp_path)
 
 

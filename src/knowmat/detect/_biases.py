@@ -14,14 +14,15 @@ class LeadByLayer:
     It remembers the layers, so that the rows of all its calls have the same columns.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rule: str) -> None:
+        self._rule = rule
         self._layers: list[str] | None = None
 
     def __call__(self, model: Model, x: Tensor) -> Tensor:
         return torch.stack([self._shares(model, single) for single in x.split(1)])
 
     def _shares(self, model: Model, x: Tensor) -> Tensor:
-        found = matrix(model, x, "top2")
+        found = matrix(model, x, "top2", self._rule)
         biases = found.biases()
         if self._layers not in (None, list(biases)):
             raise InvalidInput(

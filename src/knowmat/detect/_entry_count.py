@@ -13,16 +13,16 @@ THRESHOLDS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _AT_ONCE = 512
 
 
-def spreads(model: Model, x: Tensor, groups: Tensor) -> dict[int, Tensor]:
+def spreads(model: Model, x: Tensor, groups: Tensor, rule: str = "chord") -> dict[int, Tensor]:
     """For each class in `groups`, (N,), the standard deviation of each entry of its matrices."""
     return {
-        group: represent(model, x[groups == group], "matrix").std(0)
+        group: represent(model, x[groups == group], "matrix", rule=rule).std(0)
         for group in groups.unique().tolist()
     }
 
 
 def entry_scores(
-    model: Model, spread: dict[int, Tensor], x: Tensor, groups: Tensor
+    model: Model, spread: dict[int, Tensor], x: Tensor, groups: Tensor, rule: str = "chord"
 ) -> dict[str, np.ndarray]:
     """For each ε, minus the number of entries above ε whose spread in the class is at most ε.
 
@@ -33,7 +33,7 @@ def entry_scores(
         for index in (groups == group).nonzero()[:, 0].split(_AT_ONCE):
             if not len(index):
                 continue
-            rows = represent(model, x[index], "matrix")
+            rows = represent(model, x[index], "matrix", rule=rule)
             found = torch.stack([((steady <= eps) & (rows > eps)).sum(1) for eps in THRESHOLDS])
             counts[:, index.numpy()] = found.cpu().numpy()
     return {f"eps={eps:g}": -count for eps, count in zip(THRESHOLDS, counts, strict=True)}

@@ -1,6 +1,7 @@
 """The representations that the detectors are compared on."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from knowmat.api.functions import features, matrices
 from knowmat.attacks._pixels import require_eval
-from knowmat.core.arguments import whole
+from knowmat.core.arguments import check_rule, whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.detect._biases import LeadByLayer
@@ -24,7 +25,12 @@ _ACTIVATIONS = {
 
 
 def represent(
-    model: Callable[[Tensor], Any], x: Tensor, representation: str, *, batch_size: int = 64
+    model: Callable[[Tensor], Any],
+    x: Tensor,
+    representation: str,
+    *,
+    batch_size: int = 64,
+    rule: str = "chord",
 ) -> Tensor:
     """One row of features for each input of the batch x: (N, ...) -> (N, p).
 
@@ -37,7 +43,9 @@ def represent(
             "activations": the outputs of every activation function.
             "matrix": the flattened knowledge matrix.
             "biases": the top class's lead, split by the layer whose bias adds it.
+        rule: as in `matrix`, for "matrix" and "biases".
     """
+    check_rule(rule)
     if representation not in REPRESENTATIONS:
         raise InvalidInput(
             f"representation must be one of {', '.join(REPRESENTATIONS)}, not {representation!r}."
@@ -45,9 +53,9 @@ def represent(
     makers: dict[str, Callable[[Any, Tensor], Tensor]] = {
         "penultimate": features,
         "activations": _joined_activations,
-        "matrix": matrices,
+        "matrix": partial(matrices, rule=rule),
         "germ": germ_statistics,
-        "biases": LeadByLayer(),
+        "biases": LeadByLayer(rule),
         "logits": logit_statistics,
         "no_slopes": statistics_without_slopes,
     }

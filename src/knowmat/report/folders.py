@@ -17,6 +17,7 @@ from knowmat.report.plot import plot_matrix
 from knowmat.report.terminal import listing, matrix_record, matrix_text
 from knowmat.report.viewer import page_html
 from knowmat.store.folder import open_store
+from knowmat.store.format_1 import PAPER_SLOPE, is_paper
 from knowmat.store.matrix_file import load
 
 _MAX_FAILURES = 100
@@ -43,6 +44,10 @@ class Selection:
         )
         self._shown = self.chosen[:limit]
         self._notes = []
+        store = self._store
+        rule = self._matrices[path.name].rule if store is None else store.settings["rule"]
+        if is_paper(rule):
+            self._notes.append(f"The rule is {rule}, {PAPER_SLOPE}.")
         if limit < len(self.chosen):
             count = f"{limit:,} of {len(self.chosen):,}"
             self._notes.append(f"These are the first {count}. Name others, or raise --limit.")
@@ -94,6 +99,7 @@ class Selection:
             if len(store) != 1 or rest:
                 model = store.settings.get("model", "an unnamed model")
                 heading = f"{store.folder}: {len(store):,} finished{rest}, by {model}"
+                heading += f", rule {store.settings['rule']}"
                 parts.insert(0, printable(heading))
             failures = list(store.failures.items())[:_MAX_FAILURES]
             parts.append("\n".join(printable(f"Failed: {name}: {why}") for name, why in failures))

@@ -1,23 +1,27 @@
 """Making sure that resumed work continues the same run, and not one that looks like it."""
 
+import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import StoreError, warn
 from knowmat.core.given import Inputs
+from knowmat.core.progress import Progress
 from knowmat.core.sample import Sample
 from knowmat.inputs import tables
 from knowmat.models import HUBS, LoadedModel, Prepared
 from knowmat.runs.recipe import Recipe
+from knowmat.runs.same_model import Witness, another_model, check_same_model, dtype_of, same_outputs
 from knowmat.runs.tasks import Failure, attempt
 from knowmat.store import tensor_file
 from knowmat.store.index import Index, Item
@@ -26,11 +30,15 @@ from knowmat.store.matrix_file import KIND, read_matrix
 from knowmat.store.tensor_file import TensorFile
 
 _PROBE, _PROBE_KIND = Path("index", "probe.safetensors"), "a probe input"
-_CHECKED_INPUTS, _CHECKED_ROWS = 3, 8
-_ELSEWHERE = "Nothing was overwritten. Choose another folder"
+_CHECKED_INPUTS, _CHECKED_ROWS, _CHECKED_SIZES = 3, 8, 16
+_BRANCHING = 256  # Inputs that are run again, of a model that branches on their values.
+_ROUNDING_HERE = 1e-5
+
+_Place = tuple[str, int, str]  # A finished input's file, its number there, and its name.
+_Finished = tuple[str, Inputs, KnowledgeMatrix]
 
 
-def manifest_of(model: LoadedModel, recipe: Recipe) -> Manifest:
+def manifest_of(model: LoadedModel, recipe: Recipe, version: int) -> Manifest:
     # A file's folder is left out, so that a run resumes from any working directory.
     name = model.name if model.name.startswith(HUBS) else os.path.basename(model.name)
     folder = os.path.expanduser(name.removeprefix("hf:"))
@@ -38,7 +46,7 @@ def manifest_of(model: LoadedModel, recipe: Recipe) -> Manifest:
         name = f"hf:{os.path.basename(os.path.abspath(folder))}"
     preprocessing = "raw" if str(recipe.layout).lower() == "raw" else model.preprocessing.as_json()
     settings = {"model": name, "weights": model.fingerprint, "preprocessing": preprocessing}
-    return Manifest(KIND, settings | recipe.settings())
+    return Manifest(KIND, settings | recipe.settings(), version)
 
 
 def check_columns(index: Index, samples: Sequence[Sample]) -> None:
@@ -89,51 +97,118 @@ def _read_probe(folder: Path) -> tuple[str, Tensor, Tensor, Sequence[int]] | Non
     return None
 
 
-def _finished_inputs(
-    index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
-) -> Iterator[tuple[str, Inputs, KnowledgeMatrix]]:
-    """The name, input and stored matrix of each finished input that can be had."""
-    probe = _read_probe(index.folder)
-    by_name = {sample.name: sample for sample in samples}
-    for file in index.present():
-        for number, item in enumerate(index.files.get(file, ())):
-            stored = read_matrix(index.open(file), number)
-            if probe and probe[0] == item.name:
-                yield item.name, model.to_device(probe[1]), stored
-            elif recipe.group is None and "inputs" not in stored.provenance:
-                yield item.name, model.to_device(stored.input), stored
-            elif item.name in by_name:  # Group sums do not hold their input, nor masks a column.
-                prepared = attempt(model.prepare, by_name[item.name], True)
+class StoredModel:
+    """Checks that a model is the one that made a store's finished matrices."""
+
+    def __init__(
+        self,
+        index: Index,
+        model: LoadedModel,
+        recipe: Recipe,
+        samples: Sequence[Sample],
+        progress: bool,
+    ) -> None:
+        self._index, self._model, self._recipe, self._progress = index, model, recipe, progress
+        self._samples = {sample.name: sample for sample in samples}
+        self._probe = _read_probe(index.folder)
+        self._open = lru_cache(maxsize=1)(index.open)
+        self._places = [
+            (file, number, item.name)
+            for file in index.present()
+            for number, item in enumerate(index.files.get(file, ()))
+        ]
+
+    def check(self, kept: Witness | None) -> Witness | None:
+        """Refuse another model. Returns `kept` if that describes this one, or else a new witness.
+
+        Another constant is refused at once. Other operations may be another spelling of the same
+        function, so then, as in a store with no witness, every finished input is run again.
+        """
+        self._check_first_inputs()
+        change = kept and kept.change(self._model)
+        if kept and not change:
+            whole = kept.operations.is_whole
+            self._check_logits(self._of_each_size() if whole else _spread(self._places, _BRANCHING))
+            return kept
+        if change and change.of_constant:
+            raise self._refusal(change.text)
+        if change and not change.elsewhere:
+            self._check_respelled(change.text)
+        else:
+            self._check_logits(self._places)
+        return next((Witness.of(self._model, x) for _, x, _ in self._inputs(self._places)), None)
+
+    def _check_first_inputs(self) -> None:
+        if self._probe:
+            name, x, logits, classes = self._probe
+            self._check_outputs(name, self._model.to_device(x), logits, classes)
+        differing: list[str] = []
+        # On another device, one input can fall on the other side of a kink. Several do not.
+        for name, x, stored in islice(self._inputs(self._places), _CHECKED_INPUTS):
+            self._check_outputs(name, x, stored.logits, stored.classes)
+            if _same_rows(self._model, self._recipe, x, stored):
+                return
+            differing.append(name)
+        if differing:
+            raise self._refusal(
+                f"it gave {differing[0]!r} the same outputs, but another matrix. That can follow "
+                "from spelling a function another way"
+            )
+
+    def _check_logits(self, places: Sequence[_Place]) -> None:
+        for name, x, stored in self._counted(places):
+            self._check_outputs(name, x, stored.logits, stored.classes)
+
+    def _check_respelled(self, how: str) -> None:
+        checked = 0
+        for name, x, stored in self._counted(self._places):
+            now = attempt(self._recipe.logits, self._model, x, stored.classes)
+            if isinstance(now, Failure) or not (
+                same_outputs(stored.logits, now, dtype_of(x, now), _ROUNDING_HERE)
+                and _same_rows(self._model, self._recipe, x, stored)
+            ):
+                raise self._refusal(f"{how}, which gives {name!r} another matrix")
+            checked += 1
+        if checked < len(self._places):
+            raise self._refusal(f"{how}, and this run lacks some finished inputs to try that on")
+
+    def _check_outputs(self, name: str, x: Inputs, old: Tensor, classes: Sequence[int]) -> None:
+        logits = partial(self._recipe.logits, self._model, classes=classes)
+        check_same_model(self._index.folder, self._model.name, repr(name), x, old, logits)
+
+    def _of_each_size(self) -> list[_Place]:
+        """A model may branch on its input's shape, which no operation shows."""
+        shapes = {self._open(at[0]).shape(f"{at[1]}.input"): at for at in self._places}
+        by_size = [shapes[shape] for shape in sorted(shapes, key=math.prod)]
+        return _spread(by_size, _CHECKED_SIZES) if len(shapes) > 1 else []
+
+    def _counted(self, places: Sequence[_Place]) -> Iterator[_Finished]:
+        with Progress("checking", len(places), self._progress and len(places) > 100) as progress:
+            for found in self._inputs(places):
+                yield found
+                progress.advance()
+
+    def _inputs(self, places: Iterable[_Place]) -> Iterator[_Finished]:
+        """The name, input and stored matrix of each of these that can be had."""
+        for file, number, name in places:
+            stored = read_matrix(self._open(file), number)
+            if self._probe and self._probe[0] == name:
+                yield name, self._model.to_device(self._probe[1]), stored
+            elif self._recipe.group is None and "inputs" not in stored.provenance:
+                yield name, self._model.to_device(stored.input), stored
+            elif name in self._samples:  # Group sums do not hold their input, nor masks a column.
+                prepared = attempt(self._model.prepare, self._samples[name], True)
                 if isinstance(prepared, Prepared):
-                    yield item.name, prepared.inputs, stored
+                    yield name, prepared.inputs, stored
+
+    def _refusal(self, how: str) -> StoreError:
+        return another_model(self._index.folder, self._model.name, how)
 
 
-def check_stored_model(
-    index: Index, model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]
-) -> None:
-    """Refuse a model that no longer gives a finished input its stored logits and matrix."""
-
-    def check_logits(name: str, x: Inputs, old: Tensor, classes: Sequence[int]) -> None:
-        logits = partial(recipe.logits, model, classes=classes)
-        check_same_model(index.folder, model.name, repr(name), x, old, logits)
-
-    if probe := _read_probe(index.folder):
-        check_logits(probe[0], model.to_device(probe[1]), *probe[2:])
-    differing: list[str] = []
-    # On another device, one input can fall on the other side of a kink. Several in a row do not.
-    for name, x, stored in islice(_finished_inputs(index, model, recipe, samples), _CHECKED_INPUTS):
-        if not probe and not differing:
-            check_logits(name, x, stored.logits, stored.classes)
-        if _same_rows(model, recipe, x, stored):
-            return
-        differing.append(name)
-    if differing:
-        raise StoreError(
-            f"{index.folder} holds the results of another model called {model.name}: it gave "
-            f"{differing[0]!r} the same outputs, but another matrix. Under the chord rule, that "
-            f"follows from spelling a function another way, such as sigmoid by tanh. {_ELSEWHERE}, "
-            "or restore the earlier code."
-        )
+def _spread(places: Sequence[_Place], most: int) -> list[_Place]:
+    """With the first and the last."""
+    chosen = np.linspace(0, len(places) - 1, min(most, len(places))).round()
+    return [places[int(at)] for at in chosen]
 
 
 def _same_rows(model: LoadedModel, recipe: Recipe, x: Inputs, stored: KnowledgeMatrix) -> bool:
@@ -145,36 +220,6 @@ def _same_rows(model: LoadedModel, recipe: Recipe, x: Inputs, stored: KnowledgeM
     if old.shape != now.shape:
         return False
     # Apart from the bias column, so that a large constant does not excuse the input's columns.
-    tolerance = 1e-2 + 16 * torch.finfo(_dtype_of(x, stored.logits)).eps
+    tolerance = 1e-2 + 16 * torch.finfo(dtype_of(x, stored.logits)).eps
     size, change = old[:, :-1].norm(dim=1), (now - old)[:, :-1].norm(dim=1)
     return bool((change <= tolerance * size.clamp(min=size.median())).all())
-
-
-def check_same_model(
-    folder: object, model: str, name: str, x: Inputs, old: Tensor, logits: Callable[..., Tensor]
-) -> None:
-    """Refuse a model whose `logits(x)` are no longer `old`, as after an edit to its code."""
-    now = attempt(logits, x)
-    if isinstance(now, Failure):
-        raise StoreError(
-            f"{folder} holds results for {name}, but this model fails on that input: "
-            f"{now.reason.rstrip('.')}. {_ELSEWHERE} if the model has changed."
-        )
-    if not _same_outputs(old, now, _dtype_of(x, old)):
-        raise StoreError(
-            f"{folder} holds the results of another model called {model}: it has the same weights, "
-            f"but gave {name} other outputs than this one does. {_ELSEWHERE}."
-        )
-
-
-def _dtype_of(x: Inputs, logits: Tensor) -> torch.dtype:
-    return x.dtype if isinstance(x, Tensor) else logits.dtype
-
-
-def _same_outputs(old: Tensor, now: Tensor, dtype: torch.dtype) -> bool:
-    """Whether they differ by no more than another device's rounding in `dtype`, with TF32 off."""
-    old, now = old.cpu().double(), now.cpu().double()
-    # Entry by entry, so that a class masked with a huge logit does not excuse the others.
-    size = old.abs()
-    allowed = 1e-3 * size.clamp(min=size.median()) + 16 * torch.finfo(dtype).eps * size.max()
-    return old.shape == now.shape and bool(((now - old).abs() <= allowed).all())

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from knowmat.runs.pool import Pool
 from knowmat.runs.tasks import Failure, Setup, Work, tasks_failed
 from knowmat.runs.values import Packed, pack, unpack
 from knowmat.store import tensor_file
-from knowmat.store.manifest import Manifest, foreign
+from knowmat.store.manifest import Manifest, foreign, format_of
 from knowmat.store.tensor_file import Damaged, TensorFile
 
 _KIND = "a task's result"
@@ -44,6 +44,7 @@ class Run:
         kind: the study's name.
         settings: JSON values for all that the results depend on. A folder that was made with
             other settings is refused.
+        version: the folder's format; by default, the one that it was begun in.
 
     Attributes:
         failures: for each task that failed, in any shard, "stage: name" -> reason.
@@ -56,7 +57,9 @@ class Run:
         kind: str,
         settings: Mapping[str, Any],
         options: RunOptions | None = None,
+        version: int | None = None,
     ) -> None:
+        self.folder = folder
         self.failures: dict[str, str] = {}
         self.pending = 0
         self._total = 0
@@ -65,9 +68,10 @@ class Run:
         self._pool = Pool(self._options)
         if folder is None and self._options.shard is not None:
             raise InvalidInput("Shards meet in a folder. Give all of them the same output folder.")
-        self._kept = (
-            _Memory() if folder is None else _Folder(Path(folder).expanduser(), kind, settings)
-        )
+        self._kept: _Memory | _Folder = _Memory()
+        if folder is not None:
+            path = Path(folder).expanduser()
+            self._kept = _Folder(path, Manifest(kind, settings, version or format_of(path)))
 
     def __enter__(self) -> "Run":
         return self
@@ -118,6 +122,15 @@ class Run:
                 self.pending += 1
         self._total += len(names)
         return LazyMapping([name for name in names if name in done], partial(self._kept.get, stage))
+
+    def finished(self, stage: str, names: Iterable[str]) -> Mapping[str, Any]:
+        """name -> result, for those of these tasks that have one. Nothing is computed."""
+        done = [name for name in names if self._finished(stage, name)]
+        return LazyMapping(done, partial(self._kept.get, stage))
+
+    def finished_note(self, name: str) -> Any:
+        """An earlier run's note `name`, or None."""
+        return self.finished(_NOTES, [name]).get(name)
 
     def note(self, name: str, value: Any) -> Any:
         """An earlier run's note `name`. If it has none, `value` is saved with the next result."""
@@ -192,9 +205,9 @@ class _Memory:
 class _Folder:
     """One file a task. The first result claims the folder, so a false start leaves it free."""
 
-    def __init__(self, folder: Path, kind: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder = folder.absolute()
-        self._manifest = Manifest(kind, settings)
+        self._manifest = manifest
         self._identity = self._manifest.identity
         self._claimed = False
         self._manifest.check(folder)

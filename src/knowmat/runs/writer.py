@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from knowmat.core.about import MANIFEST_NAME
-from knowmat.core.atomic import remove_abandoned
+from knowmat.core.atomic import WriteFailed, remove_abandoned
 from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
@@ -23,10 +23,15 @@ from knowmat.runs.options import RunOptions
 from knowmat.runs.pool import Pool
 from knowmat.runs.recipe import WAYS_OUT, Recipe
 from knowmat.runs.rereading import reread
+from knowmat.runs.same_model import Witness
 from knowmat.runs.source import Source
 from knowmat.runs.tasks import Failure, Setup
+from knowmat.store import format_1
 from knowmat.store.index import FILES, Index
+from knowmat.store.manifest import format_of
 from knowmat.store.matrix_file import free_disk
+
+_WITNESS = Path("index", "operations.safetensors")
 
 
 class StoreWriter:
@@ -47,21 +52,28 @@ class StoreWriter:
         self.class_names, self.clears = class_names, clears
         model = source.load(options.local_device())
         self.model, self.own_names = with_names(model, samples, class_names), model.class_names
-        self.recipe = _recipe_for(self.model, recipe)
+        version = format_of(self.folder)
+        rule = format_1.rule_in(version, recipe.rule)
+        self.recipe = _recipe_for(self.model, replace(recipe, rule=rule))
         self.samples = own_labels(self.model, samples)
         self.share = dict(options.share(list(enumerate(self.samples))))
-        self.manifest = resume.manifest_of(self.model, self.recipe)
+        self.manifest = resume.manifest_of(self.model, self.recipe, version)
         self.recipe.check_inside(self.folder)
         self.manifest.check(self.folder)
+        if rule != recipe.rule and options.progress:
+            say(format_1.resuming(self.folder, rule))
         self.index = Index(self.folder, self.manifest.identity).read()
         self.finished = self.index.finished()
         self.changes = reread(self.index, self.share.values(), self.finished)
+        self.kept = Witness.read(self.folder / _WITNESS, self.manifest.identity)
+        self.witness: Witness | None = None
 
     def remaining(self) -> dict[int, Sample]:
         """This shard's unfinished inputs, once the finished ones are known to be of this run."""
         resume.check_columns(self.index, self.samples)
         if self.finished:
-            resume.check_stored_model(self.index, self.model, self.recipe, self.samples)
+            given = self.model, self.recipe, self.samples, self.options.progress
+            self.witness = resume.StoredModel(self.index, *given).check(self.kept)
         remove_abandoned(self.folder / FILES)
         todo = {at: sample for at, sample in self.share.items() if sample.name not in self.finished}
         resume.warn_of_repeats(self.folder, self.samples, todo.values(), self.finished)
@@ -72,6 +84,9 @@ class StoreWriter:
 
     def claim(self) -> None:
         self.manifest.claim(self.folder)
+        if self.witness is not None and self.witness is not self.kept:
+            with contextlib.suppress(WriteFailed):  # A finished store may be read-only.
+                self.witness.write(self.folder / _WITNESS, self.manifest.identity)
         self.index.note_order([sample.name for sample in self.samples], self.finished)
         self.index.correct(self.changes.labels, self.class_names)
         if self.changes.labels and self.options.progress:
@@ -87,6 +102,7 @@ class StoreWriter:
         cost = estimate_cost(self.model, self.recipe, self.samples)
         lacking = sum(sample.name not in self.finished for sample in self.samples)
         _check_cost(cost, self.folder, len(todo), lacking, self.options)
+        self.witness = self.witness or Witness.of(self.model, cost.sample.inputs)
         self.claim()
         defaults = self.source.defaults(images=cost.sample.x.ndim == 4)
         if defaults and self.options.progress:
@@ -103,7 +119,8 @@ class StoreWriter:
         tasks = (positions[first : first + step] for first in range(0, len(positions), step))
         # A worker has the names that the model brings, and is sent any others.
         names = () if self.model.class_names is self.own_names else self.model.class_names
-        on_worker = partial(_on_worker, self.source, self.model.fingerprint, self.folder, names)
+        known = self.model.fingerprint, self.witness
+        on_worker = partial(_on_worker, self.source, *known, self.folder, names)
         setup: Setup = on_worker if self.options.uses_dask else lambda device: self.model
         failures: dict[str, str] = {}
         with (
@@ -164,7 +181,12 @@ def _check_cost(cost: Cost, folder: Path, todo: int, lacking: int, options: RunO
 
 
 def _on_worker(
-    source: Source, fingerprint: str, folder: Path, names: Sequence[str], device: Any
+    source: Source,
+    fingerprint: str,
+    witness: Witness | None,
+    folder: Path,
+    names: Sequence[str],
+    device: Any,
 ) -> LoadedModel:
     if not (folder / MANIFEST_NAME).exists():
         raise StoreError(
@@ -172,10 +194,12 @@ def _on_worker(
             "folder on a file system that all of them share."
         )
     model = source.load(device)
-    if model.fingerprint != fingerprint:
+    change = witness and witness.change(model)
+    if model.fingerprint != fingerprint or (change and change.is_in_the_code):
         raise StoreError(
             f"A worker loaded other weights or code for {model.name} than this process did. Give "
-            "every machine the same files and the same package versions."
+            "every machine the same files and the same package versions, and restart the workers "
+            "after an edit."
         )
     return replace(model, class_names=names) if names else model
 

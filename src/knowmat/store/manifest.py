@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +12,32 @@ from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.atomic import replacing
 from knowmat.core.errors import StoreError
 from knowmat.core.hashing import digest
-from knowmat.store.tensor_file import VERSION, check_version
+from knowmat.store import format_1
+from knowmat.store.tensor_file import VERSION, TensorFile, check_version
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a folder holds ("matrices", or a study's name) and the settings, as JSON values."""
+    """What a folder holds ("matrices", or a study's name) and the settings, as JSON values.
+
+    Attributes:
+        settings: with today's name for the rule, whatever the format.
+        version: the format that the folder was begun in, which it keeps when it is resumed.
+    """
 
     kind: str
     settings: Mapping[str, Any]
+    version: int = VERSION
 
     @property
     def identity(self) -> str:
         """The manifest's checksum. Each result carries it, so it cannot pass for another run's."""
-        return digest([self.kind, _as_read(self.settings)])
+        named = [self.kind, _as_read(self._written)]
+        return digest(named if self.version == 1 else [*named, self.version])
+
+    @property
+    def _written(self) -> Mapping[str, Any]:
+        return format_1.as_written(self.kind, self.settings) if self.version == 1 else self.settings
 
     @staticmethod
     def read(folder: Path) -> "Manifest | None":
@@ -31,9 +45,13 @@ class Manifest:
         path = folder / MANIFEST_NAME
         try:
             fields = json.loads(path.read_bytes())
-            check_version(fields["knowmat_format"], path)
-            manifest = Manifest(fields["kind"], fields["settings"])
-            if manifest.identity == fields["checksum"] and fields["knowmat_format"] >= 1:
+            version = fields["knowmat_format"]
+            check_version(version, path)
+            kind, settings = fields["kind"], fields["settings"]
+            if version == 1:
+                settings = format_1.as_meant(kind, settings)
+            manifest = Manifest(kind, settings, version)
+            if manifest.identity == fields["checksum"] and version >= 1:
                 return manifest
         except FileNotFoundError:
             return None
@@ -57,6 +75,8 @@ class Manifest:
             differences = [f"it holds {held.kind}, not {self.kind}"]
         else:
             differences = list(_differences(held.settings, _as_read(self.settings), ""))
+            if held.version != self.version:
+                differences.append(f"it has format {held.version}, not {self.version}")
         raise StoreError(
             f"{folder} holds the results of another run: {'; '.join(differences[:8])}. Nothing "
             "was overwritten. Choose another folder, or resume with the earlier settings."
@@ -65,10 +85,29 @@ class Manifest:
     def claim(self, folder: Path) -> None:
         """Make the folder this run's. Of runs that start together, the first wins."""
         if not (folder / MANIFEST_NAME).exists():
-            fields = {"knowmat_format": VERSION, **asdict(self), "checksum": self.identity}
+            fields = {
+                "knowmat_format": self.version,
+                "kind": self.kind,
+                "settings": self._written,
+                "checksum": self.identity,
+            }
             with replacing(folder / MANIFEST_NAME, keep_existing=True) as file:
                 file.write(json.dumps(fields, indent=1).encode() + b"\n")
         self.check(folder)
+
+
+def format_of(*folders: Path) -> int:
+    """The format of the first of these folders that has been begun, or else today's."""
+    for folder in folders:
+        if manifest := Manifest.read(folder):
+            return manifest.version
+        # A damaged manifest may have been deleted. The results of its run are still there.
+        for path in chain(folder.glob("matrices/*.safetensors"), folder.glob("tasks/*")):
+            with suppress(StoreError):
+                file = TensorFile(path, None, "")
+                if file.version == 1 and "run" in file.content and "failure" not in file.content:
+                    return 1
+    return VERSION
 
 
 def foreign(path: Path) -> StoreError:

@@ -26,6 +26,7 @@ from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import readable
 from knowmat.store import tensor_file
 from knowmat.store.file_slope import FileSlope
+from knowmat.store.format_1 import rule_in
 from knowmat.store.inside_file import inside_size, packed, read_inside
 from knowmat.store.tensor_file import Layout, TensorFile
 
@@ -88,7 +89,7 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
         provenance["half"] = True
     slope = FileSlope(file, f"{number}.", bias.dtype)
     inside = read_inside(file, f"{number}.", record["inside"]) if "inside" in record else None
-    rule, not_germ = record["rule"], record["not_germ"]
+    rule, not_germ = rule_in(file.version, record["rule"]), record["not_germ"]
     return KnowledgeMatrix(
         slope, x, logits, bias, classes.tolist(), rule, not_germ, provenance, inside
     )

@@ -19,7 +19,7 @@ from torch import Tensor
 from knowmat.core.atomic import replacing
 from knowmat.core.errors import StoreError
 
-VERSION = 1
+VERSION = 2
 
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
@@ -82,9 +82,10 @@ class TensorFile:
     """A file whose header has been verified. Every later read verifies the bytes that it covers.
 
     It holds no descriptor, so any number can be open; a file replaced since fails its checksums.
+    A `kind` of None admits any.
     """
 
-    def __init__(self, path: Path, kind: str, remedy: str) -> None:
+    def __init__(self, path: Path, kind: str | None, remedy: str) -> None:
         self.path = path.absolute()
         self._remedy = remedy
         with self._open() as file:
@@ -93,7 +94,7 @@ class TensorFile:
                 found = self._read_header(file)
             except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
                 raise self._damaged("its header is unreadable, or not knowmat's") from None
-        if found != kind:
+        if kind not in (None, found):
             raise StoreError(f"{self.path} holds {found}, not {kind}. Check the path.")
 
     def __contains__(self, name: str) -> bool:
@@ -131,7 +132,8 @@ class TensorFile:
         header = file.read(length)
         self._entries = json.loads(header)
         metadata = self._entries.pop("__metadata__")
-        check_version(int(metadata["knowmat_format"]), self.path)
+        self.version = int(metadata["knowmat_format"])
+        check_version(self.version, self.path)
         self._start = 8 + length
         self._data_size, end = self._entries["checksums"]["data_offsets"]
         if self.size != self._start + end:

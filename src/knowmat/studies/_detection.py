@@ -98,6 +98,7 @@ def detection(
     settings: dict[str, Any] = {
         "attacks": {name: describe(attack) for name, attack in chosen.items()},
         "representations": [kind for kind in kinds if kind in _NAMED_IN_FOLDER],
+        "rule": study.rule(),
     }
     if clamp:
         settings["clamp"] = True
@@ -105,7 +106,7 @@ def detection(
         study.sources = []
         settings["alexnet"] = {key: study.choose(key, None) for key in ("width", "hidden")}
         settings["alexnet"]["epochs"] = whole(study.choose("epochs", epochs), "epochs", 1)
-    with study.running(settings):
+    with study.running(settings, chosen):
         source = tasks.trained(study, clean, settings["alexnet"]) if trains else study.sources[0]
         fit = for_fitting(clean, study.seed)
         _refuse_if_large(source.load(), fit, kinds)
@@ -116,7 +117,7 @@ def detection(
         x = torch.cat([right.x, *suspects, *([foreign.x] if foreign else [])])
         # The entry count reads whole matrices, so it runs only where they were asked for.
         baselines = ["entry_count"] * ("matrix" in kinds) + ["lee", "softmax"]
-        scores = tasks.scores(study, source, fit, x, [*kinds, *baselines])
+        scores = tasks.scores(study, source, fit, x, [*kinds, *baselines], settings["rule"])
     study.settings |= {"representations": kinds} | ({"adaptive": adaptive} if adaptive else {})
     data = {
         "trained_on": len(clean.x) if trains else None,

@@ -130,17 +130,19 @@ def _successes(found: Result, first: int) -> Successes:
 
 
 def scores(
-    study: Study, source: Source, fit: Images, x: Tensor, methods: Sequence[str]
+    study: Study, source: Source, fit: Images, x: Tensor, methods: Sequence[str], rule: str
 ) -> dict[str, dict[str, np.ndarray]]:
     """`scores[method][detector]` of the images x, for each representation and baseline."""
     key = data_key(source.load(), fit.x, fit.labels, x)
     names = {f"{method} ({key})": method for method in methods}
     tasks = {name: (kind, replace(fit, names=[]), x, study.seed) for name, kind in names.items()}
-    found = study.map("score", _score, tasks, source.load)
+    found = study.map("score", partial(_score, rule), tasks, source.load)
     return {names[task]: scores for task, scores in found.items()}
 
 
-def _score(model: LoadedModel, task: tuple[str, Images, Tensor, int]) -> dict[str, np.ndarray]:
+def _score(
+    rule: str, model: LoadedModel, task: tuple[str, Images, Tensor, int]
+) -> dict[str, np.ndarray]:
     kind, fit, x, seed = task
     if kind == "softmax":
         # The odds against the top class rank inputs as its probability does, and never round to 1.
@@ -152,11 +154,11 @@ def _score(model: LoadedModel, task: tuple[str, Images, Tensor, int]) -> dict[st
     if kind == "entry_count":
         predicted = logits_on_cpu(model, x).argmax(1)
         groups = torch.full_like(predicted, POOLED) if POOLED in fit.labels else predicted
-        spread = spreads(model.module, model.to_device(fit.x), fit.labels)
-        return entry_scores(model.module, spread, model.to_device(x), groups)
+        spread = spreads(model.module, model.to_device(fit.x), fit.labels, rule)
+        return entry_scores(model.module, spread, model.to_device(x), groups, rule)
 
     def features(images: Tensor) -> Tensor:
-        return detect.represent(model.module, model.to_device(images), kind)
+        return detect.represent(model.module, model.to_device(images), kind, rule=rule)
 
     detectors = detect.fit(features(fit.x), fit.labels, seed=seed)
     parts = [detectors.score(features(part)) for part in x.split(1024)]

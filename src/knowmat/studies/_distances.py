@@ -7,6 +7,8 @@ so here all matrices meet the same random probes, and the cost grows with models
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,10 +22,13 @@ from knowmat.core.classes import choose, output_indices
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
+from knowmat.runs.same_model import check_same_model
 from knowmat.stats import Estimate, bootstrap
 from knowmat.studies._study import Row, Study
+from knowmat.studies._unchanged import logits_now
 
 _BLOCK_BYTES = 1 << 26
+_CHECKED_TASKS = 256
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,23 @@ def square(tensor: Tensor) -> float:
 def _squares(rows: Tensor) -> np.ndarray:
     """The sums of squares of the input's columns and of the bias column."""
     return np.array([square(rows[:, :-1]), square(rows[:, -1])])
+
+
+def check_kept_logits(
+    study: Study, stage: str, tasks: Mapping[str, Any], models: Mapping[Any, LoadedModel]
+) -> None:
+    """Refuse results of format 1 whose logits these models no longer give.
+
+    Args:
+        models: by their keys in a result's "views". The first one prepares the inputs.
+    """
+    samples, first = {sample.name: sample for sample in study.samples}, next(iter(models.values()))
+    for result in islice(study.unchecked(stage, tasks), _CHECKED_TASKS):
+        for name, views in result["views"].items():
+            x = first.prepare(samples[name]).x
+            for key, model in models.items():
+                old, now = views[key][1], partial(logits_now, model)
+                check_same_model(study.out, model.name, repr(name), x, old, now)
 
 
 def read_inputs(

@@ -22,7 +22,15 @@ from knowmat.similarity import MEASURES
 from knowmat.stats import bootstrap
 from knowmat.studies import _panels
 from knowmat.studies._attack_list import attack_model, describe
-from knowmat.studies._distances import MatrixMetric, average, collect, partners, read_inputs, square
+from knowmat.studies._distances import (
+    MatrixMetric,
+    average,
+    check_kept_logits,
+    collect,
+    partners,
+    read_inputs,
+    square,
+)
 from knowmat.studies._invariance_report import LEAD, PAPER, SYMMETRIES, blocks
 from knowmat.studies._models import PAPER_MODELS
 from knowmat.studies._result import Result
@@ -59,7 +67,7 @@ def invariance(
     """
     study = Study("invariance", models, inputs, options, default=_DEFAULT, paper=_PAPER)
     draws = whole(study.choose("draws", draws), "draws", 1)
-    metric = MatrixMetric.checked(rule, classes, study.choose("probes", probes))
+    metric = MatrixMetric.checked(study.rule(rule), classes, study.choose("probes", probes))
     if isinstance(attack, str):
         attack = None if attack == "none" else attacks.named(attack)
     seeds = {f"{kind} {i}": study.seed_for(kind, i) for kind in SYMMETRIES for i in range(draws)}
@@ -67,7 +75,7 @@ def invariance(
     control_seed = study.seed_for("untrained")
     rows: list[Row] = []
     summary: Row = {}
-    with study.running(asdict(metric) | settings):
+    with study.running(asdict(metric) | settings, {"attack": attack} if attack else {}):
         setups = {
             s.name: partial(_Variants, s, s.untrained(control_seed), seeds, radius, float64)
             for s in study.sources
@@ -76,6 +84,8 @@ def invariance(
             name: (group, attack, metric, {s.name: study.seed_for(s.name) for s in group})
             for name, group in study.input_groups().items()
         }
+        for source in study.sources:
+            check_kept_logits(study, f"{source.name}, matrices", tasks, {"model": source.load()})
         found = {n: study.map(f"{n}, matrices", _drifts, tasks, s) for n, s in setups.items()}
         study.wait()
         for name, groups in found.items():

@@ -8,10 +8,12 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from numbers import Real
 from typing import Any, cast
 
+import torch
 from torch import Tensor
 
 from knowmat import attacks
@@ -27,12 +29,20 @@ from knowmat.core.sample import Sample, class_index
 from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block, Points
 from knowmat.runs.runner import LazyMapping, Run
+from knowmat.runs.same_model import another_model
 from knowmat.runs.source import Source
-from knowmat.runs.tasks import tasks_failed
+from knowmat.runs.tasks import attempt, tasks_failed
 from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
 from knowmat.studies._distances import group_rows
 from knowmat.studies._keys import seed_from, task_key
-from knowmat.studies._study import Row, Study
+from knowmat.studies._study import PAIRS, Row, Study
+from knowmat.studies._unchanged import (
+    another_attack,
+    attack_note,
+    is_recorded,
+    is_users,
+    logits_now,
+)
 
 DEFAULT = {
     "count": 20,
@@ -53,6 +63,7 @@ PAPER = {
     # The attacks' own defaults are the paper's, but for these. Its DeepFool tries every class.
     "budgets": {"deepfool": {"candidates": 1000}, "square": {"queries": 20_000}},
 }
+_CHECKED_PAIRS, _SIZES = 3, {"linf": 0.01, "l2": 0.1}
 _MEASURED = ("d_logits", "d_matrix", "d_matrix_low", "d_matrix_high", "coherence", "hamming")
 FILTERS = {
     "guard": "pairs whose logits moved: d_Ψ above a millionth of the cell's largest",
@@ -64,6 +75,7 @@ FILTERS = {
 @dataclass(frozen=True)
 class _Task:
     sample: Sample
+    name: str
     attack: Attack
     seed: int
     adversarial: Tensor | None = None
@@ -82,10 +94,19 @@ def measured_pairs(
         raise InvalidInput(f"rtol is 0 for exact distances, or a share such as 0.02; not {rtol!r}.")
     rtol = float(rtol)
     if folder is None and study.out is not None:
-        folder = study.out / "pairs"
-    settings = {"attacks": {name: describe(a) for name, a in chosen.items()}, "rtol": rtol}
-    with study.running(settings), study.open_run(folder, "attacked pairs", {}) as run:
-        rows = [row for source in study.sources for row in _rows(study, run, source, chosen, rtol)]
+        folder = study.out / PAIRS
+    measure = _Measure(rtol, study.rule())
+    described = {name: describe(attack) for name, attack in chosen.items()}
+    settings = {"attacks": described, "rtol": rtol, "rule": measure.rule}
+    with study.running(settings), study.open_run(folder, "attacked pairs", {}, chosen) as run:
+        planned = {source: _plan(study, source, chosen) for source in study.sources}
+        for source, tasks in planned.items():
+            _check_unrecorded(run, source.load(), tasks, rtol)
+        rows = [
+            row
+            for source, tasks in planned.items()
+            for row in _rows(study, run, source, tasks, replace(measure))
+        ]
         if not rows and not run.pending:
             raise tasks_failed(run.failures, len(run.failures), "pairs")
         run.require_all_shards()
@@ -110,19 +131,57 @@ def scatter(rows: Sequence[Row], model: str, x: str, label: str) -> list[Block]:
     return [Points(title, label, "d_M", series, log_x=True, log_y=True)] if series else []
 
 
-def _rows(
-    study: Study, run: Run, source: Source, chosen: Mapping[str, Attack], rtol: float
-) -> Iterator[Row]:
+def _plan(study: Study, source: Source, chosen: Mapping[str, Attack]) -> dict[str, _Task]:
     model = study.settings["models"][source.name]
-    tasks, rows = {}, {}
+    tasks = {}
     for sample in study.samples:
         given, seed = _identity(source.load(), sample, study.seed)
         for name, attack in chosen.items():
             about = [model["fingerprint"], model["preprocessing"], study.settings["attacks"][name]]
             key = task_key(f"{name} on {sample.name}", [*about, *given], digits=16)
-            tasks[key] = _Task(sample, attack, seed)
-            rows[key] = {"model": source.name, "attack": name, "input": sample.name}
-    stages = "attack", f"distances to {rtol:g}" if rtol else "exact distances"
+            tasks[key] = _Task(sample, name, attack, seed)
+    return tasks
+
+
+def _check_unrecorded(
+    run: Run, model: LoadedModel, tasks: Mapping[str, _Task], rtol: float
+) -> None:
+    """Format 1 kept no operations, so its pairs are checked by the numbers that it did keep."""
+    own = {task.name: task.attack for task in tasks.values() if is_users(task.attack)}
+    names = [name for name in own if not run.finished_note(attack_note(name, own[name]))]
+    if not names and is_recorded(run, model):
+        return
+    attacked = run.finished(f"{model.name}: attack", tasks)
+    measured = run.finished(f"{model.name}: {_Measure(rtol, 'paper').stage}", attacked)
+    for key, kept in measured.items():
+        x = model.prepare(tasks[key].sample).x
+        clean, moved = (logits_now(model, y.to(x)) for y in (x, attacked[key]["adversarial"]))
+        allowed = max(1e-3, 16 * torch.finfo(x.dtype).eps) * (clean.norm() + moved.norm())
+        if abs((moved - clean).norm() - kept["d_logits"]) > allowed:
+            how = f"it gave {tasks[key].sample.name!r}, or its attacked copy, other outputs"
+            raise another_model(run.folder, model.name, how)
+    for name in names:
+        keys = (key for key in attacked if tasks[key].name == name and attacked[key]["linf"])
+        tried = list(islice(keys, _CHECKED_PAIRS))
+        if tried and all(_moves_otherwise(model, tasks[key], attacked[key]) for key in tried):
+            how = f"it moved {tasks[tried[0]].sample.name!r} by another amount"
+            raise another_attack(run.folder, name, how)
+
+
+def _moves_otherwise(model: LoadedModel, task: _Task, kept: Row) -> bool:
+    """By size alone, as another device draws other noise; and only if a second try agrees."""
+
+    def alike(a: Row, b: Row) -> bool:
+        return all(math.isclose(a[key], b[key], rel_tol=share) for key, share in _SIZES.items())
+
+    now = attempt(_attack, model, task)
+    return isinstance(now, dict) and not alike(now, kept) and alike(now, _attack(model, task))
+
+
+def _rows(
+    study: Study, run: Run, source: Source, tasks: Mapping[str, _Task], measure: "_Measure"
+) -> Iterator[Row]:
+    stages = "attack", measure.stage
     attacked = run.map(f"{source.name}: {stages[0]}", _attack, tasks, source.load)
 
     def with_adversarial(key: str) -> _Task:
@@ -131,8 +190,9 @@ def _rows(
 
     # Failed attacks stay in the list, so that shards split both stages alike.
     pairs = LazyMapping(list(tasks), with_adversarial)
-    measured = run.map(f"{source.name}: {stages[1]}", _Measure(rtol), pairs, source.load)
-    for key, row in rows.items():
+    measured = run.map(f"{source.name}: {stages[1]}", measure, pairs, source.load)
+    for key, task in tasks.items():
+        row = {"model": source.name, "attack": task.name, "input": task.sample.name}
         if key in attacked and key in measured:
             row |= attacked[key] | measured[key]
             del row["adversarial"]
@@ -177,7 +237,14 @@ class _Measure:
     """Measures a pair. It keeps the last clean matrix, which the next attack starts from too."""
 
     rtol: float
-    _clean: KnowledgeMatrix | None = None
+    rule: str
+    _clean: KnowledgeMatrix | None = field(default=None, init=False)
+
+    @property
+    def stage(self) -> str:
+        """What distances are filed under. Format 1 named no rule, and used the paper's."""
+        name = f"distances to {self.rtol:g}" if self.rtol else "exact distances"
+        return name if self.rule == "paper" else f"{name} by {self.rule}"
 
     def __call__(self, model: LoadedModel, task: _Task) -> Row:
         if task.adversarial is None:
@@ -188,8 +255,8 @@ class _Measure:
             return dict(zip(_MEASURED, (0.0, 0.0, 0.0, 0.0, math.nan, 0), strict=True))
         clean = self._clean
         if clean is None or not clean.input.equal(x):
-            clean = self._clean = matrix(model.module, x)
-        attacked = matrix(model.module, y)
+            clean = self._clean = matrix(model.module, x, rule=self.rule)
+        attacked = matrix(model.module, y, rule=self.rule)
         found = displacement(clean, attacked, rtol=self.rtol or None, seed=task.seed)
         values = found.d_logits, found.d_matrix, *found.interval, found.coherence
         return dict(zip(_MEASURED, (*values, _hamming(clean, attacked)), strict=True))

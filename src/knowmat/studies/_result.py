@@ -14,8 +14,7 @@ from knowmat.core.atomic import replacing
 from knowmat.core.text import json_values
 from knowmat.report.blocks import Block
 from knowmat.stats import Estimate, Null
-
-FORMAT = 1
+from knowmat.store.tensor_file import VERSION
 
 
 @dataclass(frozen=True, repr=False)
@@ -71,7 +70,7 @@ class Result:
 def record_of(result: Result) -> dict[str, Any]:
     """What summary.json holds."""
     keys = ("study", "settings", "versions", "failed", "summary")
-    return {"knowmat_format": FORMAT} | {key: getattr(result, key) for key in keys}
+    return {"knowmat_format": VERSION} | {key: getattr(result, key) for key in keys}
 
 
 def blocks_of(result: Result) -> Sequence[Block]:

@@ -11,31 +11,33 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import numpy as np
-from torch import Tensor
 
-from knowmat.attacks._pixels import require_eval
+from knowmat.attacks._base import Attack
 from knowmat.core.about import __version__
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.core.hashing import digest
-from knowmat.core.pytorch import full_precision
+from knowmat.core.progress import say
 from knowmat.core.sample import Sample, class_index
 from knowmat.inputs import Inputs, open_inputs
-from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block, computed
 from knowmat.runs.labels import own_labels
 from knowmat.runs.options import RunOptions
-from knowmat.runs.resume import check_same_model
 from knowmat.runs.runner import Run
 from knowmat.runs.source import Source
-from knowmat.runs.tasks import Setup, Work, first_success
-from knowmat.store.manifest import Manifest
+from knowmat.runs.tasks import Setup, Work
+from knowmat.store import format_1
+from knowmat.store.manifest import Manifest, format_of
 from knowmat.studies._keys import seed_from, task_key
-from knowmat.studies._models import logits, sources
+from knowmat.studies._models import sources
 from knowmat.studies._result import Result, plain
+from knowmat.studies._unchanged import check_attack, check_model, is_recorded, is_users
 
 _PACKAGES = "torch torchvision timm transformers torchattacks numpy scipy scikit-learn POT"
+_TRAINED_SHAPES = (1, 3, 32, 32), 10
 _PAPER_CROP = {"size": (224, 224), "resize": (256, 256), "interpolation": "bilinear"}
+
+PAIRS = "pairs"
+"""The folder of attacked pairs inside a study's own, unless the caller names another."""
 
 Row = dict[str, Any]
 
@@ -105,6 +107,8 @@ class Study:
         given: dict[str, Any] = dict(options)
         self.name, self.preset = name, given.get("preset")
         self.out = None if given.get("out") is None else Path(given["out"]).expanduser()
+        # A study of pairs claims its own folder only when it ends.
+        self._version = format_of(*([self.out, self.out / PAIRS] if self.out else []))
         if self.preset not in (None, "paper"):
             raise InvalidInput(f"The only preset is 'paper', not {self.preset!r}.")
         self._values = {**default, **(paper if self.preset else {})}
@@ -121,6 +125,13 @@ class Study:
         """The caller's value, or else the preset's."""
         return self._values.get(option) if given is None else given
 
+    def rule(self, asked: str = "chord") -> str:
+        """The rule to compute with, and to list in the settings: what `asked` means in `out`."""
+        rule = format_1.rule_in(self._version, asked)
+        if rule != asked and self.run_options.progress:
+            say(format_1.resuming(self.out, rule))
+        return rule
+
     def seed_for(self, *names: Any) -> int:
         """A seed for one task that depends on neither the shard nor the number of inputs."""
         return seed_from(self.seed, *names)
@@ -133,25 +144,43 @@ class Study:
         return {" and ".join(sample.name for sample in group): group for group in groups}
 
     @contextmanager
-    def running(self, settings: Mapping[str, Any]) -> Iterator[None]:
-        """The block in which `map` works. `settings` is all else that the results depend on."""
+    def running(
+        self, settings: Mapping[str, Any], attacks: Mapping[str, Attack] | None = None
+    ) -> Iterator[None]:
+        """The block in which `map` works. `settings` is all else that the results depend on.
+
+        Args:
+            attacks: those that the tasks run, so that an edit to one is noticed.
+        """
         models = {source.name: self._identity(source) for source in self.sources}
         self.settings = plain({"models": models} | self.settings | dict(settings))
         # Settings are compared without regard to the order of keys, and this order matters.
         identity = self.settings | {"order": list(models)}
-        with self.open_run(self.out, self.name, identity) as self._run:
+        with self.open_run(
+            self.out, self.name, identity, attacks or {}, self._version
+        ) as self._run:
             yield
             self.wait()
-            self._run.keep_notes()
+            if self._version > 1:  # A finished folder of format 1 is left as it is.
+                self._run.keep_notes()
         if self.out is not None:
-            Manifest(self.name, identity).claim(self.out)
+            Manifest(self.name, identity, self._version).claim(self.out)
 
     @contextmanager
-    def open_run(self, folder: Any, kind: str, settings: Mapping[str, Any]) -> Iterator[Run]:
-        """A `Run` in `folder`, whose kept results are known to come from this study's models."""
-        with Run(folder, kind, settings, self.run_options) as run:
-            for source in self.sources:
-                _check_model(run, folder, source.load(), self._shuffled)
+    def open_run(
+        self,
+        folder: Any,
+        kind: str,
+        settings: Mapping[str, Any],
+        attacks: Mapping[str, Attack],
+        version: int | None = None,
+    ) -> Iterator[Run]:
+        """A `Run` in `folder`, whose kept results come from these models and attacks."""
+        with Run(folder, kind, settings, self.run_options, version) as run:
+            shapes = [check_model(run, source.load(), self._shuffled) for source in self.sources]
+            for name, attack in attacks.items():
+                if folder is not None and is_users(attack):
+                    check_attack(run, name, attack, next(filter(None, shapes), _TRAINED_SHAPES))
             yield run
 
     def map(
@@ -168,8 +197,7 @@ class Study:
         A kept result is reused only if the samples in its argument (alone, or in lists and tuples)
         and in `depends` have the same content as before. A stage in which every task fails raises.
         """
-        common = self._content(depends)
-        keys = {task_key(n, [common, self._content(a)]): n for n, a in tasks.items()}
+        keys = self._keys(tasks, depends)
         pending = self._run.pending
         found = self._run.map(stage, work, {key: tasks[n] for key, n in keys.items()}, setup)
         for key, name in keys.items():
@@ -177,6 +205,11 @@ class Study:
         if tasks and not found and self._run.pending == pending:
             self._run.raise_failures()
         return {keys[key]: found[key] for key in found}
+
+    def unchecked(self, stage: str, tasks: Mapping[str, Any]) -> Iterator[Any]:
+        """The results that `map` would reuse, if no record of operations vouches for them."""
+        if not all(is_recorded(self._run, source.load()) for source in self.sources):
+            yield from self._run.finished(stage, self._keys(tasks, None)).values()
 
     def note_failure(self, run: Run, keys: Sequence[str], name: str) -> None:
         """Report the first of the tasks `keys` that failed, if any did, under a readable name."""
@@ -202,6 +235,8 @@ class Study:
             summary: JSON values, `Estimate`s and `Null`s.
         """
         settings = self.settings | {"preset": self.preset, "inputs": self._inputs}
+        if format_1.is_paper(rule := settings.get("rule")):
+            lead += f" These matrices follow rule {rule}, {format_1.PAPER_SLOPE}."
         result = Result(
             self.name,
             summary=plain(summary),
@@ -256,6 +291,10 @@ class Study:
             )
         return {"fingerprint": model.fingerprint, "preprocessing": model.preprocessing.as_json()}
 
+    def _keys(self, tasks: Mapping[str, Any], depends: Any) -> dict[str, str]:
+        common = self._content(depends)
+        return {task_key(n, [common, self._content(a)]): n for n, a in tasks.items()}
+
     def _content(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [self._content(item) for item in value]
@@ -268,25 +307,6 @@ class Study:
                 content = f"{value.name} {class_index(value.label)} {label} {value.digest()}"
             self._digests[id(value)] = value, content
         return self._digests[id(value)][1]
-
-
-def _check_model(run: Run, folder: object, model: LoadedModel, samples: Sequence[Sample]) -> None:
-    """Keep one input and its logits in the run, or compare with those that are there."""
-
-    def outputs(x: Tensor) -> Tensor:
-        require_eval(model.module, x)
-        with full_precision(x.device):
-            return logits(model.module, x)
-
-    def probe(sample: Sample) -> dict[str, Tensor]:
-        x = model.prepare(sample).x
-        return {"input": x, "logits": outputs(x)}
-
-    now = first_success(probe, samples)  # If there is none, every task will fail, and say why.
-    name = digest([model.name, model.fingerprint, model.preprocessing.as_json()])
-    if now and (kept := run.note(name, now)):
-        x = kept["input"].to(now["input"])
-        check_same_model(folder, model.name, "an earlier input", x, kept["logits"], outputs)
 
 
 def _versions() -> dict[str, str]:
