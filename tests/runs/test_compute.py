@@ -290,13 +290,13 @@ def test_no_space_left_stops_the_run_at_once(x, tmp_path, monkeypatch):
 
     def fsync(descriptor):
         calls.append(descriptor)
-        if len(calls) > 3:
+        if len(calls) > 4:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(km.StoreError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
         km.compute(network(), x, tmp_path / "out")
-    assert len(calls) == 4
+    assert len(calls) == 5
     assert "4 matrices, 6 pending" in repr(km.open_store(tmp_path / "out"))
     assert_same(
         km.compute(network(), x, tmp_path / "out"), km.compute(network(), x, tmp_path / "b")

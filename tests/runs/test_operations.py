@@ -94,7 +94,7 @@ def test_another_spelling_resumes_and_becomes_the_record():
 
 def test_a_store_with_no_record_is_checked_on_every_input():
     run("z.clamp(max=6)", 4)
-    shutil.rmtree("out/index")
+    Path("out/operations.safetensors").unlink()
     with pytest.raises(km.StoreError, match="gave '2' other outputs"):
         run("z.clamp(max=7)", 5)
     assert len(run("z.clamp(max=6)", 5)) == 5

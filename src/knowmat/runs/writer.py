@@ -31,7 +31,7 @@ from knowmat.store.index import FILES, Index
 from knowmat.store.manifest import format_of
 from knowmat.store.matrix_file import free_disk
 
-_WITNESS = Path("index", "operations.safetensors")
+_WITNESS = "operations.safetensors"
 
 
 class StoreWriter:
