@@ -39,11 +39,15 @@ _PAPER_RMS = {
 }
 _CONDITIONS = ("models", "untrained", "shuffled")
 _CLOSER = "closer than shuffled"
-_FIELDS = ("rms", "relative", "relative_no_bias", "d_logits")
+_FIELDS = ("rms", "relative", "relative_no_bias", "scale_free", "scale_free_no_bias", "d_logits")
+_PARTIAL = (
+    "{:,} of {:,} inputs were measured by an earlier release, which kept no scale-free distance, "
+    "and no controls for some pairs. Those figures leave them out; a new folder gives them all."
+)
 _LEAD = (
     "Knowledge matrices have one shape whatever the architecture, so two models are compared on "
     "each input by subtraction. Two controls show what no agreement looks like: “untrained” gives "
-    "the second model random weights, and “shuffled” gives it another input."
+    "one model random weights, and “shuffled” gives the second another input."
 )
 
 
@@ -59,6 +63,14 @@ class _Comparison:
     @property
     def pair(self) -> str:
         return " – ".join(self.names)
+
+
+@dataclass(frozen=True)
+class _Measuring:
+    """What every task measures. It is no list, so it stays out of the tasks' keys."""
+
+    comparisons: list[_Comparison]
+    metric: MatrixMetric
 
 
 def architectures(
@@ -89,19 +101,21 @@ def architectures(
         trajectory = len(study.sources) > 2 and bool(options.get("weights")) and not several
     metric = MatrixMetric.checked(rule, classes, study.choose("probes", probes))
     with study.running(asdict(metric) | {"trajectory": trajectory}):
-        everyone, comparisons = _plan(study, trajectory)
+        everyone, comparisons = _plan(study, trajectory, _is_one_model(models))
+        keyed, measuring = _keyed(comparisons, study, trajectory), _Measuring(comparisons, metric)
         tasks = {
-            name: (group, comparisons, metric, study.seed_for(name))
+            name: (group, keyed, measuring, study.seed_for(name))
             for name, group in study.input_groups().items()
         }
         found = study.map("matrices", _compare, tasks, partial(_load_all, everyone))
         study.wait()
         rows, samples, seen = collect(study, found)
-        views = [_panels.stacked(views) for views in zip(*seen, strict=True)]
+        # Results of format 1 lack the last of the untrained models.
+        views = [_panels.stacked(views) for views in zip(*seen, strict=False)]
         jobs = {
             f"{c.pair}, {c.condition}": (views[c.a], views[c.b], c.condition, study.seed)
             for c in comparisons
-            if len(samples) >= _panels.LEAST
+            if len(samples) >= _panels.LEAST and max(c.a, c.b) < len(views)
         }
         panels = study.map("panel", _panel, jobs, depends=samples)
     pairs: dict[str, Any] = {}
@@ -110,37 +124,70 @@ def architectures(
         own = cells.get((*c.names, c.condition), [])
         panel = panels.get(f"{c.pair}, {c.condition}")
         pair = pairs.setdefault(c.pair, {"first": c.names[0], "second": c.names[1]})
-        pair[c.condition] = {field: average(own, field, study.seed) for field in _FIELDS}
+        pair[c.condition] = {
+            field: average([row for row in own if field in row], field, study.seed)
+            for field in _FIELDS
+        }
         pair[c.condition]["panel"] = _panels.estimates(panel) if panel else {}
     outputs = views[0].logits.shape[1]
     notes = _panels.notes(panels.values())
     summary = {"pairs": list(pairs.values()), "exact": metric.is_exact(outputs), "notes": notes}
     blocks = _trajectory([s.name for s in study.sources], pairs) if trajectory else []
-    blocks += _matrix_blocks(pairs, f"Means over {len(samples):,} inputs. {metric.note(outputs)}")
+    note = f"Means over {len(samples):,} inputs. {metric.note(outputs)}"
+    if earlier := {row["input"] for row in rows if "scale_free" not in row}:
+        note += " " + _PARTIAL.format(len(earlier), len(samples))
+    blocks += _matrix_blocks(pairs, note)
     blocks += _panel_blocks(pairs, _panels.footnote(notes)) if panels else []
     return study.finish(_LEAD, rows, summary | {"paper": {"rms": _PAPER_RMS}}, blocks)
 
 
-def _plan(study: Study, trajectory: bool) -> tuple[tuple[Source, ...], list[_Comparison]]:
+def _is_one_model(models: Any) -> bool:
+    return len(models) == 1 if isinstance(models, list | tuple | dict) else models is not None
+
+
+def _plan(
+    study: Study, trajectory: bool, one_model: bool
+) -> tuple[tuple[Source, ...], list[_Comparison]]:
+    """The models and their untrained controls, and what to compare.
+
+    Kept results hold the models' activations by position, so that order never changes.
+    """
     everyone, last = list(study.sources), len(study.sources) - 1
-    pairs = controlled = list(combinations(range(last + 1), 2))
+    pairs, seconds = list(combinations(range(last + 1), 2)), list(range(1, last + 1))
     if trajectory:
-        pairs = [(a, b) for a, b in pairs if b in (a + 1, last)]
-        controlled = [(last - 1, last)]
-    untrained = {}
-    for b in sorted({b for _, b in controlled}):
-        if control := everyone[b].untrained(study.seed_for("untrained")):
-            untrained[b] = len(everyone)
+        pairs, seconds = [(a, b) for a, b in pairs if b in (a + 1, last)], seconds[::-1]
+    untrained: dict[int, int] = {}
+
+    def add_untrained(model: int) -> None:
+        if trajectory and one_model and untrained:  # Checkpoints share an architecture.
+            untrained[model] = untrained[last]
+        elif control := everyone[model].untrained(study.seed_for("untrained")):
+            untrained[model] = len(everyone)
             everyone.append(control)
+
+    for b in seconds:
+        add_untrained(b)
+    if any(b not in untrained for b in seconds):
+        add_untrained(0)
     comparisons = []
     for a, b in pairs:
-        seconds = [b, untrained.get(b), b] if (a, b) in controlled else [b]
+        # A bare function has no weights to redraw, so the other model's are redrawn.
+        redrawn = (a, untrained[b]) if b in untrained else (untrained.get(a), b)
         comparisons += [
-            _Comparison(a, second, condition, (everyone[a].name, everyone[b].name))
-            for second, condition in zip(seconds, _CONDITIONS, strict=False)
-            if second is not None
+            _Comparison(first, second, condition, (everyone[a].name, everyone[b].name))
+            for (first, second), condition in zip(
+                [(a, b), redrawn, (a, b)], _CONDITIONS, strict=True
+            )
+            if first is not None
         ]
     return tuple(everyone), comparisons
+
+
+def _keyed(comparisons: list[_Comparison], study: Study, trajectory: bool) -> list[_Comparison]:
+    """The comparisons that format 1 made. Their number is part of each task's key."""
+    count = len(study.sources)
+    firsts = [count - 2] if trajectory else range(count)
+    return [c for c in comparisons if c.condition == "models" or c.a in firsts]
 
 
 def _load_all(sources: Sequence[Source], device: torch.device | None) -> list[LoadedModel]:
@@ -175,10 +222,9 @@ def _on_input_of(model: LoadedModel, first: Preprocessing) -> Callable[[Tensor],
     return forward
 
 
-def _compare(
-    models: list[LoadedModel], task: tuple[list[Sample], list[_Comparison], MatrixMetric, int]
-) -> Row:
-    group, comparisons, metric, seed = task
+def _compare(models: list[LoadedModel], task: tuple[list[Sample], Any, _Measuring, int]) -> Row:
+    group, _, measuring, seed = task
+    comparisons, metric = measuring.comparisons, measuring.metric
     inputs, failed = read_inputs(models[0], group)
     views = {name: [_panels.activations(m.module, x) for m in models] for name, x in inputs.items()}
     first = next(iter(views.values()))
@@ -215,26 +261,41 @@ def _with_verdict(row: Row) -> list[Cell]:
 
 
 def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
-    relative = {name: _across(pair, "relative") for name, pair in pairs.items()}
-    rms = [[name, *_across(pair, "rms").values()] for name, pair in pairs.items()]
+    def table(title: str, field: str, note: str) -> Table:
+        rows = [[name, *_with_verdict(_across(pair, field))] for name, pair in pairs.items()]
+        return Table(title, ["pair", *_CONDITIONS, _CLOSER], rows, note)
+
+    relative, scale_free = (
+        {name: _across(pair, field) for name, pair in pairs.items()}
+        for field in ("relative", "scale_free")
+    )
     tiny = any(row["models"].value < 0.02 for row in relative.values())
+    rms = [[name, *_across(pair, "rms").values()] for name, pair in pairs.items()]
     return [
-        Table(
+        table(
             "Relative distance between matrices",
-            ["pair", *_CONDITIONS, _CLOSER],
-            [[name, *_with_verdict(row)] for name, row in relative.items()],
-            f"‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices and 1 for orthogonal ones. {note}",
+            "relative",
+            "‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices. It is near 1 for orthogonal ones, and "
+            f"also whenever one is much larger than the other. {note}",
+        ),
+        table(
+            "Scale-free distance between matrices",
+            "scale_free",
+            "√(1 − cosine): the same, once both matrices have length 1. It is 0 if one is a "
+            "positive multiple of the other, 1 only if they are orthogonal, and 1.41 if they are "
+            "opposite.",
         ),
         Dots(
             "The models beside their controls", "relative distance", relative, log=tiny, reference=1
         ),
-        Table(
-            "The same without the bias column",
-            ["pair", *_CONDITIONS, _CLOSER],
-            [[name, *_with_verdict(_across(p, "relative_no_bias"))] for name, p in pairs.items()],
+        Dots("The same, whatever their scale", "scale-free distance", scale_free, reference=1),
+        table(
+            "Relative distance without the bias column",
+            "relative_no_bias",
             "The bias column can be most of a matrix and much the same for every input, so two "
             "models may seem to agree through it alone.",
         ),
+        table("Scale-free distance without the bias column", "scale_free_no_bias", ""),
         Table(
             "RMS distance between matrices",
             ["pair", *_CONDITIONS],
@@ -247,8 +308,7 @@ def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
 
 def _panel_blocks(pairs: Row, footnote: str) -> list[Block]:
     blocks: list[Block] = []
-    controlled = {name: pair for name, pair in pairs.items() if "shuffled" in pair}
-    for i, (name, pair) in enumerate(controlled.items()):
+    for i, (name, pair) in enumerate(pairs.items()):
         panels = {kind: panel or {} for kind, panel in _across(pair, "panel").items()}
         rows = [
             [_panels.labelled(m), *(_panels.shown(m, kind, p.get(m)) for kind, p in panels.items())]
@@ -271,6 +331,10 @@ def _trajectory(names: Sequence[str], pairs: Row) -> list[Block]:
     blocks: list[Block] = [
         Points("Trajectory of the matrices", "", "relative distance", matrices, joined=True)
     ]
+    scale_free = series(lambda found: found["scale_free"])
+    if any(scale_free["with the last"][1]):
+        title = "Trajectory of the matrices, whatever their scale"
+        blocks.append(Points(title, "", "scale-free distance", scale_free, joined=True))
     if any(features["with the last"][1]):
         blocks.append(Points("Trajectory of the features", "", "CKA", features, joined=True))
     return blocks
