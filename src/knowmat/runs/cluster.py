@@ -50,7 +50,7 @@ class Cluster:
         self._shipped: dict[str, tuple[Any, str]] = {}
         with contextlib.ExitStack() as stack:
             local = _start(int(options.workers), stack) if options.workers else None
-            target = options.scheduler if local is None else local
+            target: Any = options.scheduler if local is None else local
             if options.workers or isinstance(target, str):
                 target = stack.enter_context(_connect(target))
             if options.workers:

@@ -122,7 +122,8 @@ class _StillPaired:
         self.means = means
 
     def learn(self, example: Recording) -> None:
-        self.pairs, self.skipped = map(set, self._found(example))
+        pairs, skipped = self._found(example)
+        self.pairs, self.skipped = set(pairs), set(skipped)
 
     def holds(self, recording: Recording) -> bool:
         pairs, skipped = self._found(recording)

@@ -260,7 +260,7 @@ class SameNeurons:
 
     def _classes(self, recording: Recording) -> tuple[dict[Hashable, Tensor], Tensor]:
         neurons = self.analyse(recording)
-        classes = {
+        classes: dict[Hashable, Tensor] = {
             (place, tuple(labels.shape)): neurons.classes[labels].flatten()
             for place, labels in neurons.layout().items()
         }
