@@ -56,6 +56,7 @@ SPELLINGS = {
     "loop over heads": lambda *qkv: torch.stack(
         [attend(*(t[:, n] for t in qkv)) for n in range(qkv[0].shape[1])], 1
     ),
+    "by logarithms": lambda q, k, v: (q @ k.mT - (q @ k.mT).logsumexp(3, True)).exp() @ v,
     "shared keys": lambda q, k, v: attend(q.flatten(1, 2), k[:, 0], v[:, 0]).view(q.shape),
     "local and global": lambda *qkv: in_chunks(*qkv) + attend(*qkv),
 }

@@ -69,10 +69,10 @@ class Padding:
 
 def padding_of(model: Model, given: Given) -> Padding | None:
     """That of the sequence which the output follows: the decoder's, if there is one."""
-    tensors = _named(model, given)
+    tensors, config = _named(model, given), getattr(model, "config", None)
     if any(name.startswith(_OF_THE_DECODER) for name in tensors.values()):
         tensors = {key: name for key, name in tensors.items() if name.startswith(_OF_THE_DECODER)}
-    elif "labels" in tensors and getattr(getattr(model, "config", None), "is_encoder_decoder", 0):
+    elif "labels" in tensors and getattr(config, "is_encoder_decoder", False):
         return Padding("labels", given.leaves["labels"] != _IGNORED_LABEL)
     # A square mask of who may attend to whom is no batch of masks.
     counts = 1, len(given.leaves[next(iter(tensors))]) if tensors else 1

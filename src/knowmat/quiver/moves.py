@@ -10,6 +10,9 @@ from torch import Tensor
 
 from knowmat.quiver.arrow import Arrow, Shape
 
+Geometry = tuple[Shape, Shape, int]
+"""A tensor's shape, strides and offset in its storage."""
+
 
 def contiguous_strides(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -54,6 +57,40 @@ class View(Arrow):
         view = take(torch.empty(source, device="meta"))
         order = tuple(range(len(source)))
         return View(source, tuple(view.shape), order, view.stride(), int(view.storage_offset()))
+
+    @staticmethod
+    def within(outer: Geometry, inner: Geometry) -> "View | None":
+        """One tensor as a view of another in the same storage, if strides can say that."""
+        (source, steps, start), (target, strides, offset) = outer, inner
+        order = memory_order(steps)
+        broadcast = [source[axis] for axis in order if source[axis] > 1 and not steps[axis]]
+        # Axes that follow one another in memory make one run: its length, step, and step if packed.
+        runs: list[tuple[int, int, int]] = []
+        packed = math.prod(broadcast)
+        for axis in (axis for axis in reversed(order) if source[axis] > 1 and steps[axis]):
+            if runs and steps[axis] == runs[-1][0] * runs[-1][1]:
+                runs[-1] = runs[-1][0] * source[axis], *runs[-1][1:]
+            else:
+                runs.append((source[axis], steps[axis], packed))
+            packed *= source[axis]
+        reach = [0] * len(runs)
+        found: list[int] = []  # The offset, then the strides.
+        for count, distance in [(2, offset - start), *zip(target, strides, strict=True)]:
+            left, moved = distance if count > 1 else 0, 0
+            for number, (_, step, packed) in reversed(list(enumerate(runs))):
+                along, left = divmod(left, step)
+                reach[number] += along * (count - 1)
+                moved += along * packed
+            if left or moved < 0:
+                return None
+            # Strides cannot tell broadcast axes apart. Those of one length keep their order.
+            if found and count > 1 and not distance and count in broadcast:
+                moved = math.prod(map(abs, broadcast[broadcast.index(count) + 1 :]))
+                broadcast[broadcast.index(count)] *= -1
+            found.append(moved if count > 1 else distance)
+        if any(far >= run[0] for far, run in zip(reach, runs, strict=True)):
+            return None
+        return View(source, target, order, tuple(found[1:]), found[0])
 
     @cached_property
     def repeated(self) -> list[int]:

@@ -1,5 +1,7 @@
 """From the frozen forms of a tape's values to a quiver, and to where the layers lie in it."""
 
+from collections import Counter
+
 from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
@@ -20,6 +22,8 @@ def quiver_of(
     vertices = {tape.input: 0}
     places: dict[int, Place] = {}
     marked = {mark.value for mark in tape.marks}
+    readers = Counter(source for _, _, form in forms for source, _ in form.terms)
+    shared: set[Value] = set()  # Copies at a vertex that is also read past them.
     place = None
 
     def new_vertex(shape: Shape) -> int:
@@ -45,10 +49,17 @@ def quiver_of(
                 f"operation returned {value.shape}. Make the rule return what the operation does."
             )
         copies = len(form.terms) == 1 and not form.terms[0][1] and form.bias is None
-        # A module that returns a copy needs a vertex of its own: others may read the original.
-        if copies and value is not tape.output and value not in marked:
-            vertices[value] = last_steps[0][0]
-            continue
+        if copies:
+            (original, _), (vertex, _) = form.terms[0], last_steps[0]
+            if original in shared or readers[original] > 1:
+                shared.add(value)
+            # A module's copy needs a vertex of its own where others read the original.
+            is_needed = value in marked and value in shared
+            is_last = 0 < vertex == len(shapes) - 1
+            if not is_needed and (value is not tape.output or is_last):
+                vertices[value] = vertex
+                continue
+            shared.discard(value)
         target = vertices[value] = new_vertex(value.shape)
         edges.extend(Edge(vertex, target, arrow, call.place) for vertex, arrow in last_steps)
         if form.bias is not None:

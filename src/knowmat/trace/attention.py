@@ -44,7 +44,7 @@ def attentions(calls: list[Call], roles: Mapping[Value, Role]) -> list[Attention
             found.append(Attention(call, call.outputs[0], call.outputs[0].shape, False))
         elif call.name in _MATRIX_PRODUCTS:
             first, second = call.values[-2:]
-            weights = [v for v in (first, second) if v.varying and is_softmax(v, roles)]
+            weights = [v for v in (first, second) if v.varying and _is_weights(v, roles)]
             if weights:
                 found.append(_attention(call, weights[0], weights[0] is not first))
     return found
@@ -67,14 +67,29 @@ def through_weights(found: list[Attention], roles: Mapping[Value, Role]) -> set[
     return calls
 
 
+def _is_weights(value: Value, roles: Mapping[Value, Role]) -> bool:
+    """A softmax, also as the exponential of its logarithm."""
+    call = _unmoved(value).call
+    if is_softmax(value, roles) or call is None or call.name != "exp":
+        return is_softmax(value, roles)
+    step = _unmoved(call.varying[0]).call
+    if step is not None and step.name == "sub" and isinstance(step["other"], Value):
+        step = _unmoved(step["other"]).call
+    return step is not None and step.name in ("_log_softmax", "logsumexp")
+
+
+def _unmoved(value: Value) -> Value:
+    while value.call is not None and value.call.name in ("view", "clone", "_to_copy"):
+        value = value.call.varying[0]
+    return value
+
+
 def _attention(product: Call, weights: Value, width_first: bool) -> Attention:
     shape = product.outputs[0].shape
     *batch, rows, columns = (1, *shape, 1) if product.name == "mv" else (1, *shape)
     queries, width = (columns, rows) if width_first else (rows, columns)
     # The product has its leading axes merged. The softmax still shows the heads apart.
-    softmax = weights
-    while softmax.call is not None and softmax.call.name in ("view", "clone", "_to_copy"):
-        softmax = softmax.call.varying[0]
+    softmax = _unmoved(weights)
     lines = math.prod(batch) * queries
     heads, is_usual = batch[-1], batch[-1] == 1
     if len(softmax.shape) > 2 and math.prod(softmax.shape[:-1]) == lines:

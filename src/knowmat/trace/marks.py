@@ -1,6 +1,6 @@
 """Notes on the tape of what goes into each module and what comes out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from knowmat.core.pytorch import storage_key, without_modes
 from knowmat.quiver import View
 from knowmat.trace.memory import Memory
 from knowmat.trace.modules import ModuleCall
-from knowmat.trace.tape import Mark, Value
+from knowmat.trace.tape import Mark, Value, leaves
 
 
 class Marker:
@@ -30,7 +30,7 @@ class Marker:
         self.kept: Value | None = None
         self._memory, self._keep = memory, keep
         self.saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
-        self._inputs: dict[ModuleCall, Tensor] = {}
+        self._entered: dict[ModuleCall, tuple[int, tuple[Any, ...]]] = {}
 
     def save(self, module: nn.Module) -> None:
         own = vars(module)
@@ -45,22 +45,42 @@ class Marker:
             torch.backends.cudnn.enabled = False
         if not isinstance(call.module, LazyModuleMixin):  # Its first call makes it what it is.
             self.save(call.module)
+        self._entered[call] = self._memory.storages_met, arguments
         with without_modes():
             if (tensor := _first_tensor(arguments)) is not None:
-                self._inputs[call] = tensor
-                self._mark(call, tensor, is_input=True, shared=False)
+                self._mark(call, tensor, is_input=True)
 
     def leaving(self, call: ModuleCall, output: Any) -> Any:
-        """Returns what the module's caller is to get."""
-        given = self._inputs.pop(call, None)
+        """Returns what the module's caller is to get.
+
+        A layer is what a forward hook would change. So where others may read the same numbers, as
+        they may with the input of an `Identity`, the caller gets its own tensor on that memory.
+        """
+        since, arguments = self._entered.pop(call)
         with without_modes():
-            if (tensor := _first_tensor(output)) is not None:
-                is_view = given is not None and storage_key(given) == storage_key(tensor)
-                self._mark(call, tensor, is_input=False, shared=is_view and tensor is not given)
+            if (tensor := _first_tensor(output)) is None:
+                return output
+            if self._is_shared(tensor, since, [output, arguments, vars(call.module).values()]):
+                source = self._memory.read(tensor, hold=False)
+                if source.varying:
+                    own = _alias(tensor)
+                    self._memory.set_apart(own, source)
+                    output = _with_first(output, own)
+                    tensor = _first_tensor(output)
+                    assert tensor is not None
+            self._mark(call, tensor, is_input=False)
         return output
 
-    def _mark(self, call: ModuleCall, tensor: Tensor, is_input: bool, shared: bool) -> None:
-        """`shared`: the tensor is a view of one that code outside the module may go on reading."""
+    def _is_shared(self, tensor: Tensor, since: int, holders: list[Any]) -> bool:
+        if not self._memory.varies(tensor) or tensor.is_neg():
+            return False
+        if not self._memory.is_unread(tensor, since):
+            return True
+        if isinstance(holders[0], Mapping):
+            holders[0] = list(holders[0].values())
+        return [storage_key(t) for t in leaves(holders, Tensor)].count(storage_key(tensor)) > 1
+
+    def _mark(self, call: ModuleCall, tensor: Tensor, is_input: bool) -> None:
         value = view = None
         if self._memory.varies(tensor):
             keep = len(self.marks) == self._keep
@@ -69,17 +89,40 @@ class Marker:
             if not value.varying:
                 value = None
             elif value.call is not None and value.call.name == "view":
-                value, view = self._behind(tensor, value, shared)
+                value, view = self._behind(tensor, value)
         self.marks.append(Mark(call, is_input, tuple(tensor.shape), value, view))
 
-    def _behind(self, tensor: Tensor, value: Value, shared: bool) -> tuple[Value, View | None]:
+    def _behind(self, tensor: Tensor, value: Value) -> tuple[Value, View | None]:
         """Later reads go straight to the storage, past a view. So note what they will read."""
         assert value.call is not None and value.call.frozen is not None
         (source, path), *others = value.call.frozen.terms
         view = path[0]
-        if shared or others or not isinstance(view, View) or view.repeated or view.overlaps:
-            return self._memory.set_apart(tensor), None
+        if others or not isinstance(view, View) or view.repeated or view.overlaps:
+            return self._memory.set_apart(tensor, value), None
         return source, view
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """Another tensor on the same memory, so that writes to either still reach both."""
+    alias = torch.ops.aten.alias(tensor) if tensor.requires_grad else tensor.detach()
+    if type(tensor) is not Tensor:
+        alias = alias.as_subclass(type(tensor))
+    alias.__dict__ = tensor.__dict__
+    return alias
+
+
+def _with_first(item: Any, tensor: Tensor) -> Any:
+    """With `tensor` in place of `_first_tensor(item)`. Lists and dicts stay the same objects."""
+    if isinstance(item, Tensor):
+        return tensor
+    parts = item.items() if isinstance(item, Mapping) else enumerate(item)
+    key, part = next((k, part) for k, part in parts if _first_tensor(part) is not None)
+    changed = _with_first(part, tensor)
+    if isinstance(item, MutableMapping | list):
+        item[key] = changed
+    elif type(item) is tuple or hasattr(item, "_make") or hasattr(item, "n_fields"):
+        return getattr(item, "_make", type(item))([*item[:key], changed, *item[key + 1 :]])
+    return item
 
 
 def _first_tensor(item: Any) -> Tensor | None:

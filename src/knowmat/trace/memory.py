@@ -6,7 +6,7 @@ mechanism: a read is resolved from its strides and the writes that its storage h
 
 import math
 import weakref
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +19,25 @@ from knowmat.core.pytorch import (
     tensor_key,
     with_autograd,
 )
-from knowmat.quiver import Arrow, Gather, Scale, Shape, View
-from knowmat.quiver.moves import is_packed, memory_order
+from knowmat.quiver import Arrow, Gather, Scale, View
+from knowmat.quiver.moves import Geometry, is_packed, memory_order
 from knowmat.trace.pairs import lazy_signs, stored_pairs
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value, leaves
 from knowmat.trace.unseen import Unseen
 
-Geometry = tuple[Shape, Shape, int]
+
+@dataclass(eq=False, slots=True)
+class _Apart:
+    """A tensor that is read through a value of its own, as are its views.
+
+    Attributes:
+        since: how many of the storage's `patches` came before it.
+    """
+
+    geometry: Geometry
+    value: Value
+    since: int
+    reads: dict[tuple[Geometry, torch.dtype], Value] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +50,9 @@ class _Storage:
         writer, slot: for each element, the write that it comes from (-1 for a constant) and its
             flat position there.
         holders: values whose `held` tensor lives here, to be copied before it is overwritten.
-        apart: views that are read through a value of their own, until the next write.
+        number: how many storages the pass had met before it.
+        apart: the tensors that are set apart, until the whole storage is overwritten.
+        patches: the writes to parts of it since the first of those.
     """
 
     pin: StorageWeakRef
@@ -49,11 +63,25 @@ class _Storage:
     slot: Tensor | None = None
     reads: dict[tuple[Geometry, torch.dtype], Value] = field(default_factory=dict)
     holders: list[Value] = field(default_factory=list)
-    apart: dict[int, tuple[Tensor, "_Storage"]] = field(default_factory=dict)
+    number: int = 0
+    apart: dict[int, tuple[weakref.ref[Tensor], _Apart]] = field(default_factory=dict)
+    patches: list[tuple[Geometry, Value]] = field(default_factory=list)
 
-    def seen_through(self, tensor: Tensor) -> "_Storage":
+    def seen_through(self, tensor: Tensor) -> _Apart | None:
         found = self.apart.get(tensor_key(tensor)) if self.apart else None
-        return self if found is None else found[1]
+        return None if found is None or found[0]() is None else found[1]
+
+    def patch(self, like: Tensor, geometry: Geometry, value: Value) -> None:
+        """Note a write to a part of it. `like` is any tensor that lives here."""
+        if self.writer is None:
+            size = like.untyped_storage().nbytes() // like.element_size()
+            self.writer = torch.full((size,), -1, dtype=torch.int32, device=like.device)
+            self.slot = torch.zeros(size, dtype=torch.long, device=like.device)
+            if self.writes:
+                _mark(self, self.writes[0][0], 0)
+        _mark(self, geometry, len(self.writes) if value.varying else -1)
+        if value.varying:
+            self.writes.append((geometry, value))
 
 
 class Memory:
@@ -100,13 +128,18 @@ class Memory:
         if key is None:
             return Value(tuple(tensor.shape), tensor.dtype, False, held=tensor.clone())
         storage = self._storages[key]
-        seen, signs = storage.seen_through(tensor), lazy_signs(tensor)
+        apart, signs = storage.seen_through(tensor), lazy_signs(tensor)
         if tensor.is_complex() or signs is not None:
             with with_autograd(self._differentiable):
                 tensor = stored_pairs(tensor)
         where = _geometry(tensor), tensor.dtype
-        if (value := seen.reads.get(where)) is None:
-            value = seen.reads[where] = self._resolve(seen, tensor)
+        reads = (apart or storage).reads
+        if (value := reads.get(where)) is None:
+            value = reads[where] = (
+                self._resolve_apart(storage, apart, tensor)
+                if apart
+                else self._resolve(storage, tensor)
+            )
         if value.held is None and (hold or not value.varying):
             # A detached alias keeps the old numbers when a parameter's `.data` is rebound.
             keep_graph = self._differentiable and not value.varying
@@ -124,27 +157,31 @@ class Memory:
                 signed.held = value.held * signs
         return signed
 
-    def set_apart(self, view: Tensor) -> Value:
-        """A new value that every later read of `view`, and of its own views, passes through."""
-        storage, geometry = self._storages[storage_key(view) or 0], _geometry(view)
-        value = self._resolve(storage.seen_through(view), view)
-        own = _Storage(storage.pin, writes=[(geometry, value)])
-        own.reads[geometry, view.dtype] = value
-        if not _fills(view):
-            size = view.untyped_storage().nbytes() // view.element_size()
-            places = torch.arange(size, device=view.device).as_strided(*geometry).flatten()
-            own.slot = places.new_zeros(size).index_copy_(
-                0, places, torch.arange(len(places)).to(places)
-            )
-            own.writer = torch.zeros_like(own.slot, dtype=torch.int32)
-        storage.apart[tensor_key(view)] = view, own
-        return value
+    @property
+    def storages_met(self) -> int:
+        return len(self._storages)
+
+    def is_unread(self, tensor: Tensor, since: int) -> bool:
+        """Whether the last operation made it, in a storage that is not among the first `since`."""
+        storage = self._storages[storage_key(tensor) or 0]
+        last = next((call for call in reversed(self._calls) if call.place is not None), None)
+        return storage.number >= since and [v.call for _, v in storage.writes] == [last]
+
+    def set_apart(self, tensor: Tensor, source: Value) -> Value:
+        """A copy of its value `source`, for all later reads of `tensor` and of its views."""
+        storage, geometry = self._storages[storage_key(tensor) or 0], _geometry(tensor)
+        copy = Call("clone", {"self": source}, None, frozen=Frozen([(source, [])]))
+        apart = _Apart(geometry, self._derived(tensor, copy), len(storage.patches))
+        apart.reads[geometry, tensor.dtype] = apart.value
+        storage.apart[tensor_key(tensor)] = weakref.ref(tensor), apart
+        return apart.value
 
     def note_views(self, base: Tensor, views: Tensor | list[Tensor]) -> None:
         """Views of a tensor that was set apart are set apart with it."""
         storage = self._storages.get(storage_key(base) or 0)
-        if storage is not None and (seen := storage.seen_through(base)) is not storage:
-            storage.apart.update((tensor_key(view), (view, seen)) for view in leaves(views, Tensor))
+        if storage is not None and (apart := storage.seen_through(base)):
+            for view in leaves(views, Tensor):
+                storage.apart[tensor_key(view)] = weakref.ref(view), apart
 
     def before_write(self, tensor: Tensor) -> None:
         """Save whatever is about to be overwritten and is still needed."""
@@ -166,26 +203,26 @@ class Memory:
         if (key := storage_key(tensor)) is None:
             return
         if key not in self._storages:
-            self._storages[key] = _Storage(StorageWeakRef(tensor.untyped_storage()))
+            pin = StorageWeakRef(tensor.untyped_storage())
+            self._storages[key] = _Storage(pin, number=len(self._storages))
         storage, geometry = self._storages[key], _geometry(tensor)
         storage.decided |= value.decided
-        storage.apart.clear()
         storage.reads = {(geometry, tensor.dtype): value}
         if _fills(tensor):
             storage.writes = [(geometry, value)] if value.varying else []
             storage.writer = storage.slot = None
+            storage.apart.clear()
+            storage.patches.clear()
         elif value.varying or storage.writes:
             if storage.writes and storage.writes[0][1].dtype != tensor.dtype:
                 raise _reinterpreted(storage.writes[0][1].dtype, tensor.dtype)
-            if storage.writer is None:
-                size = tensor.untyped_storage().nbytes() // tensor.element_size()
-                storage.writer = torch.full((size,), -1, dtype=torch.int32, device=tensor.device)
-                storage.slot = torch.zeros(size, dtype=torch.long, device=tensor.device)
-                if storage.writes:
-                    _mark(storage, storage.writes[0][0], 0)
-            _mark(storage, geometry, len(storage.writes) if value.varying else -1)
-            if value.varying:
-                storage.writes.append((geometry, value))
+            storage.patch(tensor, geometry, value)
+            storage.apart = {
+                k: found for k, found in storage.apart.items() if found[0]() is not None
+            }
+            storage.patches += [(geometry, value)] if storage.apart else []
+            for _, apart in storage.apart.values():
+                apart.reads.clear()
 
     def restore(self) -> None:
         """Undo the pass's writes to tensors that existed before it, such as batch counters."""
@@ -202,6 +239,22 @@ class Memory:
             with with_autograd(self._differentiable and not value.varying):
                 value.held = value.tensor.clone()
         storage.holders.clear()
+
+    def _resolve_apart(self, storage: _Storage, apart: _Apart, tensor: Tensor) -> Value:
+        """What has not been overwritten since comes from the value that was set apart."""
+        source, later = apart.value, storage.patches[apart.since :]
+        is_plain = not later and source.dtype == tensor.dtype and tensor.numel()
+        if is_plain and (view := View.within(apart.geometry, _geometry(tensor))):
+            form = Frozen([(source, [view])])
+            return self._derived(tensor, Call("view", {"tensors": [source]}, None, frozen=form))
+        if source.dtype != tensor.dtype:
+            raise _reinterpreted(source.dtype, tensor.dtype)
+        own = replace(storage, writes=list(storage.writes))
+        if storage.writer is not None and storage.slot is not None:
+            own.writer, own.slot = storage.writer.clone(), storage.slot.clone()
+        for geometry, value in [(apart.geometry, source), *later]:
+            own.patch(tensor, geometry, value)
+        return self._resolve(own, tensor)
 
     def _resolve(self, storage: _Storage, tensor: Tensor) -> Value:
         shape, strides, offset = geometry = _geometry(tensor)
@@ -256,9 +309,11 @@ def _fills(tensor: Tensor) -> bool:
 
 def _mark(storage: _Storage, geometry: Geometry, number: int) -> None:
     assert storage.writer is not None and storage.slot is not None
+    shape, strides, _ = geometry
+    once = tuple(slice(None if stride else 1) for stride in strides)  # Of a broadcast, the first.
     storage.writer.as_strided(*geometry).fill_(number)
-    positions = torch.arange(math.prod(geometry[0]), device=storage.slot.device)
-    storage.slot.as_strided(*geometry).copy_(positions.view(geometry[0]))
+    positions = torch.arange(math.prod(shape), device=storage.slot.device).view(shape)
+    storage.slot.as_strided(*geometry)[once].copy_(positions[once])
 
 
 def _reinterpreted(old: torch.dtype, new: torch.dtype) -> UnsupportedOperation:
