@@ -21,6 +21,7 @@ from knowmat.studies import _panels
 from knowmat.studies._distances import (
     MatrixMetric,
     average,
+    check_kept_logits,
     collect,
     group_rows,
     partners,
@@ -99,7 +100,7 @@ def architectures(
     if trajectory is None:
         several = isinstance(models, list | tuple | dict) and len(models) > 1
         trajectory = len(study.sources) > 2 and bool(options.get("weights")) and not several
-    metric = MatrixMetric.checked(rule, classes, study.choose("probes", probes))
+    metric = MatrixMetric.checked(study.rule(rule), classes, study.choose("probes", probes))
     with study.running(asdict(metric) | {"trajectory": trajectory}):
         everyone, comparisons = _plan(study, trajectory, _is_one_model(models))
         keyed, measuring = _keyed(comparisons, study, trajectory), _Measuring(comparisons, metric)
@@ -107,6 +108,7 @@ def architectures(
             name: (group, keyed, measuring, study.seed_for(name))
             for name, group in study.input_groups().items()
         }
+        check_kept_logits(study, "matrices", tasks, dict(enumerate(_load_all(study.sources, None))))
         found = study.map("matrices", _compare, tasks, partial(_load_all, everyone))
         study.wait()
         rows, samples, seen = collect(study, found)
