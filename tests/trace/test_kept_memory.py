@@ -174,3 +174,16 @@ def test_a_hook_keeps_the_activations_of_the_users_input():
     model.first.register_forward_hook(lambda _, args, output: kept.update(z=output))
     km.matrix(model, x)
     assert_close(kept["z"], expected)
+
+
+def test_a_rule_lets_a_kernel_keep_its_buffer():
+    model, x = Net(lambda net, z: staged(z)), torch.randn(1, 4)
+
+    @torch.library.custom_op("kept::staged", mutates_args=())
+    def staged(z: torch.Tensor) -> torch.Tensor:
+        return kernel(z, model.buffer).clone()
+
+    km.register_rule(staged)(lambda freeze, z: z.clone())
+    found = km.matrix(model, x).dense()
+    model.branch = lambda net, z: z
+    assert_close(found, autograd_matrix(model, x))

@@ -79,6 +79,7 @@ def _help(future: Future[None], kernel: Callable[..., None], args: tuple[Any, ..
     """Ctrl-C in `submit` would lose the pool's own future, so the caller brings one."""
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(kernel(*args))
+            kernel(*args)
+            future.set_result(None)
         except BaseException as error:
             future.set_exception(error)
