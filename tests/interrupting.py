@@ -6,7 +6,6 @@ import signal
 import sys
 import warnings
 from collections import Counter
-from inspect import CO_GENERATOR
 
 import torch
 from torch import nn
@@ -48,23 +47,27 @@ def state(model):
 
 
 def traced(call, step):
-    """Run `call`, and `step(frame, event)` at each of its lines, calls and returns."""
+    """Run `call`, and `step(frame, event)` at each line and call, and after each built-in call."""
 
     def trace(frame, event, _):
         if frame.f_code.co_filename.endswith(_ELSEWHERE):
             return None
-        is_generator = frame.f_code.co_flags & CO_GENERATOR
-        # An exception at a `yield` would skip the generator's handlers, as no signal does.
-        if event != "exception" and not (event == "return" and is_generator):
+        if event in ("call", "line"):
             step(frame, event)
         return trace
 
-    before = sys.gettrace()
+    def profile(frame, event, _):
+        if event == "c_return" and not frame.f_code.co_filename.endswith((*_ELSEWHERE, __file__)):
+            step(frame, event)
+
+    before = sys.gettrace(), sys.getprofile()
     sys.settrace(trace)
+    sys.setprofile(profile)
     try:
         call()
     finally:
-        sys.settrace(before)
+        sys.setprofile(before[1])
+        sys.settrace(before[0])
 
 
 def moments(call, everywhere=False):
