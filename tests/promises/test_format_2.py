@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import knowmat as km
+from knowmat.report import study
 from knowmat.runs.runner import Unfinished
 from tests.promises import smooth_jobs as jobs
 from tests.stores import snapshot
@@ -24,6 +25,7 @@ STORE, STUDY = jobs.STORES["sigmoid"], jobs.HALF_STUDIES["coherence"]
 @pytest.fixture(autouse=True)
 def _in_a_copy_of_the_released_files(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
+    monkeypatch.setitem(study.TEMPLATES.filters, "picture", lambda block: "")  # Figures are slow.
     shutil.copytree(Path(__file__).with_name("format-2"), "format-2")
 
 

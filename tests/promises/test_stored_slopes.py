@@ -12,6 +12,7 @@ import torch
 
 import knowmat as km
 from knowmat.cli import main
+from knowmat.report import study
 from knowmat.store.tensor_file import TensorFile
 from tests.promises import smooth_jobs as jobs
 from tests.stores import snapshot
@@ -20,6 +21,7 @@ from tests.stores import snapshot
 @pytest.fixture(autouse=True)
 def _in_a_copy_of_the_released_files(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy"))
+    monkeypatch.setitem(study.TEMPLATES.filters, "picture", lambda block: "")  # Figures are slow.
 
 
 def assert_as_released(name, key, matrix):

@@ -14,6 +14,9 @@ from torch.nn import functional
 
 import knowmat as km
 from knowmat.runs.operations import change_since, record
+from knowmat.runs.same_model import Witness
+from knowmat.runs.source import Source
+from knowmat.runs.writer import _on_worker
 from tests.stores import snapshot
 
 NET = """
@@ -131,6 +134,17 @@ def test_a_moved_store_resumes_in_shards_with_another_back_end(monkeypatch):
     assert len(store) == 5
 
 
+def test_a_worker_that_still_has_the_earlier_code_is_refused():
+    run("z.clamp(max=6)", 1)
+    source = Source.of("net.py:build", weights=None)
+    model = source.load()
+    known = source, model.fingerprint, Witness.of(model, X[:1]), Path("out"), (), None
+    assert _on_worker(*known).name == model.name
+    type(model.module).forward.__globals__["gate"] = lambda z: z.clamp(max=7)
+    with pytest.raises(km.StoreError, match="restart the workers"):
+        _on_worker(*known)
+
+
 def change(old, new, x=X):
     def operations(function):
         found = record(lambda: function(x.clone()), [x])
@@ -178,6 +192,12 @@ def test_constants_in_torchscript_are_seen():
 
     assert change(scripted(20.0), scripted(20.0)) is None
     assert "took 20, and now takes 30" in change(scripted(20.0), scripted(30.0)).text
+
+
+def test_a_call_that_fails_does_not_pass_for_unchanged():
+    kept = record(lambda: X.relu().clamp(max=6), [X])
+    found = change_since(kept, lambda: record(lambda: X.relu().view(7), [X]))
+    assert found and not found.is_in_the_code
 
 
 def test_which_tensor_an_operation_reads_counts():

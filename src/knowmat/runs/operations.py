@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from knowmat.core.hashing import hash_tensor
+from knowmat.core.hashing import digest_tensors
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.pytorch import (
     DispatchMode,
     StorageWeakRef,
@@ -76,7 +76,7 @@ class Operations(NamedTuple):
         """From the tuples that a file gives back."""
         machine, is_whole, steps = plain
         return Operations(
-            machine, is_whole, [Step(*s[:2], [Constant(*c) for c in s[2]]) for s in steps]
+            machine, is_whole, [Step(s[0], s[1], [Constant(*c) for c in s[2]]) for s in steps]
         )
 
 
@@ -85,7 +85,7 @@ class Change(NamedTuple):
 
     Attributes:
         of_constant: the same operation has another constant. Otherwise the operations differ.
-        elsewhere: the record is from another kind of machine.
+        elsewhere: the machine may be the cause, as when the record is from another kind.
     """
 
     text: str
@@ -102,10 +102,14 @@ def record(call: Callable[[], Any], inputs: Sequence[Tensor], grad: bool = False
     """The operations of `call()` on `inputs`. If it fails or runs long, those up to that point."""
     device, steps = inputs[0].device, _Steps(inputs)
     machine = f"{device.type} {torch.__version__}"
-    with suppress(Exception, _Enough), exact(device, grad), eager():
-        with _Calls(steps), _ScriptedCalls(steps):
-            result = call()
-        steps.add("return", (result,), {}, None, always=True)
+
+    @leaves_as_found
+    def watched() -> Any:
+        with exact(device, grad), eager(), _Calls(steps), _ScriptedCalls(steps):
+            return call()
+
+    with suppress(Exception, _Enough):
+        steps.add("return", (watched(),), {}, None, always=True)
         return Operations(machine, not steps.branches, steps.found)
     return Operations(machine, False, steps.found)
 
@@ -122,7 +126,7 @@ def _first_change(kept: Operations, now: Operations, repeat: Operations) -> Chan
     steps = zip(kept.steps, now.steps, repeat.steps, strict=False)
     for number, (old, new, same) in enumerate(steps, 1):
         if new[:2] != same[:2]:
-            break
+            return None
         place = f"its operation {number:,}"
         if old.name != new.name:
             return Change(f"{place} was {old.name}, and is now {new.name}", False, elsewhere)
@@ -133,6 +137,8 @@ def _first_change(kept: Operations, now: Operations, repeat: Operations) -> Chan
                 other = "other values in it" if str(a) == str(b) else b
                 text = f"{place}, {new.name}, took {a}, and now takes {other}"
                 return Change(text, True, elsewhere)
+    if len(now.steps) != len(kept.steps):  # One of the calls failed, as for lack of memory.
+        return Change("it could not be followed to its end", False, True)
     return None
 
 
@@ -266,9 +272,7 @@ def _tensor_constant(tensor: Tensor) -> Constant:
     tensor = tensor.detach().resolve_conj()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     if not tensor.is_floating_point():
-        hasher = xxhash.xxh32()
-        hash_tensor(hasher, tensor)  # type: ignore[arg-type]
-        return Constant(text, [hasher.intdigest()])
+        return Constant(text, [int(digest_tensors(tensor)[:12], 16)])
     coarseness = max(1.0, 4e3 * torch.finfo(tensor.dtype).eps)
     if tensor.numel() == 1 and math.isfinite(value := float(tensor)):
         return Constant("", [value], abs(value) * coarseness)

@@ -140,8 +140,8 @@ class StoredModel:
 
     def _check_first_inputs(self) -> None:
         if self._probe:
-            name, x, logits, classes = self._probe
-            self._check_outputs(name, self._model.to_device(x), logits, classes)
+            name, probe, logits, classes = self._probe
+            self._check_outputs(name, self._model.to_device(probe), logits, classes)
         differing: list[str] = []
         # On another device, one input can fall on the other side of a kink. Several do not.
         for name, x, stored in islice(self._inputs(self._places), _CHECKED_INPUTS):
