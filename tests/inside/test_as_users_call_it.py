@@ -38,8 +38,8 @@ def test_a_mask_that_overflows_by_a_sum_or_a_factor(factor):
     attend = Apply(lambda h: ((h @ h.mT + mask) * factor + mask).softmax(-1) @ h)
     model = randomised(nn.Sequential(nn.Linear(3, 3), attend, nn.Linear(3, 1))).double()
     x = torch.randn(1, 4, 3).double()
-    value, slope = by_hook(model, "0", lambda: model(x))
-    assert_close(km.matrix(model, x, rule="tangent").through("0")["0"], value * slope)
+    value, slope = by_hook(model, "1", lambda: model(x))
+    assert_close(km.matrix(model, x, rule="tangent").through("1")["1"], value * slope)
 
 
 @pytest.mark.parametrize("more", [{}, {"attention_mask": torch.ones_like(IDS)}])
