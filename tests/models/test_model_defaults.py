@@ -65,3 +65,25 @@ def test_what_is_given_is_used_and_not_remarked_on():
             found = km.explain(model, "a.png", weights=weights, size=8, mean=0.5, std=0.25)
             assert relative(found.matrix.input, (pixels - 0.5) / 0.25) < 1e-6
             assert found.to_dict()["defaults"] == []
+
+
+def test_a_study_says_it_and_keeps_it_in_its_report(capsys):
+    Image.linear_gradient("L").convert("RGB").resize((8, 8)).save("b.png")
+    _, err = said(capsys, "study counterfactual net.py:build a.png b.png -o out")
+    assert err.count("No --weights") == err.count("No --mean") == 1
+    for file in ("report.html", "summary.json"):
+        assert "No --weights" in Path("out", file).read_text("utf-8")
+
+
+def test_an_audit_a_counterfactual_and_a_stores_page_keep_it(capsys, monkeypatch):
+    monkeypatch.setattr("knowmat.claims.audit._claims", lambda subject: ())
+    assert "No --weights" in str(km.audit("net.py:build", torch.rand(1, 3, 8, 8)))
+    said(capsys, "compute net.py:build a.png -o out")
+    said(capsys, "show out --html a.html")
+    assert "no --weights" in Path("a.html").read_text("utf-8")
+    for command in (
+        "show out",
+        "audit net.py:build a.png --json",
+        "counterfactual net.py:build a.png --target 1 --json",
+    ):
+        assert "No --mean" in said(capsys, command)[0]

@@ -211,3 +211,10 @@ def test_a_batch_gives_each_sample_its_own_matrix(function):
     xs = constant(3, 2, 4, seed=5)
     for x, M in zip(xs, km.matrices(each, xs), strict=True):
         assert relative(M, km.matrix(each, x[None]).dense()) < 1e-10
+
+
+@pytest.mark.parametrize("largest", [torch.max, torch.min])
+def test_a_branch_on_the_largest_entry(largest):
+    x = torch.tensor([[9.0, 8.0]])
+    M = km.matrix(lambda z: 2 * z if largest(z) > 5 else z, x)
+    assert M.dense().equal(torch.tensor([[18.0, 0, 0], [0, 16, 0]]))

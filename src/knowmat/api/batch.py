@@ -54,7 +54,7 @@ def fill_batch(
     max_memory = check_options(model, classes, rule, max_memory)
     check_backend(backend, batch)
     alone = trace(model, batch[:1], rule)
-    outputs = Outputs.of(alone.output, class_names_of(model))
+    outputs = Outputs.of(alone.output, class_names_of(model, classes))
     chosen = choose(classes, alone.output.numel(), alone.output.flatten(), outputs)
     count, like = len(batch), alone.x
     ways_out = "Pass fewer samples or classes, or write them to a store with knowmat.compute."

@@ -14,6 +14,7 @@ from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, parts_as_json, samples_of
+from knowmat.core.lengths import check_lengths
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
 from knowmat.trace.features import penultimate
@@ -49,7 +50,8 @@ def matrix(
             real peak can pass it by a few percent.
         hold: the positions or keys of inputs to take as constants.
         at: a position of the output, picked before `classes`: a number for outputs of shape
-            (1, positions, classes), and a tuple for (1, classes, height, width).
+            (1, positions, classes), and a tuple for (1, classes, height, width). Given a mask, a
+            negative one counts back from the last real position.
     """
     max_memory = check_options(model, classes, rule, max_memory)
     about: dict[str, Any] = {}
@@ -64,11 +66,12 @@ def matrix(
         check_backend(backend, x)
         frozen, numbers = trace(model, x, rule), x
     else:
+        check_lengths(model, x)
         frozen, parts = trace_given(model, Given(x, hold), rule, at)
         numbers = frozen.x
         check_backend(backend, numbers)
         about["inputs"] = parts_as_json(parts)
-    names = class_names_of(model)
+    names = class_names_of(model, classes)
     found = lazy_matrix(frozen, numbers, classes, rule, backend, max_memory, names)
     found.provenance |= _provenance(model, found.provenance["fingerprint"]) | about
     return found

@@ -37,7 +37,7 @@ _BLOCK_BYTES = 1 << 28
 _MOST_NAMED_ROWS = 1 << 15
 _OF_THE_MODEL = ("model", "fingerprint", "name")
 _OF_OUTPUTS = ("class_names", "label", "output_shape", "at")
-_OF_INPUTS = ("preprocessing", "tokens", "columns", "inputs")
+_OF_INPUTS = ("preprocessing", "tokens", "columns", "inputs", "time_axis")
 _WAYS_OUT = (
     "Choose rows with classes=[...] or classes='top5', sum columns with M.grouped(...), use the "
     "products M @ v and u @ M, or stream the matrix to disk with M.save(path)."

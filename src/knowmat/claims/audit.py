@@ -86,6 +86,7 @@ def audit(
     """
     if not isinstance(seed, numbers.Integral):
         raise InvalidInput(f"seed must be an integer, not {seed!r}.")
+    defaults: list[str] = []
     if model is None:
         if x is not None:
             raise InvalidInput("An input was given without a model. Give both, or neither.")
@@ -98,6 +99,7 @@ def audit(
                 "in a module that holds the model."
             )
         name, cases = loaded.name, [(loaded.module, _pixels(loaded, seed) if x is None else x)]
+        defaults = loaded.defaults.notes(images=getattr(cases[0][1], "ndim", 0) == 4)
     subjects = [Subject(module, example, int(seed)) for module, example in cases]
     claims = list(zip(*map(_claims, subjects), strict=True))
     findings = {}
@@ -109,7 +111,7 @@ def audit(
                 finding = replace(finding, note=f"{finding.note}, on the perceptron".strip(", "))
             findings[finding.name] = finding
             bar.advance()
-    return Audit(name, findings)
+    return Audit(name, findings, tuple(defaults))
 
 
 def _claims(subject: Subject) -> Iterator[Claim]:

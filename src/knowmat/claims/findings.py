@@ -48,6 +48,7 @@ class Audit(Mapping[str, Finding]):
 
     model: str
     _findings: dict[str, Finding] = field(default_factory=dict)
+    defaults: tuple[str, ...] = ()
 
     @property
     def passed(self) -> bool:
@@ -69,7 +70,7 @@ class Audit(Mapping[str, Finding]):
     def __repr__(self) -> str:
         rows = [(f.claim, _number(f.error), _number(f.tolerance), f.verdict) for f in self.values()]
         header, *body = table(("claim", "error", "limit", "verdict"), rows, {0, 3}).split("\n")
-        lines = [f"Audit of {self.model}", "", header]
+        lines = [f"Audit of {self.model}", *self.defaults, "", header]
         for line, finding in zip(body, self.values(), strict=True):
             lines += [line, f"    {finding.note}"] if finding.note else [line]
         verdicts = [finding.verdict for finding in self.values()]

@@ -78,7 +78,14 @@ def audit(
     result = run_audit(loaded, x, seed=seed, progress=loaded is not None)
     if json:
         findings = [asdict(finding) for finding in result.values()]
-        print_json({"model": result.model, "passed": result.passed, "findings": findings})
+        print_json(
+            {
+                "model": result.model,
+                "defaults": result.defaults,
+                "passed": result.passed,
+                "findings": findings,
+            }
+        )
     else:
         print(result)
     if not result.passed:

@@ -24,6 +24,9 @@ def _parameters(
     label: options.Label = None,
     header: options.Header = None,
     encoding: options.Encoding = None,
+    sheet: options.Sheet = None,
+    features: options.Features = None,
+    ignore: options.Ignore = None,
     device: options.Device = None,
     json: options.Json = False,
 ) -> None:

@@ -88,12 +88,16 @@ def counterfactual(
     x = loaded.pixels(sample) if is_image else loaded.prepare(sample).x
     found = search(function, x, aim, (0, 1) if is_image else None, limit, regions)
     record: dict[str, Any] = {"name": sample.name, "model": loaded.name}
+    record["defaults"] = loaded.defaults.notes(is_image)
     record |= change.change_record(found, function, x, names)
     columns = list(content.columns or ())
     if is_image:
-        save_figure(change.plot_change(x, found, names), out)
+        figure = change.plot_change(x, found, names)
     else:
-        save_figure(change.plot_entries(x, found.input, columns), out)
+        figure = change.plot_entries(x, found.input, columns)
+    if record["defaults"]:
+        figure.supxlabel(" ".join(record["defaults"]), fontsize=9, parse_math=False, usetex=False)
+    save_figure(figure, out)
     if save is not None:
         save_array(found.input.to(found.logits.dtype), save)
     if json:

@@ -20,7 +20,7 @@ def last_constants(quiver: Quiver, like: Tensor) -> Tensor:
             continue
         edges, sizes[vertex] = quiver.incoming[vertex], like.new_zeros(1, *quiver.shapes[vertex])
         if any(map(_is_activation, edges)):
-            sizes[vertex] += abs(quiver.biases.get(vertex, 0))
+            sizes[vertex] += quiver.biases.get(vertex, like.new_zeros(())).abs()
         else:
             moves = Identity | View | Gather | Adjoint | Scale
             steps[vertex] = [edge for edge in edges if isinstance(edge.arrow, moves)]

@@ -1,18 +1,47 @@
 """The names that a model itself gives to its outputs."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from knowmat.core.classes import marked_index
+from knowmat.core.tokens import Vocabulary
 
-def class_names_of(model: Any) -> Sequence[str]:
-    """From `class_names`, a Hugging Face configuration or timm's. Empty if there are none."""
+
+def class_names_of(model: Any, classes: Any = None) -> Sequence[str]:
+    """From `class_names`, a Hugging Face configuration or timm's. Empty if there are none.
+
+    A language model's tokenizer is read from the disk only if `classes` holds a name.
+    """
     if (names := getattr(model, "class_names", None)) is not None:
-        return _listed(names)
+        return Vocabulary(names) if hasattr(names, "convert_ids_to_tokens") else _listed(names)
+    if _has_name(classes) and (tokens := _saved_tokens(model)):
+        return tokens
     if type(model).__module__.startswith("timm."):
         return timm_names(model)
     names = configured_names(getattr(model, "config", None))
     return () if names[:1] == ("LABEL_0",) else names
+
+
+def _has_name(classes: Any) -> bool:
+    items = classes if isinstance(classes, list | tuple) else ()
+    return any(marked_index(i) is None if isinstance(i, str) else _has_name(i) for i in items)
+
+
+def _saved_tokens(model: Any) -> Sequence[str]:
+    """Those of the tokenizer in the folder or hub repository that a language model came from."""
+    if not getattr(model, "name_or_path", "") or model.get_output_embeddings() is None:
+        return ()
+    from transformers import AutoTokenizer
+
+    with suppress(OSError, ValueError, TypeError, ImportError):
+        options = {"local_files_only": True, "trust_remote_code": False}
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, **options)
+        # A folder without a tokenizer's files gives one that has only its special tokens.
+        if len(tokenizer) > 2 * len(tokenizer.added_tokens_decoder):
+            return Vocabulary(tokenizer)
+    return ()
 
 
 def configured_names(config: Any) -> Sequence[str]:

@@ -119,8 +119,9 @@ class Outputs:
         if not len(self.names) and marked_index(name) is None:
             raise InvalidInput(
                 f"classes names {name!r}, but the names of this model's outputs are not known. "
-                "Give 'top5' and the like, or output indices such as 281,285; or name the classes "
-                "with --names, or in model.class_names."
+                "Give 'top5' and the like, or output indices such as 281,285. Or set "
+                "model.class_names to a list of the names, or to a language model's tokenizer; on "
+                "the command line, give --names."
             )
         return index_among(name, self.names)
 

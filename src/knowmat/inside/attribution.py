@@ -88,7 +88,7 @@ class Attribution:
     def _together(self, batch: Tensor, targets: list[Any]) -> Tensor:
         first = matrix(self._model, batch[:1], "top1", self._rule)
         output = traced_of(first, "Attribution").trace.output
-        outputs = Outputs.of(output, class_names_of(self._model))
+        outputs = Outputs.of(output, class_names_of(self._model, targets))
         _check_one_output(targets[0], output.numel())
         index = choose([own or 0 for own in targets], output.numel(), outputs=outputs)
         done = fill_batch(
@@ -119,7 +119,7 @@ class Attribution:
         trace = traced_of(top, "Attribution").trace
         if padding := padding_of(self._model, Given(sample, hold)):
             target = padding.index(trace.output.shape, target)
-        names = class_names_of(self._model)
+        names = class_names_of(self._model, [target])
         found = lazy_matrix(trace, top.input, [target], self._rule, "auto", None, names)
         found.provenance["inputs"] = top.provenance["inputs"]
         return found

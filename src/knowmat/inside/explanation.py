@@ -18,6 +18,7 @@ from knowmat.api.matrix import (
     slope_of,
 )
 from knowmat.api.traced import Traced
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.given import Key
 from knowmat.quiver import Conv, MatMul
 from knowmat.trace.freeze import Trace
@@ -125,7 +126,10 @@ def misleads(matrix: KnowledgeMatrix, frozen: Trace) -> bool:
 
 
 def _heads(matrix: KnowledgeMatrix) -> Parts | None:
-    heads = matrix.heads()
+    try:
+        heads = matrix.heads()
+    except UnsupportedOperation:  # Their layout cannot be read.
+        return None
     if not heads:
         return None
     places = tuple(

@@ -8,6 +8,7 @@ from torch import nn
 
 from knowmat.core.class_names import configured_names
 from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.tokens import Vocabulary
 from knowmat.models.hf_adapters import checkpoint_at
 from knowmat.models.hf_images import preprocessing_of
 from knowmat.models.hf_modules import Around, module_for
@@ -15,7 +16,6 @@ from knowmat.models.hf_tasks import AUTO_CLASSES, HEARING
 from knowmat.models.hf_wrapped import Wrapped, examined, is_peft, standard_task
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.own_output import example_inputs
-from knowmat.models.tokens import Vocabulary
 
 
 def load(request: Request) -> LoadedModel:

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from knowmat.core.class_names import class_names_of
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Wrapper, logits_of
+from knowmat.core.tokens import Vocabulary
 from knowmat.models.hf_tasks import HEARING, WRITING, task_of_model
 from knowmat.models.own_output import agree, example_inputs, own_logits
-from knowmat.models.tokens import Vocabulary
 
 _AS_TENSORS = (
     "Leave out tokenizer= and processor=, and pass the tensors that the model takes, with labels= "

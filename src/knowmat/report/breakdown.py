@@ -61,6 +61,8 @@ def facts(explanation: Explanation) -> str:
         parts[-1] += f" ({asked} misleads on this model)"
     if (count := about.get("cut_after")) is not None:
         parts.append(f"the answer is cut after {count:,} token{'s' * (count != 1)}")
+    if defaults := about.get("defaults"):
+        parts.append(visible(", ".join(d.partition(":")[0].lower() for d in defaults), 80))
     if note := about.get("note"):
         parts.append(visible(note, 80))
     if (label := true_label(about)) is not None:

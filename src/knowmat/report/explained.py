@@ -65,8 +65,8 @@ def explain(
         at: a position, by number or by its token: in the text, or in a generated answer.
         context: the passage that holds a question's answer, or the second text of a pair.
         chat: apply the tokenizer's chat template.
-        generate: write up to this many tokens, at most 64, and explain each.
-        rule: as in `matrix`.
+        generate: write up to this many tokens, and explain each. At most 64 after a prompt.
+        rule: that of the result's `matrix`. Where it misleads, the chord rule is drawn.
         names: a classifier's class names, or a file with one on each line.
         labels: the names of a table's columns, or tokens; a dict of those for several inputs.
         rate: the samples or frames in a second, for a sound that is given as an array.

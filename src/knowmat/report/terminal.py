@@ -70,13 +70,14 @@ def matrix_text(
     about = [
         visible(str(matrix.provenance[k])) for k in ("name", "model") if k in matrix.provenance
     ]
+    defaults = map(visible, matrix.provenance.get("defaults", ()))
     numbers = aligned(*(number for o in chosen for number in (o.logit, o.input, o.bias)))
     shares = [
         [str(o.index), visible(o.name, 50), *numbers[3 * n : 3 * n + 3]]
         for n, o in enumerate(chosen)
     ]
     parts = [
-        "\n".join(filter(None, [", ".join(about), ", ".join(facts)])),
+        "\n".join(filter(None, [", ".join(about), ", ".join(facts), *defaults])),
         table(["class", "name", "logit", "= input", "+ bias"], shares, left={1}),
     ]
     return "\n\n".join(parts + list(map(_items_text, charts)))

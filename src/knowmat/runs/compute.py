@@ -15,6 +15,7 @@ from knowmat.core.given import Key
 from knowmat.core.outputs import Position
 from knowmat.core.progress import say
 from knowmat.inputs import Inputs, open_inputs
+from knowmat.inputs.reading import Columns
 from knowmat.inputs.several import required_arguments
 from knowmat.runs.labels import read_names
 from knowmat.runs.options import RunOptions
@@ -44,6 +45,9 @@ def compute(
     label: str | int | None = None,
     header: bool | None = None,
     encoding: str | None = None,
+    sheet: str | int | None = None,
+    features: Columns | None = None,
+    ignore: Columns | None = None,
     count: int | None = None,
     names: str | os.PathLike[str] | Sequence[str] | None = None,
     clear_failures: bool = False,
@@ -76,6 +80,8 @@ def compute(
         label: a table's label column: its name, its number from 1, or "none".
         header: whether a table's first row names its columns, where that is in doubt.
         encoding: that of tables and texts, if not UTF-8.
+        sheet: a workbook's sheet: its name, or its number from 1.
+        features, ignore: a table's columns that go to the model, in order; those to leave out.
         count: do only the first so many inputs. A larger count resumes.
         names: the outputs' names, or a file with one on each line.
         clear_failures: forget the failures of inputs that this call does not name.
@@ -103,6 +109,9 @@ def compute(
         label=label,
         header=header,
         encoding=encoding,
+        sheet=sheet,
+        features=features,
+        ignore=ignore,
         arguments=required_arguments(model),
     )
     chosen = classes if classes is None or isinstance(classes, str) else class_items(classes)

@@ -62,7 +62,7 @@ def counterfactual(
     wanted = _targets(_KINDS if targets is None else targets)
     for source, target in product(study.sources, wanted):
         if target not in _KINDS:
-            named_class(str(target), source.load().class_names)
+            named_class(target, source.load().class_names)
     if max_change is not None and not 0 < max_change <= 1:
         raise InvalidInput(
             f"max_change is a share of the pixel range, in (0, 1], not {max_change}."
@@ -111,7 +111,7 @@ def _trial(model: LoadedModel, task: tuple[Sample, Any, float | None, int]) -> l
     elif aim == "random":
         target = int(np.random.default_rng(seed).choice(sorted(order[1:])))
     else:
-        target = named_class(str(aim), model.class_names)
+        target = named_class(aim, model.class_names)
     if target == source:
         return []
     low, high = torch.zeros_like(x), torch.ones_like(x)

@@ -72,7 +72,8 @@ class MatrixMetric:
     ) -> list[Row]:
         """For each pair of keys of `cases`, which are (model, x), how far apart the matrices are.
 
-        `relative` is ‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices, and 1 for orthogonal ones.
+        `relative` is ‖A − B‖ / √(‖A‖² + ‖B‖²): 0 for equal matrices, and near 1 for orthogonal
+        ones or very unequal sizes. `scale_free` is the same after both are scaled to length 1.
         """
         logits: dict[Hashable, Tensor] = {}
         streams: dict[Hashable, Iterator[Tensor]] = {}
@@ -81,20 +82,23 @@ class MatrixMetric:
             classes = choose(self.classes, found.shape[0])
             logits[key], streams[key] = found.logits[classes], self._rows(found, classes, seed)
         sizes: dict[Hashable, np.ndarray] = {key: np.zeros(2) for key in streams}
-        gaps = np.zeros((len(pairs), 2))
+        gaps, products = np.zeros((2, len(pairs), 2))
         for blocks in zip(*streams.values(), strict=True):
             block = dict(zip(streams, blocks, strict=True))
             sizes = {key: sizes[key] + _squares(rows) for key, rows in block.items()}
             gaps += [_squares(block[a] - block[b].to(block[a])) for a, b in pairs]
+            products += [_products(block[a], block[b]) for a, b in pairs]
         return [
             {
                 "d_matrix": math.sqrt(gap.sum()),
                 "rms": math.sqrt(gap.sum() / (len(logits[a]) * (cases[a][1].numel() + 1))),
                 "relative": math.sqrt(gap.sum() / ((sizes[a] + sizes[b]).sum() or 1)),
                 "relative_no_bias": math.sqrt(gap[0] / (sizes[a][0] + sizes[b][0] or 1)),
+                "scale_free": _scale_free(gap, product, sizes[a], sizes[b]),
+                "scale_free_no_bias": _scale_free(gap[0], product[0], sizes[a][0], sizes[b][0]),
                 "d_logits": math.sqrt(square(logits[a] - logits[b].to(logits[a]))),
             }
-            for (a, b), gap in zip(pairs, gaps, strict=True)
+            for (a, b), gap, product in zip(pairs, gaps, products, strict=True)
         ]
 
     def _rows(self, matrix: KnowledgeMatrix, classes: list[int], seed: int) -> Iterator[Tensor]:
@@ -109,6 +113,19 @@ class MatrixMetric:
         weights = np.zeros((self.probes + 1, matrix.shape[0]))
         np.add.at(weights.T, classes, np.vstack([mean, signs]).T)
         return iter([torch.from_numpy(weights) @ matrix])
+
+
+def _products(a: Tensor, b: Tensor) -> np.ndarray:
+    """The inner products of the input's columns and of the bias columns, in float64."""
+    by_column = (a.cpu().double() * b.cpu()).sum(0)
+    return np.array([float(by_column[:-1].sum()), float(by_column[-1])])
+
+
+def _scale_free(*sums: np.ndarray) -> float:
+    """√(1 − cosine), from ‖A − B‖², ⟨A, B⟩, ‖A‖² and ‖B‖², each in parts."""
+    gap, product, first, second = (float(parts.sum()) for parts in sums)
+    cosine = product / (math.sqrt(first) * math.sqrt(second) or 1)
+    return math.sqrt(max(1 - cosine, 0)) if gap else 0.0
 
 
 def group_rows(rows: Sequence[Row], *fields: str) -> dict[tuple[str, ...], list[Row]]:

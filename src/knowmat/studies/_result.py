@@ -28,6 +28,7 @@ class Result:
         settings: the models, seeds and options that made it.
         versions: of Python and the packages that did the work.
         failed: what was left out, and why.
+        defaults: what each model ran without, such as weights or normalisation.
     """
 
     study: str
@@ -36,6 +37,7 @@ class Result:
     settings: dict[str, Any]
     versions: dict[str, str]
     failed: dict[str, str]
+    defaults: dict[str, str] = field(default_factory=dict)
     _lead: str = ""
     _blocks: Sequence[Block] = field(default=(), compare=False)
 
@@ -69,7 +71,7 @@ class Result:
 
 def record_of(result: Result) -> dict[str, Any]:
     """What summary.json holds."""
-    keys = ("study", "settings", "versions", "failed", "summary")
+    keys = ("study", "settings", "versions", "failed", "defaults", "summary")
     return {"knowmat_format": VERSION} | {key: getattr(result, key) for key in keys}
 
 

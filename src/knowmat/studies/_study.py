@@ -19,12 +19,13 @@ from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.progress import say
 from knowmat.core.sample import Sample, class_index
 from knowmat.inputs import Inputs, open_inputs
+from knowmat.inputs.reading import Columns
 from knowmat.report.blocks import Block, computed
 from knowmat.runs.labels import own_labels
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
 from knowmat.runs.source import Source
-from knowmat.runs.tasks import Setup, Work
+from knowmat.runs.tasks import Setup, Work, first_success
 from knowmat.store import format_1
 from knowmat.store.manifest import Manifest, format_of
 from knowmat.studies._keys import seed_from, task_key
@@ -57,6 +58,9 @@ class Options(TypedDict, total=False):
     label: str | int | None
     header: bool | None
     encoding: str | None
+    sheet: str | int | None
+    features: Columns | None
+    ignore: Columns | None
     device: str | None
     workers: int | None
     scheduler: Any
@@ -67,7 +71,8 @@ class Options(TypedDict, total=False):
 def opened(inputs: Any, options: Mapping[str, Any]) -> Inputs:
     """The inputs, read as a study's options say."""
     reading: dict[str, Any] = {
-        key: options.get(key) for key in ("layout", "label", "header", "encoding")
+        key: options.get(key)
+        for key in ("layout", "label", "header", "encoding", "sheet", "features", "ignore")
     }
     return open_inputs(() if inputs is None else inputs, **reading)
 
@@ -117,6 +122,7 @@ class Study:
         self.run_options = RunOptions(**{key: given[key] for key in run_options})
         self.sources = self._choose_models(models, given)
         self._choose_inputs(inputs, given, () if trains else self.sources)
+        self._defaults = {} if trains else self._said_defaults()
         self._digests: dict[int, tuple[Sample, str]] = {}
         self.settings: dict[str, Any] = {"seed": self.seed, "layout": given.get("layout")}
         self.failed: dict[str, str] = {}
@@ -244,6 +250,7 @@ class Study:
             settings=settings,
             versions=_versions(),
             failed=self.failed,
+            defaults=self._defaults,
             _lead=lead,
             _blocks=computed(blocks),
         )
@@ -255,6 +262,17 @@ class Study:
                 stacklevel=3,
             )
         return result
+
+    def _said_defaults(self) -> dict[str, str]:
+        """What each model runs without, such as weights or normalisation."""
+        found = {}
+        for source in self.sources:
+            prepared = first_success(source.load().prepare, self._shuffled)
+            if prepared is not None and (notes := prepared.provenance.get("defaults")):
+                found[source.name] = " ".join(notes)
+                if self.run_options.progress:
+                    say(f"{source.name}: {found[source.name]}")
+        return found
 
     def _choose_models(self, models: Any, given: Mapping[str, Any]) -> list[Source]:
         crop = {}

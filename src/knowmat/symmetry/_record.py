@@ -5,7 +5,7 @@ record above it: these calls are the same everywhere, and `Edited` can replace t
 gradients right.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from itertools import chain
 from types import ModuleType
@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from knowmat.core import pytorch
 from knowmat.core.errors import UnsupportedOperation
+from knowmat.trace.marks import original_of
 
 _ESCAPES = {"bool", "item", "tolist", "numpy", "array", "dlpack", "float", "int", "index"} | {
     "equal", "allclose", "is_nonzero", "contains",
@@ -185,6 +186,7 @@ class Recorder(TorchFunctionMode):
 
     def recording(self, output: Any) -> Recording:
         tensors = output_tensors(output)
+        self._follow_aliases(tensors)
         outputs = [self.values[t] for t in tensors if t in self.values]
         returned = {self.weights[t].name for t in tensors if t in self.weights}
         return Recording(self.steps, outputs, self.opaque | returned)
@@ -192,6 +194,7 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, tensors = name_of(func), list(leaves((args, kwargs)))
+        self._follow_aliases(tensors)
         outer, self.busy = self.busy, True
         try:
             result = func(*args, **kwargs)
@@ -219,6 +222,11 @@ class Recorder(TorchFunctionMode):
             self.steps.append(Step(len(self.steps), name, func, args, kwargs, outputs, same))
             self.values.update(dict(zip(results, outputs, strict=True)))
         return result
+
+    def _follow_aliases(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if tensor not in self.values and (original := original_of(tensor)) in self.values:
+                self.values[tensor] = self.values[original]
 
     def _describe(self, tensor: Tensor) -> Any:
         return self.values.get(tensor) or self.weights.get(tensor) or debug_unwrap(tensor)

@@ -102,7 +102,8 @@ class _Joined(nn.Module):
                 raise
             raise InvalidInput(
                 f"The model failed on {self._kinds()} before it looked any up in an embedding: "
-                f"{error}. {_FOR_PIXELS}"
+                f"{error}. If they are token ids, the text may be longer than the model's "
+                f"positions. {_FOR_PIXELS}"
             ) from error
         if not real and not lookups.used:
             raise InvalidInput(

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils.weak import WeakIdKeyDictionary
 
 from knowmat.core.pytorch import storage_key, without_modes
 from knowmat.quiver import View
 from knowmat.trace.memory import Memory
 from knowmat.trace.modules import ModuleCall
 from knowmat.trace.tape import Mark, Value, leaves
+
+_originals = WeakIdKeyDictionary()
 
 
 class Marker:
@@ -108,7 +111,13 @@ def _alias(tensor: Tensor) -> Tensor:
     if type(tensor) is not Tensor:
         alias = alias.as_subclass(type(tensor))
     alias.__dict__ = tensor.__dict__
+    _originals[alias] = original_of(tensor)
     return alias
+
+
+def original_of(tensor: Tensor) -> Tensor:
+    """What a module really returned, for a watcher that did not see its alias being made."""
+    return _originals.get(tensor, tensor)
 
 
 def _with_first(item: Any, tensor: Tensor) -> Any:

@@ -69,7 +69,7 @@ def _signature(op: Op) -> _Signature:
         defaults={a.name: a.default_value for a in arguments},
         written=written,
         outs=outs,
-        pointwise=is_aten and target is not None and _is_pointwise(getattr(torch.ops.aten, name)),
+        pointwise=is_aten and target is not None and _is_pointwise(op, name),
         is_view=op.is_view or (is_aten and name == "_unsafe_view"),
         reshapes_itself=torch.Tag.inplace_view in op.tags,
         has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
@@ -78,7 +78,11 @@ def _signature(op: Op) -> _Signature:
     )
 
 
-def _is_pointwise(packet: Any) -> bool:
+def _is_pointwise(op: Op, name: str) -> bool:
+    """Some overloads of a pointwise operation lack the tag. `max` and `min` also have reductions."""
+    if name in ("max", "min"):
+        return torch.Tag.pointwise in op.tags
+    packet = getattr(torch.ops.aten, name)
     return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 

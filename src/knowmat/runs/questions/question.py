@@ -77,10 +77,9 @@ def of_classifier(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     if isinstance(asked.at, str):
         raise InvalidInput(f"at is a position of the output, as a number, not {asked.at!r}.")
     prepared = model.prepare(sample, several=True)
-    about = dict(prepared.provenance)
-    if defaults := about.get("defaults"):
-        about["note"] = ", ".join(note.partition(":")[0].lower() for note in defaults)
-    return Question(model.module, prepared.inputs, model.class_names, about, at=asked.at)
+    return Question(
+        model.module, prepared.inputs, model.class_names, prepared.provenance, at=asked.at
+    )
 
 
 def network_of(model: LoadedModel) -> Any:
