@@ -105,3 +105,5 @@ def test_a_text_past_the_last_position_is_refused_for_its_length(kind, most):
         km.explain(model, f"{text}a", tokenizer=LETTERS)
     with pytest.raises(km.TooLarge, match=f"limit for this model is {most}"):
         km.explain(model, LETTERS(f"{text}a", return_tensors="pt"))
+    with pytest.raises(km.TooLarge, match=f"limit for this model is {most}"):
+        km.matrix(model, LETTERS(f"{text}a", return_tensors="pt"))

@@ -44,7 +44,10 @@ class Source:
                 "load each checkpoint into a copy with load_state_dict, and pass that."
             )
         own = as_model(model)
-        preprocessing = ModelSpec.parse(own.name, **images).overridden(own.preprocessing)
+        spec = ModelSpec.parse(own.name, **images)
+        if not isinstance(model, ModelSpec | LoadedModel):
+            own = replace(own, defaults=spec.defaults())
+        preprocessing = spec.overridden(own.preprocessing)
         hashed = own.fingerprint or _function_fingerprint(model)
         own = replace(own, preprocessing=preprocessing, fingerprint=hashed)
         if not isinstance(own.module, nn.Module) and len(devices := _devices_of(own.module)) == 1:

@@ -79,7 +79,7 @@ def _signature(op: Op) -> _Signature:
 
 
 def _is_pointwise(op: Op, name: str) -> bool:
-    """Some overloads of a pointwise operation lack the tag. `max` and `min` also have reductions."""
+    """Some overloads of a pointwise operation lack the tag. But `max` and `min` also reduce."""
     if name in ("max", "min"):
         return torch.Tag.pointwise in op.tags
     packet = getattr(torch.ops.aten, name)
