@@ -3,6 +3,8 @@
 import contextlib
 import signal
 import threading
+from functools import partial
+from inspect import isfunction
 
 import pytest
 import torch
@@ -120,3 +122,40 @@ def test_another_thread_goes_on_recording():
 def test_a_recording_runs_no_finaliser_that_would_swallow_it():
     found = moments(lambda: record(Restless(), X), everywhere=True)
     assert not [code for code, *_ in found if code.co_name == "__del__"]
+
+
+NETWORK = randomised(nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 4), nn.Tanh()))
+CALLS = {
+    "matrix": lambda: partial(km.matrix, NETWORK, X, rule="tangent"),
+    "rows": lambda: partial(km.matrix(NETWORK, X).rows, [1]),
+    "matrices": lambda: partial(km.matrices, NETWORK, torch.cat([X, -X])),
+    "patching": lambda: partial(km.patching, NETWORK, X, -X, "1"),
+    "penalty": lambda: partial(km.penalty, NETWORK, X, seed=0),
+    "symmetry": lambda: partial(km.symmetry.permute, NETWORK, X),
+    "its result": lambda: partial(km.symmetry.teleport(NETWORK, X), X),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_public_call(name):
+    assert_left_as_found(CALLS[name](), NETWORK, 40)
+
+
+def test_every_public_function_that_runs_a_model_is_guarded():
+    guarded = record.__code__
+    packages = km, km.symmetry, km.studies
+    functions = [getattr(package, name) for package in packages for name in package.__all__]
+    functions += [own for name, own in vars(km.KnowledgeMatrix).items() if name[0] != "_"]
+    others = {f.__name__ for f in functions if isfunction(f) and f.__code__ is not guarded}
+    assert others == {"load", "open_store", "register_rule"}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_does_not_turn_it_into_an_error():
+    call = partial(km.matrices, torch.jit.script(NETWORK), X.repeat(3, 1))
+    found = moments(call, everywhere=True)
+    found = [m for m in found if m[0].co_name == "__torch_dispatch__" and m[2] == "call"]
+    assert found
+    assert all(interrupted(call, moment) for moment in found)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        km.matrix(torch.jit.script(NETWORK), torch.ones(1, 5))

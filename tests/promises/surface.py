@@ -64,7 +64,11 @@ def _module(path, module):
 
 def _returned(path, annotation, function):
     """The members of a result's class, and of the items of a result that is a mapping."""
-    kind = function.__globals__.get(annotation) if isinstance(annotation, str) else annotation
+    kind = (
+        inspect.unwrap(function).__globals__.get(annotation)
+        if isinstance(annotation, str)
+        else annotation
+    )
     if not _is_ours(kind) or kind in (km.KnowledgeMatrix, km.studies.Result):
         return
     yield from _members(path, kind)

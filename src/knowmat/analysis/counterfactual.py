@@ -13,6 +13,7 @@ from knowmat.analysis.pattern import distance, same_graph
 from knowmat.analysis.programmes import least_l1, shrunk
 from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.trace.freeze import Trace, trace
@@ -55,6 +56,7 @@ class Counterfactual:
         )
 
 
+@leaves_as_found
 def counterfactual(
     model: Model,
     x: Tensor,

@@ -13,6 +13,7 @@ from knowmat.analysis.walls import BIAS, RATE, START, Change, Units, Windows
 from knowmat.api.traced import Traced
 from knowmat.core.arguments import whole
 from knowmat.core.errors import Inexact, TooLarge, UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact, widest
@@ -47,6 +48,7 @@ class Crossings:
         return f"<Crossings of {self.count} walls, Hamming distance {self.hamming}>"
 
 
+@leaves_as_found
 def crossings(model: Model, x: Tensor, y: Tensor, *, limit: int = 10_000) -> Crossings:
     """Walk from x to y exactly, through the activation regions of a ReLU-like model.
 

@@ -13,6 +13,7 @@ from knowmat.analysis.difference import Difference
 from knowmat.analysis.estimate import estimate
 from knowmat.api.matrix import KnowledgeMatrix, matrix_inputs
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.pytorch import exact
 
 if TYPE_CHECKING:
@@ -65,6 +66,7 @@ class Displacement:
         )
 
 
+@leaves_as_found
 def displacement(
     Ma: KnowledgeMatrix, Mb: KnowledgeMatrix, rtol: float | None = None, seed: int = 0
 ) -> Displacement:

@@ -10,6 +10,7 @@ from torch import Tensor
 from knowmat.api.functions import matrix
 from knowmat.api.matrix import flat_input, row_blocks, slope_of
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, logits_of
 
 Action = Callable[[Tensor], Tensor] | Tensor | np.ndarray
@@ -31,6 +32,7 @@ class EquivarianceDefect:
     logits: float
 
 
+@leaves_as_found
 def equivariance_defect(
     model: Model,
     x: Tensor,

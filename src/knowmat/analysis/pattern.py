@@ -8,12 +8,14 @@ from torch import Tensor
 from knowmat.analysis.arguments import check_ends
 from knowmat.contract.plan import reached
 from knowmat.core.errors import UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Gather, Identity, Quiver, Scale, View
 from knowmat.trace.freeze import Trace, trace
 
 
+@leaves_as_found
 def hamming(model: Model, x: Tensor, y: Tensor) -> int:
     """How many units are on at one input only, plus how many pooling windows changed their winner.
 

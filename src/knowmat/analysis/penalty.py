@@ -10,6 +10,7 @@ from knowmat.api.traced import Traced
 from knowmat.contract.sums import measure_and_scale
 from knowmat.core.arguments import check_options, whole
 from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
@@ -17,6 +18,7 @@ from knowmat.trace.batching import in_passes
 from knowmat.trace.freeze import Trace, trace
 
 
+@leaves_as_found
 def penalty(
     model: Model,
     batch: Tensor,

@@ -10,12 +10,14 @@ from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix, row_blocks
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 
 Matrices = KnowledgeMatrix | Tensor | np.ndarray
 _BLOCK = 1 << 22
 
 
+@leaves_as_found
 def class_region(matrix: Matrices) -> Any:
     """The class whose region holds a matrix: the one whose row has the strictly largest sum.
 
@@ -45,6 +47,7 @@ class Centroids(Mapping[int, Tensor]):
     __eq__ = object.__eq__  # A mapping's own would compare tensors with `==`.
     __hash__ = object.__hash__
 
+    @leaves_as_found
     def __init__(self) -> None:
         self._sums: dict[int, Tensor] = {}
         self._counts: dict[int, int] = {}
@@ -55,6 +58,7 @@ class Centroids(Mapping[int, Tensor]):
         """How many matrices each label has had."""
         return {label: self._counts[label] for label in self}
 
+    @leaves_as_found
     def add(self, matrix: Matrices, label: int | Iterable[int] | None = None) -> None:
         """Add one matrix, or a batch with one label each. The default label is the class region."""
         matrix, form = self._comparable(matrix)
@@ -70,6 +74,7 @@ class Centroids(Mapping[int, Tensor]):
                 total += part.cpu()
             self._counts[key] = self._counts.get(key, 0) + 1
 
+    @leaves_as_found
     def distances(self, matrix: Matrices) -> Tensor:
         """Frobenius distances to the centroids, in the order of the labels: (K,), or (N, K)."""
         if not self._sums:
@@ -81,6 +86,7 @@ class Centroids(Mapping[int, Tensor]):
             return self._distances([matrix])
         return torch.stack([self._distances([one]) for one in matrix])
 
+    @leaves_as_found
     def predict(self, matrix: Matrices) -> Any:
         """The label of the nearest centroid: an int, or (N,) for a batch."""
         nearest = self.distances(matrix).argmin(-1)

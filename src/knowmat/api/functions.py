@@ -14,6 +14,7 @@ from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, parts_as_json, samples_of
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.lengths import check_lengths
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
@@ -22,6 +23,7 @@ from knowmat.trace.freeze import trace
 from knowmat.trace.joined import trace_given
 
 
+@leaves_as_found
 def matrix(
     model: Model,
     x: Inputs,
@@ -77,6 +79,7 @@ def matrix(
     return found
 
 
+@leaves_as_found
 def matrices(
     model: Model,
     batch: Inputs,
@@ -141,6 +144,7 @@ def batch_matrices(
     ]
 
 
+@leaves_as_found
 def features(model: Model, batch: Tensor) -> Tensor:
     """Penultimate features, (N, p): the input of the last weight layer on the way to the output."""
     check_input(batch, single=False)

@@ -24,6 +24,7 @@ from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key, Part, main_parts, parts_in
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
 from knowmat.trace.freeze import Trace
@@ -95,6 +96,7 @@ class KnowledgeMatrix:
         self.provenance = dict(provenance or {})
 
     @cached_property
+    @leaves_as_found
     def bias(self) -> Tensor:
         """(C,), the last column. Like the rows, it is computed on first use."""
         return traced_of(self, "M.bias").bias()[0]
@@ -119,23 +121,28 @@ class KnowledgeMatrix:
         """Whether J is the Jacobian at x. If not, `repr` says why."""
         return self._not_germ is None
 
+    @leaves_as_found
     def dense(self) -> Tensor:
         """The whole matrix, (C, d + 1)."""
         return rows_at(self, torch.arange(self.shape[0]))
 
+    @leaves_as_found
     def rows(self, classes: Classes | str) -> Tensor:
         """The rows of these outputs, (len(classes), d + 1). They are chosen as in `matrix`."""
         return rows_at(self, row_positions(self, classes))
 
+    @leaves_as_found
     def effective(self) -> Tensor:
         """[J | c], (C, d + 1): the matrix before its columns are scaled by the input."""
         return rows_at(self, torch.arange(self.shape[0]), effective=True)
 
+    @leaves_as_found
     def centered(self) -> Tensor:
         """The matrix less its mean row, (C, d + 1)."""
         matrix = self.dense()
         return matrix.sub_(matrix.mean(0))
 
+    @leaves_as_found
     def grouped(self, by: Groups, *, patch: int = 16) -> Tensor:
         """Sums of columns, (C, G + 1), with the bias column last, so rows keep their sums.
 
@@ -161,24 +168,29 @@ class KnowledgeMatrix:
         out[:, -1] = self.bias
         return out
 
+    @leaves_as_found
     def to_pandas(self, by: Groups | None = None) -> "DataFrame":
         """The matrix, or `grouped(by)`, with the names of its classes and columns."""
         return _labelled(self, by).to_pandas()
 
+    @leaves_as_found
     def to_xarray(self) -> "DataArray":
         """The matrix, on the dimensions "class" and "column". It needs xarray."""
         return _labelled(self, None).to_xarray(self.classes, self.logits.cpu().numpy(), self.rule)
 
+    @leaves_as_found
     def matvec(self, v: Any) -> Any:
         """`M @ v`. With `rmatvec` and `rmatmat`, it lets SciPy take M as a linear operator."""
         return self @ v
 
+    @leaves_as_found
     def rmatvec(self, u: Any) -> Any:
         """Mᵀ times a vector, or times each column of a matrix."""
         return self.__rmatmul__(u) if np.ndim(u) == 1 else self.__rmatmul__(u.T).T
 
     rmatmat = rmatvec
 
+    @leaves_as_found
     def svd(self, k: int) -> tuple[Tensor, Tensor, Tensor]:
         """The `k` largest singular values and their vectors: U (C, k), S (k,) and Vh (k, d + 1).
 
@@ -200,6 +212,7 @@ class KnowledgeMatrix:
         """
         return traced_of(self, "M.layers").trace.layers.names
 
+    @leaves_as_found
     def through(self, *names: str) -> dict[str, Tensor]:
         """Each unit's contribution to each output: {name: (C, *shape of the layer's output)}.
 
@@ -208,10 +221,12 @@ class KnowledgeMatrix:
         """
         return layers.through(traced_of(self, "M.through"), names)
 
+    @leaves_as_found
     def heads(self) -> dict[str, Tensor]:
         """Each attention head's contribution: {attention's name: (C, heads, query positions)}."""
         return layers.heads(traced_of(self, "M.heads"))
 
+    @leaves_as_found
     def biases(self, located: bool = False) -> dict[str, Tensor]:
         """The bias column, split by the layer that adds it: {name: (C,)}, summing to `bias`.
 
@@ -223,6 +238,7 @@ class KnowledgeMatrix:
         what = "M.biases(located=True)" if located else "M.biases"
         return layers.biases(traced_of(self, what, can_be_saved=not located), located)
 
+    @leaves_as_found
     def heatmap(self, classes: Classes | str | None = None) -> Any:
         """Where each output comes from: (C, H, W) at the input's size, (C, tokens) or (C, time).
 
@@ -235,6 +251,7 @@ class KnowledgeMatrix:
         found = {key: maps.heatmap() for key, maps in maps_by_input(self, classes).items()}
         return found if len(found) > 1 else found.popitem()[1]
 
+    @leaves_as_found
     def between(
         self, start: str | None = None, end: str | None = None, classes: Classes | str | None = None
     ) -> "KnowledgeMatrix":
@@ -261,10 +278,12 @@ class KnowledgeMatrix:
         found.provenance |= about | {"between": [start, end]}
         return found
 
+    @leaves_as_found
     def quiver(self) -> InducedQuiver:
         """The induced representation, read-only: the model's graph, frozen at the input."""
         return induced_quiver(traced_of(self, "M.quiver"))
 
+    @leaves_as_found
     def save(self, path: str | os.PathLike[str], *, inside: bool = False) -> None:
         """Write the matrix to one file, atomically. `knowmat.load` reads it with no model.
 
@@ -275,6 +294,7 @@ class KnowledgeMatrix:
 
         save(self, path, inside)
 
+    @leaves_as_found
     def plot(
         self,
         classes: Classes | str | None = None,
@@ -316,12 +336,14 @@ class KnowledgeMatrix:
             rate=rate,
         )
 
+    @leaves_as_found
     def __matmul__(self, other: Any) -> Any:
         v = self._operand(other, "M @ v", 0, self.shape[1])
         columns = v.reshape(len(v), -1).T
         out = self._slope.push(columns[:, :-1] * flat_input(self)) + columns[:, -1:] * self.bias
         return _like(other, out.T.reshape(-1, *v.shape[1:]))
 
+    @leaves_as_found
     def __rmatmul__(self, other: Any) -> Any:
         u = self._operand(other, "u @ M", -1, self.shape[0])
         rows = u.reshape(-1, u.shape[-1])
@@ -339,6 +361,7 @@ class KnowledgeMatrix:
         rows, columns = self.shape
         return f"<KnowledgeMatrix {rows} × {columns}, rule={self.rule!r}{residual}, {germ}>"
 
+    @leaves_as_found
     def _repr_html_(self) -> str:
         from knowmat.report.notebook import matrix_html
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 
 
@@ -27,6 +28,7 @@ class TorchAttack:
                 f"torchattacks.{name} {error}. Its options are {', '.join(self._parameters())}."
             ) from None
 
+    @leaves_as_found
     def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
         options, parameters = dict(self.options), self._parameters()
         if "seed" in parameters:

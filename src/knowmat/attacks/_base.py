@@ -14,6 +14,7 @@ from torch import Tensor
 from knowmat.attacks._batch import attack_in_parts
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 
 Attack = Callable[[Model, Tensor, Tensor], Tensor]
@@ -44,6 +45,7 @@ class BuiltIn(ABC):
                 continue
             raise InvalidInput(f"{type(self).__name__}: {name} must be {wanted}, not {value!r}.")
 
+    @leaves_as_found
     def __call__(self, model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
         """The attacked `pixels`, (N, ...) in [0, 1], for a model that takes pixels."""
         # Inside a user's attack `run` has seeded this generator, and each restart draws anew.

@@ -17,11 +17,13 @@ from knowmat.attacks._names import named
 from knowmat.attacks._pixels import Channels
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 
 _GLOBAL_GENERATORS = threading.RLock()
 
 
+@leaves_as_found
 def run(
     attack: Attack | str,
     model: Model,

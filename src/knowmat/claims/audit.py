@@ -15,6 +15,7 @@ from knowmat.claims.findings import Audit, Finding, Inapplicable, Measured
 from knowmat.claims.identities import invariance
 from knowmat.claims.subject import Subject
 from knowmat.core.errors import Inexact, InvalidInput, TooLarge, UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.progress import Progress
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel, as_model
@@ -70,6 +71,7 @@ _WITNESSES: list[Claim] = [
 ]
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 def audit(
     model: Any = None, x: Tensor | None = None, *, seed: int = 0, progress: bool = False

@@ -12,6 +12,7 @@ from knowmat.api.functions import features, matrices
 from knowmat.attacks._pixels import require_eval
 from knowmat.core.arguments import check_rule, whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.detect._biases import LeadByLayer
 from knowmat.detect._germ import germ_statistics, logit_statistics, statistics_without_slopes
@@ -24,6 +25,7 @@ _ACTIVATIONS = {
 }
 
 
+@leaves_as_found
 def represent(
     model: Callable[[Tensor], Any],
     x: Tensor,

@@ -15,6 +15,7 @@ from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Given, samples_of
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position
 from knowmat.core.padding import padding_of
 
@@ -54,6 +55,7 @@ class Attribution:
         theirs = Attribution(model, self._rule, heatmap=self._heatmap, at=self._at)
         return theirs.attribute(batch, targets).cpu().numpy()
 
+    @leaves_as_found
     def attribute(
         self, inputs: Any, target: Any = None, additional_forward_args: Any = None
     ) -> Any:

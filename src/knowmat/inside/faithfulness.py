@@ -15,6 +15,7 @@ from knowmat.api.depth import axes_by_shape, position_axes
 from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput, TrainingMode
 from knowmat.core.given import Inputs, Key
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.pytorch import exact
 from knowmat.inside.one_input import OneInput
@@ -64,6 +65,7 @@ class Faithfulness:
         return f"<Faithfulness score {self.score:.2f} ({parts}){control}>"
 
 
+@leaves_as_found
 def faithfulness(
     model: Model,
     x: Inputs,

@@ -11,12 +11,14 @@ from knowmat.api.matrix import traced_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs, Key, is_batch, samples_of
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
 
 _WAYS_OUT = "Pass fewer samples, classes or layers."
 
 
+@leaves_as_found
 def patching(
     model: Model,
     clean: Inputs,

@@ -14,6 +14,7 @@ from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.arguments import check_rule
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
 from knowmat.core.text import json_values
 from knowmat.inside.explanation import Explanation, explain_matrix
@@ -32,6 +33,7 @@ from knowmat.runs.questions import Asked
 from knowmat.runs.questions.question import network_of
 
 
+@leaves_as_found
 def explain(
     model: Any,
     input: Any,

@@ -12,6 +12,7 @@ from knowmat.api.groups import Groups
 from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes, class_items
 from knowmat.core.given import Key
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
 from knowmat.core.progress import say
 from knowmat.inputs import Inputs, open_inputs
@@ -27,6 +28,7 @@ from knowmat.runs.writer import StoreWriter, counted
 from knowmat.store.folder import Store
 
 
+@leaves_as_found
 def compute(
     model: Any,
     inputs: Any,

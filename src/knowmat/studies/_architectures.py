@@ -11,6 +11,7 @@ from torch import Tensor
 
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
@@ -74,6 +75,7 @@ class _Measuring:
     metric: MatrixMetric
 
 
+@leaves_as_found
 def architectures(
     models: Any = None,
     inputs: Any = None,

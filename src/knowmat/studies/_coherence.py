@@ -11,6 +11,7 @@ import numpy as np
 
 from knowmat import stats
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.report.blocks import UNDECIDED, Block, Cell, Dots, Table, is_above, text
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
@@ -46,6 +47,7 @@ _LEAD = (
 )
 
 
+@leaves_as_found
 def coherence(
     models: Any = None,
     inputs: Any = None,

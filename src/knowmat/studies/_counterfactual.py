@@ -12,6 +12,7 @@ from scipy.stats import binomtest
 from knowmat.analysis.counterfactual import counterfactual as find_counterfactual
 from knowmat.core.classes import named_class
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.report.blocks import Block, Dots, Points, Table
@@ -43,6 +44,7 @@ _LEAD = (
 )
 
 
+@leaves_as_found
 def counterfactual(
     models: Any = None,
     inputs: Any = None,

@@ -15,6 +15,7 @@ from knowmat.attacks import NAMES
 from knowmat.attacks._base import Attack
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.sample import Sample
 from knowmat.detect._data import require_sklearn
 from knowmat.detect._lee import FEWEST
@@ -47,6 +48,7 @@ _PAPER = {"count": 10_000, "epochs": 60, "width": 64, "hidden": 4096}
 _NAMED_IN_FOLDER = ("penultimate", "activations", "matrix")
 
 
+@leaves_as_found
 def detection(
     models: Any = None,
     inputs: Any = None,
@@ -207,7 +209,7 @@ def _installed_attacks() -> Sequence[str]:
     warnings.warn(
         "Running six attacks of the paper's sixteen. For the others, run "
         "`pip install --no-deps torchattacks`.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return NAMES[:6]
 

@@ -14,6 +14,7 @@ from knowmat import attacks, symmetry
 from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.pytorch import wide_device
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
@@ -41,6 +42,7 @@ _PAPER = {"models": PAPER_MODELS, "count": 25_000, "draws": 50, "probes": 0}
 _BATCH = 16
 
 
+@leaves_as_found
 def invariance(
     models: Any = None,
     inputs: Any = None,

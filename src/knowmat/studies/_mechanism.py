@@ -9,6 +9,7 @@ import numpy as np
 from knowmat import stats
 from knowmat.analysis.pattern import hamming
 from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.report.blocks import UNDECIDED, Block, Cell, Dots, Table, is_above
 from knowmat.runs.tasks import first_success
 from knowmat.studies import _pairs
@@ -33,6 +34,7 @@ _LEAD = (
 )
 
 
+@leaves_as_found
 def mechanism(
     models: Any = None,
     inputs: Any = None,

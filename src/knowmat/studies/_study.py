@@ -259,7 +259,7 @@ class Study:
         if self.failed:
             warnings.warn(
                 f"The study leaves out {len(self.failed):,} inputs or tasks that failed.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return result
 

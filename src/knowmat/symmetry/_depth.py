@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft
@@ -19,6 +20,7 @@ _WIDEST = 1024
 """A new layer's weights grow with the square of the width, so narrower places are filled first."""
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 @torch.no_grad()
 def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn.Module:
@@ -81,6 +83,7 @@ def _pointwise(weight: Tensor, bias: Tensor, axis: int) -> nn.Module:
     return layer
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 @torch.no_grad()
 def fold(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:

@@ -135,7 +135,7 @@ class Draft:
                 f"The model does not use {idle[0]!r}{more} at x, so they stay as they are, and the "
                 "result refuses a call that gives them changed neurons. If you need one, transform "
                 "the original again with such an example.",
-                stacklevel=6,
+                stacklevel=7,
             )
 
     def _other_inputs(self) -> list[tuple[Tensor, list[Tensor]]]:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from torch.utils.weak import WeakIdKeyDictionary
 
 from knowmat.core.errors import TrainingMode, UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry._neurons import on_axis
 from knowmat.symmetry._operations import batch_norm_arguments
 from knowmat.symmetry._record import Recording, leaves, name_of, replaced, results_of
@@ -117,6 +118,7 @@ class Edited(nn.Module):
         self.training = model.training
         self.edits.train(model.training)
 
+    @leaves_as_found
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         replay = _Replay(self, x)
         if replay.unguarded and (args or kwargs):

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._record import Activation, Recorder, Recording, Step, Weight, leaves, replaced
 
@@ -70,6 +71,7 @@ class Guard:
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
         return run(*args, **kwargs)
 
+    @leaves_as_found
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         statistics = [(buffer, buffer.clone()) for buffer in _running_statistics(self.module)]
         recorder = Recorder(self.module, list(leaves((args, kwargs))), lenient=True)

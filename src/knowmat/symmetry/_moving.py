@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
@@ -15,6 +16,7 @@ from knowmat.symmetry._record import Recording, Step, Weight, leaves
 _ADVICE = "It needs a hidden layer of two or more neurons that the next layer treats alike."
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 @torch.no_grad()
 def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
@@ -45,6 +47,7 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     return draft.verified(draft.model, SameNeurons(_Moving))
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 @torch.no_grad()
 def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) -> nn.Module:

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
 from knowmat.symmetry._edited import Conjugate, Edit, Edited
@@ -14,6 +15,7 @@ from knowmat.symmetry._neurons import PINNED, Neurons, SameNeurons, Slot, on_axi
 from knowmat.symmetry._record import Activation, Recording, Step, Weight
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 @torch.no_grad()
 def teleport(
@@ -42,6 +44,7 @@ def teleport(
     return draft.verified(Edited(draft.model, draft.recording, needed, norms), neurons.condition())
 
 
+@leaves_as_found
 @torch.inference_mode(False)
 @torch.no_grad()
 def rescale(model: nn.Module, x: Tensor, seed: int = 0, *, limit: float = 4.0) -> nn.Module:

@@ -231,8 +231,9 @@ class Memory:
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(old)
         self._undo.clear()
-        while self._rebound:
-            tensor, tensor.data = self._rebound.pop()
+        for tensor, old in reversed(self._rebound):
+            tensor.data = old
+        self._rebound.clear()
 
     def _release(self, storage: _Storage) -> None:
         for value in storage.holders:

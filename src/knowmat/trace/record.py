@@ -205,6 +205,12 @@ def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
     except Exception as error:
         if recorder.error is not None and recorder.error is not error:
             raise recorder.error from None
+        if "TorchScript" in str(error):  # It hides what the recorder raised, Ctrl-C included.
+            said = str(error).rpartition("\nRuntimeError:")[2].strip()
+            if said.startswith("KeyboardInterrupt") or (not said and recorder.failure is None):
+                raise KeyboardInterrupt from None
+            if not said and recorder.failure:
+                error.add_note(recorder.failure)
         if not isinstance(error, KnowmatError):
             _explain(error, model, x)
         raise

@@ -94,6 +94,7 @@ class Recorder(DispatchMode):
 
     Attributes:
         error: the first refusal, kept in case the model's own code catches it.
+        failure: the message of an operation that failed.
         samples: follows the samples of a batch, if the pass is to show whether they stay apart.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
         lookups: runs the operations that read an integer input, if there is one.
@@ -107,6 +108,7 @@ class Recorder(DispatchMode):
         self.samples: Samples | None = None
         self.straight_through: set[Call] = set()
         self.error: KnowmatError | None = None
+        self.failure: str | None = None
         self.lookups: Lookups | None = None
         self._rule, self._tangent = rule, rule == "tangent"
         self._differentiable = differentiable
@@ -138,6 +140,9 @@ class Recorder(DispatchMode):
                 return self._dispatch(op, args, kwargs or {})
             except KnowmatError as error:
                 self.error = self.error or error
+                raise
+            except Exception as error:
+                self.failure = str(error)
                 raise
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -241,9 +246,6 @@ class Recorder(DispatchMode):
         if not varies:
             for tensor in fresh:
                 unseen.made(tensor, signature.name, is_copy=named.get("self") is not None)
-        elif not self._spelling:
-            for tensor in (fresh + written)[:1]:
-                unseen.computed(tensor)
         if samples is not None and twins:
             samples.follow_twins(twins, fresh + written)
         elif samples is not None and not samples.mixed:

@@ -98,9 +98,6 @@ class Unseen:
             if is_shared or key in self.kept:
                 self.hand_out(tensor, name, varies)
 
-    def computed(self, tensor: Tensor) -> None:
-        """A result that follows the input."""
-
     def changes(self) -> dict[Place, int]:
         """Where a constant was read that had changed with no operation, and its checksum."""
         if not self._checks:
