@@ -22,6 +22,7 @@ validation:
   anchors: warn
 
 markdown_extensions:
+  - attr_list
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true }

@@ -100,7 +100,7 @@ class Factors:
 
 
 def in_memory(matrix):
-    slope = Factors(matrix._slope.head(), torch.cat(list(matrix._slope.body())))
+    slope = Factors(matrix.slope.head(), torch.cat(list(matrix.slope.body())))
     vectors = matrix.input, matrix.logits, matrix.bias
     return km.KnowledgeMatrix(slope, *vectors, matrix.classes, matrix.rule)
 
@@ -114,13 +114,13 @@ def coverage(count):
         for seeds in torch.eye(a.shape[0]).split(125):
             change = (seeds @ b - seeds @ a)[:, :-1]
             total += sum(float(row.double().square().sum()) for row in change)
-        truth, a._slope.pulled = total**0.5, 0
+        truth, a.slope.pulled = total**0.5, 0
         found = [km.displacement(a, b, RTOL, seed) for seed in range(SEEDS)]
         covered = sum(d.interval[0] <= truth <= d.interval[1] for d in found)
         worst = max(abs(d.d_matrix / truth - 1) for d in found)
         print(
             f"{attack:9} covered in {covered} of {SEEDS} seeds; worst error {worst:.2%}; "
-            f"{a._slope.pulled / SEEDS:.0f} rows of each matrix on average",
+            f"{a.slope.pulled / SEEDS:.0f} rows of each matrix on average",
             flush=True,
         )
         enough &= covered >= 0.9 * SEEDS

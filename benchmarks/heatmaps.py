@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import knowmat as km
 from benchmarks.models import data_folder
-from knowmat.inside.faithfulness import Trial
+from knowmat.causal.faithfulness import Trial
 
 OURS = "M.heatmap"
 

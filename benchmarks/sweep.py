@@ -86,7 +86,7 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     errors = [relative(tangent.dense()[:, :-1], expected[:, :-1]), chord.residual, tangent.residual]
     if chord.is_germ:
         errors.append(relative(rows[:, :-1], expected[:, :-1]))
-    if x.dtype == torch.float32 and chord._slope.quiver.cost < 1e9:
+    if x.dtype == torch.float32 and chord.slope.quiver.cost < 1e9:
         live = km.matrix(model, x, ROWS, backend="live").dense()
         # Not for the second try to excuse, since float64 has no live back end.
         if not (gap := relative(live[:, :-1], rows[:, :-1])) <= 1e-4:

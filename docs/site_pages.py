@@ -7,6 +7,19 @@ import griffe
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
+# What `KnowledgeMatrix` offers knowmat's other packages.
+INTERNAL = [
+    "about",
+    "blocks",
+    "inside",
+    "not_germ",
+    "parts",
+    "positions",
+    "replaced",
+    "rows_at",
+    "slope",
+    "x",
+]
 
 
 def on_files(files, config):
@@ -45,7 +58,9 @@ def _api_pages():
 
 
 def _exported(module):
-    return [module[str(name)] for name in module.exports]
+    """`knowmat.explain` is a function, and also the package that holds it."""
+    found = [module[str(name)] for name in module.exports]
+    return [m["function.explain"] if m.path == "knowmat.explain" else m for m in found]
 
 
 def _returned_classes(package, public):
@@ -59,4 +74,15 @@ def _returned_classes(package, public):
 
 
 def _entry(member, **options):
+    if member.name == "KnowledgeMatrix":
+        options["filters"] = ["!^_", f"!^({'|'.join(INTERNAL)})$", "^__r?matmul__$"]
+    if member.name == "explain":  # Its heading names it as users do.
+        path = "knowmat.explain"
+        return f"\n## `explain` {{ #{path} }}\n" + _block(
+            member, show_root_heading=False, show_root_toc_entry=False
+        )
+    return _block(member, **options)
+
+
+def _block(member, **options):
     return f"\n::: {member.path}\n    options: { {'show_root_full_path': False, **options} }\n"

@@ -3,8 +3,6 @@
 import torch
 from torch import nn
 
-from knowmat.api.matrix import maps_by_input
-
 
 def relative(actual, expected):
     """Relative error in the Frobenius norm, accumulated in float64."""
@@ -69,4 +67,4 @@ def assert_every_cut_gives_the_logits(M, tolerance):
 
 def maps_by_depth(matrix):
     """What the heat maps of the matrix's first input are made from."""
-    return next(iter(maps_by_input(matrix).values()))
+    return matrix.inside.maps(torch.arange(matrix.shape[0]))[0]

@@ -27,8 +27,8 @@ def test_resnet18_whole_matrix(portrait):
     rows = [0, 457, 652, 999]
     assert relative(M.dense()[rows], autograd_matrix(model, portrait, rows)) < 1e-5
     assert M.residual < 1e-5
-    assert isinstance(M._slope._chooser.ranked(1000)[0], Live), "auto chose the live kernels"
-    assert M._slope.head().shape[1] < 512
+    assert isinstance(M.slope._chooser.ranked(1000)[0], Live), "auto chose the live kernels"
+    assert M.slope.head().shape[1] < 512
 
 
 def test_resnet50_on_a_photograph(photos):

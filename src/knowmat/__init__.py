@@ -28,11 +28,11 @@ if TYPE_CHECKING:
     from knowmat.analysis.regions import Centroids, class_region
     from knowmat.api.functions import features, matrices, matrix
     from knowmat.api.matrix import KnowledgeMatrix
+    from knowmat.causal.attribution import Attribution
+    from knowmat.causal.faithfulness import faithfulness
+    from knowmat.causal.patching import patching
     from knowmat.claims.audit import audit
-    from knowmat.inside.attribution import Attribution
-    from knowmat.inside.faithfulness import faithfulness
-    from knowmat.inside.patching import patching
-    from knowmat.report.explained import explain
+    from knowmat.explain.function import explain
     from knowmat.runs.compute import compute
     from knowmat.store.folder import open_store
     from knowmat.store.matrix_file import load
@@ -48,7 +48,7 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "Attribution": "inside.attribution",
+    "Attribution": "causal.attribution",
     "Centroids": "analysis.regions",
     "KnowledgeMatrix": "api.matrix",
     "audit": "claims.audit",
@@ -58,18 +58,22 @@ _HOMES = {
     "crossings": "analysis.crossings",
     "displacement": "analysis.displacement",
     "equivariance_defect": "analysis.equivariance",
-    "explain": "report.explained",
-    "faithfulness": "inside.faithfulness",
+    "explain": "explain.function",
+    "faithfulness": "causal.faithfulness",
     "features": "api.functions",
     "hamming": "analysis.pattern",
     "load": "store.matrix_file",
     "matrices": "api.functions",
     "matrix": "api.functions",
     "open_store": "store.folder",
-    "patching": "inside.patching",
+    "patching": "causal.patching",
     "penalty": "analysis.penalty",
     "register_rule": "trace.custom",
 }
+
+# The first import of the package `explain` would set that name here, in the function's place.
+import_module("knowmat.explain")
+del globals()["explain"]
 
 
 def __getattr__(name: str) -> Any:

@@ -42,7 +42,7 @@ def test_every_field_matches_autograd(widths, monkeypatch):
     first = network(widths[0])
     second, y = (first, y) if len(widths) == 1 else (network(widths[1], seed=1), x)
     a, b = km.matrix(first, x), km.matrix(second, y)
-    assert (a._slope.head() is None) == (widths[0] == 200)
+    assert (a.slope.head() is None) == (widths[0] == 200)
     change = autograd_matrix(second, y) - autograd_matrix(first, x)
     visible, d_logits = change.mean(1, keepdim=True).expand_as(change), change.sum(1).norm()
     expected = {

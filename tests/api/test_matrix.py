@@ -10,7 +10,6 @@ from torch import nn
 
 import knowmat as km
 from knowmat.api.functions import batch_matrices
-from knowmat.api.matrix import row_blocks
 from tests.support import autograd_matrix, randomised, relative
 
 
@@ -41,7 +40,7 @@ def test_tensors(case):
     assert relative(np.asarray(M), expected) < 1e-12
     assert relative(M.rows([7, 2, 7]), expected[[7, 2, 7]]) < 1e-12
     assert relative(M.centered(), expected - expected.mean(0)) < 1e-12
-    assert relative(torch.cat(list(row_blocks(M))), expected) < 1e-12
+    assert relative(torch.cat(list(M.blocks())), expected) < 1e-12
     jacobian = torch.func.jacrev(model)(M.input).reshape(20, -1).detach()
     assert relative(M.effective(), torch.cat([jacobian, expected[:, -1:]], 1)) < 1e-12
 

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from knowmat.cli import main
-from knowmat.runs import demo
+from knowmat.explain import demo
 
 
 def run(capsys, *arguments):

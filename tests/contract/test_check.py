@@ -30,7 +30,7 @@ def poison(out):
 USES = {
     "rows": lambda M: M.rows([0, 1]),
     "dense through the cut": lambda M: M.dense(),
-    "factors": lambda M: list(M._slope.body()),
+    "factors": lambda M: list(M.slope.body()),
     "product": lambda M: torch.ones(2, 300).tril(200) @ M,
 }
 

@@ -138,9 +138,9 @@ def test_the_cut_counts_live_units_and_skips():
     live = int((first(x) > 0).sum())
     for function, width in ((model, live), (with_skip, live + 5)):
         M = km.matrix(function, x)
-        head = M._slope.head()
+        head = M.slope.head()
         assert head.shape == (200, width)
-        assert relative(head @ torch.cat(list(M._slope.body())), M.effective()[:, :-1]) < 1e-5
+        assert relative(head @ torch.cat(list(M.slope.body())), M.effective()[:, :-1]) < 1e-5
 
 
 def run(code, **environment):

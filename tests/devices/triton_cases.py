@@ -16,7 +16,6 @@ from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 import knowmat as km
-from knowmat.api.matrix import traced_of
 from knowmat.contract.backends import gpu
 from knowmat.contract.backends.gpu import kernels, runner
 from knowmat.contract.budget import Budget
@@ -203,7 +202,7 @@ def test_the_trial_compiles_a_few_variants_and_jobs_no_others(monkeypatch, live_
 
     def backend(model, x):
         """No kernel runs, so its rows must not meet the self-check."""
-        quiver = traced_of(km.matrix(model.cuda(), x.cuda()), "").quiver
+        quiver = km.matrix(model.cuda(), x.cuda()).slope.quiver
         return gpu.Gpu(Plan(quiver, x.cuda(), ""), Budget(quiver, x.cuda(), None))
 
     def launch(live, rows):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import knowmat as km
-from knowmat.inside.faithfulness import Trial
+from knowmat.causal.faithfulness import Trial
 from tests.inside.models import Residual, case
 from tests.support import randomised
 

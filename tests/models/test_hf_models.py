@@ -21,9 +21,9 @@ def test_a_language_model_gives_the_next_tokens_logits(gpt):
     prepared = gpt.prepare(open_inputs(text=text)[0])
     ids = gpt.tokenizer(text, return_tensors="pt")["input_ids"]
     assert relative(gpt.module(prepared.x), gpt.module.wrapped(ids).logits[:, -1]) < 1e-6
-    assert "".join(prepared.provenance["tokens"]) == text
-    assert len(prepared.provenance["tokens"]) == ids.shape[1]
-    assert gpt.provenance([262])["class_names"] == {"262": " the"}
+    assert "".join(prepared.about.columns.tokens) == text
+    assert len(prepared.about.columns.tokens) == ids.shape[1]
+    assert gpt.about([262]).provenance()["class_names"] == {"262": " the"}
 
 
 def test_texts_past_the_limit_and_pictures_are_refused(gpt):

@@ -72,7 +72,7 @@ def test_a_spec_gives_the_same_model_anywhere_and_leaves_the_generator(spec, mon
     torch.manual_seed(5)
     assert pickle.loads(pickle.dumps(spec)).load().fingerprint == here.fingerprint
     assert not here.module.training
-    assert json.loads(json.dumps(here.provenance())) == here.provenance()
+    assert json.loads(json.dumps(here.about().provenance())) == here.about().provenance()
 
 
 def test_the_fingerprint_follows_weights_and_code_but_not_comments(spec, trained, tmp_path):

@@ -17,6 +17,19 @@ from knowmat.cli import build_app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
+# What `KnowledgeMatrix` offers knowmat's other packages. The API reference leaves them out too.
+_INTERNAL = {
+    "about",
+    "blocks",
+    "inside",
+    "not_germ",
+    "parts",
+    "positions",
+    "replaced",
+    "rows_at",
+    "slope",
+    "x",
+}
 _PROTOCOLS = {
     "__array__", "__bool__", "__call__", "__contains__", "__getitem__", "__iter__", "__len__",
     "__matmul__", "__rmatmul__", "_repr_html_",
@@ -28,7 +41,9 @@ def recorded():
 
 
 def current():
-    return {*_module("km", km), *_command("knowmat", typer.main.get_command(build_app()))}
+    facts = {*_module("km", km), *_command("knowmat", typer.main.get_command(build_app()))}
+    internal = re.compile(rf"km\.KnowledgeMatrix\.({'|'.join(_INTERNAL)})\b")
+    return {fact for fact in facts if not internal.match(fact)}
 
 
 def has_upgrade_step(fact, changelog):

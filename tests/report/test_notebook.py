@@ -2,12 +2,11 @@ import torch
 from torch import nn
 
 import knowmat as km
-from knowmat.api.matrix import slope_of
 
 
 def test_a_notebook_cell_computes_three_rows_only(monkeypatch):
     matrix = km.matrix(nn.Sequential(nn.Flatten(), nn.Linear(48, 500)), torch.rand(1, 3, 4, 4))
-    asked, slope = [], slope_of(matrix)
+    asked, slope = [], matrix.slope
     rows = slope.rows
     monkeypatch.setattr(slope, "rows", lambda index, *a: asked.extend(index) or rows(index, *a))
     html = matrix._repr_html_()
@@ -21,6 +20,6 @@ def test_a_notebook_cell_shows_the_logits_when_rows_cannot_be_had(monkeypatch):
         raise km.StoreError("The file is damaged.")
 
     matrix = km.matrix(nn.Identity(), torch.tensor([1.5]))
-    monkeypatch.setattr(slope_of(matrix), "rows", damaged)
+    monkeypatch.setattr(matrix.slope, "rows", damaged)
     assert "1.50 = 1.50 input" in matrix._repr_html_()
     assert "The file is damaged." in matrix._repr_html_()

@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 import knowmat as km
-from knowmat.inside.explanation import explain_matrix
+from knowmat.explain.sweep import explanation_of
 from knowmat.report.viewer import page_html
 from tests.browser import browser, page  # noqa: F401
 
@@ -38,7 +38,7 @@ def test_the_reader_picks_a_class_another_to_compare_a_depth_and_a_sample(page, 
         n: km.matrix(Corners(), s * torch.ones(1, 3, 8, 8)) for n, s in (("a", 1), ("b", -1))
     }
     matrices["a"].provenance["label"] = 1
-    samples = [(name, explain_matrix(M, 0, others=[1])) for name, M in matrices.items()]
+    samples = [(name, explanation_of(M, 0, others=[1])) for name, M in matrices.items()]
     (tmp_path / "page.html").write_text(page_html("run", samples), "utf-8")
     page.goto((tmp_path / "page.html").as_uri())
     assert colours(page) == ["red", "grey"]

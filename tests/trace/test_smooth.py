@@ -405,7 +405,7 @@ def test_queries_and_keys_are_pruned():
     def model(z):
         return (torch.cumprod(z, 1) @ torch.linalg.qr(z.mT).Q).softmax(-1) @ z
 
-    quiver = km.matrix(model, torch.randn(1, 4, 4))._slope.quiver
+    quiver = km.matrix(model, torch.randn(1, 4, 4)).slope.quiver
     assert quiver.cost < 4**3 + 6 * 4**2
 
 

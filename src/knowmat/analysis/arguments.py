@@ -7,7 +7,7 @@ from knowmat.core.errors import InvalidInput
 
 
 def check_seed(seed: object) -> int:
-    return whole(seed, "seed", 0, 2**64 - 1, allow_bool=True)
+    return whole(seed, "seed", 0, 2**64 - 1)
 
 
 def check_ends(model: object, x: Tensor, y: Tensor, single: bool = True) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from knowmat.analysis.arguments import check_ends
 from knowmat.analysis.pattern import awake_windows, distance, is_units, is_windows, traced_ends
 from knowmat.analysis.walls import BIAS, RATE, START, Change, Units, Windows
-from knowmat.api.traced import Traced
+from knowmat.contract.traced import Traced
 from knowmat.core.arguments import whole
 from knowmat.core.errors import Inexact, TooLarge, UnsupportedOperation
 from knowmat.core.interrupts import leaves_as_found
@@ -57,7 +57,7 @@ def crossings(model: Model, x: Tensor, y: Tensor, *, limit: int = 10_000) -> Cro
         limit: the most walls to cross. Each costs about five passes through the model.
     """
     check_ends(model, x, y)
-    limit = whole(limit, "limit", 0, allow_bool=True)
+    limit = whole(limit, "limit", 0)
     first, second = traced_ends(model, x, y)
     if first.branched or second.branched:
         raise UnsupportedOperation(

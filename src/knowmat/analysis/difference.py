@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import KnowledgeMatrix, flat_input, rows_at, slope_of
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.pytorch import widest
 
 _BLOCK_BYTES = 1 << 28
@@ -48,7 +48,7 @@ class Difference:
 
     def push(self, v: Tensor) -> Tensor:
         """v @ difference.T: (R, d) -> (R, C), in float64 on the CPU."""
-        first, second = (slope_of(m).push(v.to(m.bias) * flat_input(m)) for m in (self.a, self.b))
+        first, second = (m.slope.push(v.to(m.bias) * m.x) for m in (self.a, self.b))
         return second.cpu().double() - first.cpu().double()
 
     def zeros(self) -> Tensor:
@@ -57,7 +57,7 @@ class Difference:
 
     def exact(self) -> Squares:
         columns, size = self.zeros(), 0.0
-        heads = slope_of(self.a).head(), slope_of(self.b).head()
+        heads = self.a.slope.head(), self.b.slope.head()
         if heads[0] is None or heads[1] is None:
             parts = self._by_rows()
         else:
@@ -70,7 +70,7 @@ class Difference:
 
     def _by_rows(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index in torch.arange(self.a.shape[0]).split(self.block):
-            first, second = (rows_at(m, index)[:, :-1] for m in (self.a, self.b))
+            first, second = (m.rows_at(index)[:, :-1] for m in (self.a, self.b))
             yield _subtract(second, first), _norms(first)
             del first, second
 
@@ -137,7 +137,7 @@ def add_squares(total: Tensor, rows: Tensor) -> None:
 def _pulled(matrix: KnowledgeMatrix, u: Tensor) -> Tensor:
     if not len(u):
         return matrix.logits.new_empty(0, matrix.shape[1] - 1)
-    return slope_of(matrix).pull(u.to(matrix.bias)).mul_(flat_input(matrix))
+    return matrix.slope.pull(u.to(matrix.bias)).mul_(matrix.x)
 
 
 def _subtract(second: Tensor, first: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 import numbers
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from torch import Tensor
 from knowmat.analysis.arguments import check_seed
 from knowmat.analysis.difference import Difference
 from knowmat.analysis.estimate import estimate
-from knowmat.api.matrix import KnowledgeMatrix, matrix_inputs
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.pytorch import exact
+from knowmat.core.records import Columns
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,13 +47,13 @@ class Displacement:
     interval: tuple[float, float]
     _columns: Tensor
     _input: Tensor
-    _provenance: dict[str, Any]
+    _about: Columns
 
     def plot(self) -> "Figure":
         """Draw where the matrix moved: the norm of each pixel's, token's or feature's columns."""
         from knowmat.report.plot import plot_displacement
 
-        return plot_displacement(self._columns, self._input, provenance=self._provenance)
+        return plot_displacement(self._columns, self._input, self._about)
 
     def __repr__(self) -> str:
         low, high = self.interval
@@ -109,12 +110,12 @@ def displacement(
         interval=(min(low, d_matrix), max(high, d_matrix)) if found.interval else (d_matrix,) * 2,
         _columns=squares.sqrt(),
         _input=Ma.input,
-        _provenance=dict(Ma.provenance),
+        _about=Ma.about.columns,
     )
 
 
 def _rounding(matrix: KnowledgeMatrix) -> float:
-    if matrix.provenance.get("half"):  # Rounded once, when it was stored.
+    if matrix.about.origin.half:  # Rounded once, when it was stored.
         return torch.finfo(torch.float16).eps
     return _ROUNDINGS * torch.finfo(matrix.logits.dtype).eps
 
@@ -133,12 +134,13 @@ def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
             f"{tuple(a.input.shape)} and {tuple(b.input.shape)}, so their entries do not "
             "correspond. Compute both for the same classes, at inputs of one size and layout."
         )
-    if a.provenance.get("groups") != b.provenance.get("groups"):
+    if a.about.columns.groups != b.about.columns.groups:
         raise InvalidInput(
             "The matrices' columns are summed over different groups, so their entries do not "
             "correspond. Store both with the same group=, or with none."
         )
-    if [part.ids for part in matrix_inputs(a)] != [part.ids for part in matrix_inputs(b)]:
+    ids = [[part.ids for part in m.about.columns.given(m.input.shape)] for m in (a, b)]
+    if ids[0] != ids[1]:
         raise InvalidInput(
             "The matrices look up other tokens or categories, and a column stands for the one that "
             "was looked up, so their entries do not correspond. To compare two texts, make both "

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from knowmat.api.functions import matrix
-from knowmat.api.matrix import flat_input, row_blocks, slope_of
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, logits_of
@@ -59,10 +58,8 @@ def equivariance_defect(
             shape = logits_of(model(x.clone())).shape
         rho = _Linear("output_action", output_action, before.logits.reshape(shape))
 
-    blocks = (part for block in row_blocks(after, effective=True) for part in block.split(_ROWS))
-    originals = (
-        part for block in row_blocks(before, effective=True) for part in block.split(_ROWS)
-    )
+    blocks = (part for block in after.blocks(effective=True) for part in block.split(_ROWS))
+    originals = (part for block in before.blocks(effective=True) for part in block.split(_ROWS))
     plain, effective, logits = _RelativeError(), _RelativeError(), _RelativeError()
     first = 0
     for left in blocks:
@@ -72,13 +69,11 @@ def equivariance_defect(
             unit = left.new_zeros(len(left), before.shape[0])
             unit.diagonal(first).fill_(1)
             mix = rho.transposed(unit)
-            right = torch.cat([slope_of(before).pull(mix), mix @ before.bias[:, None]], 1)
+            right = torch.cat([before.slope.pull(mix), mix @ before.bias[:, None]], 1)
         for gap in (plain, effective):
             gap.add(left[:, -1], right[:, -1])
         effective.add(pi.transposed(left[:, :-1]), right[:, :-1])
-        plain.add(
-            pi.transposed(left[:, :-1] * flat_input(after)), right[:, :-1] * flat_input(before)
-        )
+        plain.add(pi.transposed(left[:, :-1] * after.x), right[:, :-1] * before.x)
         first += len(left)
     logits.add(after.logits, before.logits if rho is None else rho(before.logits))
     return EquivarianceDefect(plain.relative, effective.relative, logits.relative)

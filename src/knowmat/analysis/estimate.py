@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from knowmat.analysis.difference import Difference, Squares, add_squares
-from knowmat.api.matrix import slope_of
 
 _ROUND = 32
 _DIRECTIONS = 8
@@ -26,7 +25,7 @@ def estimate(difference: Difference, known: float, rtol: float, seed: int) -> Sq
     if count <= 2 * _ROUND:
         return difference.exact()
     generator = torch.Generator().manual_seed(seed)
-    heads = [slope_of(m).head() for m in (difference.a, difference.b)]
+    heads = [m.slope.head() for m in (difference.a, difference.b)]
     budget = count
     if heads[0] is not None and heads[1] is not None:
         budget = (heads[0].shape[1] + heads[1].shape[1]) // 2

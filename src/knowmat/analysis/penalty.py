@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from knowmat.analysis.arguments import check_ends, check_seed
-from knowmat.api.traced import Traced
 from knowmat.contract.sums import measure_and_scale
+from knowmat.contract.traced import Traced
 from knowmat.core.arguments import check_options, whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.interrupts import leaves_as_found

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import KnowledgeMatrix, row_blocks
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
@@ -81,7 +81,7 @@ class Centroids(Mapping[int, Tensor]):
             raise InvalidInput("There are no centroids yet. Add matrices first, with add().")
         matrix, _ = self._comparable(matrix)
         if isinstance(matrix, KnowledgeMatrix):
-            return self._distances(row_blocks(matrix))
+            return self._distances(matrix.blocks())
         if matrix.ndim == 2:
             return self._distances([matrix])
         return torch.stack([self._distances([one]) for one in matrix])

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.api.traced import Traced
 from knowmat.contract.backends import check_backend, wants_samples_apart
 from knowmat.contract.budget import row_bytes
+from knowmat.contract.traced import Traced
 from knowmat.core.arguments import check_input, check_options
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes, Outputs, choose, top_count

@@ -1,26 +1,23 @@
 """`matrix`, `matrices` and `features`."""
 
 from collections.abc import Iterable
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from knowmat.api.batch import fill_batch
-from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.recording import name_of, recorded
 from knowmat.api.slope import Held
-from knowmat.contract.backends import check_backend
-from knowmat.core.arguments import check_input, check_options, check_single, whole
+from knowmat.core.arguments import check_input, check_options
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, parts_as_json, samples_of
+from knowmat.core.given import Inputs, Key, is_one_real_tensor, samples_of
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.lengths import check_lengths
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
+from knowmat.core.records import About, Origin
 from knowmat.trace.features import penultimate
-from knowmat.trace.freeze import trace
-from knowmat.trace.joined import trace_given
 
 
 @leaves_as_found
@@ -56,27 +53,8 @@ def matrix(
             negative one counts back from the last real position.
     """
     max_memory = check_options(model, classes, rule, max_memory)
-    about: dict[str, Any] = {}
-    if at is not None:
-        places = [whole(place, "at", None) for place in (at if isinstance(at, tuple) else [at])]
-        about["at"] = places if isinstance(at, tuple) else places[0]
-    if is_one_real_tensor(x):
-        x = check_input(x, single=True)
-    elif isinstance(x, Tensor):
-        check_single(x)
-    if isinstance(x, Tensor) and x.is_floating_point() and at is None and not hold:
-        check_backend(backend, x)
-        frozen, numbers = trace(model, x, rule), x
-    else:
-        check_lengths(model, x)
-        frozen, parts = trace_given(model, Given(x, hold), rule, at)
-        numbers = frozen.x
-        check_backend(backend, numbers)
-        about["inputs"] = parts_as_json(parts)
-    names = class_names_of(model, classes)
-    found = lazy_matrix(frozen, numbers, classes, rule, backend, max_memory, names)
-    found.provenance |= _provenance(model, found.provenance["fingerprint"]) | about
-    return found
+    recording = recorded(model, x, rule, hold, at, backend)
+    return recording.matrix(classes, class_names_of(model, classes), backend, max_memory)
 
 
 @leaves_as_found
@@ -128,7 +106,7 @@ def batch_matrices(
 ) -> list[KnowledgeMatrix]:
     """`matrices`, as one `KnowledgeMatrix` a sample, each with its J in memory."""
     done = fill_batch(model, batch, classes, rule, backend, max_memory, scaled=False)
-    provenance = _provenance(model, done.fingerprint)
+    about = About(origin=Origin(model=name_of(model), fingerprint=done.fingerprint))
     return [
         KnowledgeMatrix(
             Held(rows[:, :-1], float(done.residuals[i])),
@@ -138,7 +116,7 @@ def batch_matrices(
             classes=done.classes[i].tolist(),
             rule=rule,
             not_germ=done.not_germ[i],
-            provenance=provenance,
+            about=about,
         )
         for i, rows in enumerate(done.matrices)
     ]
@@ -151,8 +129,3 @@ def features(model: Model, batch: Tensor) -> Tensor:
     if batch.ndim == 1:
         return penultimate(lambda x: model(x[0]), batch[None])
     return penultimate(model, batch)
-
-
-def _provenance(model: Model, fingerprint: str) -> dict[str, Any]:
-    name = type(model).__name__ if isinstance(model, nn.Module) else getattr(model, "__name__", "")
-    return {"model": name or type(model).__name__, "fingerprint": fingerprint}

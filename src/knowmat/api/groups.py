@@ -31,7 +31,7 @@ def _named(by: str, shape: torch.Size, patch: int) -> Tensor:
     if by == "pixel" and len(shape) >= 3:
         return torch.arange(shape[2:].numel()).reshape(shape[2:])
     if by == "patch" and len(shape) == 4:
-        patch = whole(patch, "patch", 1, allow_bool=True)
+        patch = whole(patch, "patch", 1)
         down, across = (torch.arange(side) // patch for side in shape[2:])
         return down[:, None] * (across[-1] + 1) + across
     raise InvalidInput(

@@ -48,8 +48,8 @@ def run(
     """
     attack = named(attack) if isinstance(attack, str) else attack
     _check(attack)
-    seed = whole(seed, "seed", 0, allow_bool=True)
-    batch_size = whole(batch_size, "batch_size", 1, allow_bool=True)
+    seed = whole(seed, "seed", 0)
+    batch_size = whole(batch_size, "batch_size", 1)
     call: Callable[..., Tensor] = perturb if isinstance(attack, BuiltIn) else _call_custom
     return attack_in_parts(partial(call, attack, seed), model, x, labels, mean, std, batch_size)
 

@@ -76,41 +76,43 @@ def explain(
     if input is not None and os.path.realpath(input) == os.path.realpath(out):
         raise InvalidInput(f"That would overwrite the input, {input}. Choose another name.")
 
-    from knowmat.core.arguments import check_rule
+    from knowmat.explain.function import explain as explain_model
     from knowmat.inputs import open_inputs, texts
-    from knowmat.models import ModelSpec
     from knowmat.report import files
-    from knowmat.report.explained import Explained
-    from knowmat.runs.explain import find
-    from knowmat.runs.labels import read_names
-    from knowmat.runs.options import usable_device
-    from knowmat.runs.questions import Asked
 
-    check_rule(rule)
     if not files.is_page_path(out):
         files.check_figure_path(out, also=".html")
-    spec = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std)
-    loaded, where = None, usable_device(device) or "cpu"
-    if input and not os.path.exists(input) and Path(input).suffix not in texts.SUFFIXES:
-        loaded = spec.load(where)
-        if loaded.tokenizer is not None and loaded.processor is None:
-            input, text = None, input
-    samples = open_inputs(
-        () if input is None else [input],
-        text=text or (),
-        layout=layout,
-        label=label,
-        header=header,
-        encoding=encoding,
-        sheet=sheet,
-        features=features,
-        ignore=ignore,
+    given: object = input  # Words that name no file are a text.
+    if input is None or os.path.exists(input) or Path(input).suffix in texts.SUFFIXES:
+        samples = open_inputs(
+            () if input is None else [input],
+            text=text or (),
+            layout=layout,
+            label=label,
+            header=header,
+            encoding=encoding,
+            sheet=sheet,
+            features=features,
+            ignore=ignore,
+        )
+        given = options.one_sample(samples, index, input or "The text")
+    explained = explain_model(
+        model,
+        given,
+        target=target,
+        against=against,
+        at=int(at) if at and at.removeprefix("-").isdecimal() else at,
+        context=context,
+        chat=chat,
+        generate=generate,
+        rule=rule,
+        names=names,
+        device=device,
+        weights=weights,
+        size=size,
+        mean=mean,
+        std=std,
     )
-    sample = options.one_sample(samples, index, input or "The text")
-    position = int(at) if at and at.removeprefix("-").isdecimal() else at
-    asked = Asked(target, against, position, chat, generate, context)
-    class_names = () if names is None else read_names(names)
-    explained = Explained(find(loaded or spec.load(where), sample, asked, rule, class_names))
     explained.save(out)
     if json:
         options.print_json(explained.to_dict() | {"figure": out})

@@ -44,8 +44,8 @@ def show(
     columns: Columns = False,
 ) -> None:
     """List results, or print and draw them. Needs no model."""
+    from knowmat.explain.saved import Selection
     from knowmat.report.files import save_figure, save_page
-    from knowmat.report.folders import Selection
 
     selection = Selection(
         path,

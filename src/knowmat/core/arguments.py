@@ -94,13 +94,11 @@ def check_rule(rule: str) -> None:
         )
 
 
-def whole(
-    value: object, name: str, least: int | None, most: int | None = None, allow_bool: bool = False
-) -> int:
+def whole(value: object, name: str, least: int | None, most: int | None = None) -> int:
     """`value` if it is a whole number within the bounds, or an error that names the option."""
     if not (
         isinstance(value, numbers.Integral)
-        and (allow_bool or not isinstance(value, bool))
+        and not isinstance(value, bool)
         and (least is None or int(value) >= least)
         and (most is None or int(value) <= most)
     ):

@@ -3,7 +3,7 @@
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +79,14 @@ class Outputs:
         """The flat index of each item. A string is one name."""
         items = [classes] if isinstance(classes, str) else class_items(classes)
         return [item if isinstance(item, int) else self._index(item) for item in items]
+
+    def named(self) -> Mapping[int, str]:
+        return _by_index(self.names)
+
+    def of_rows(self, classes: Iterable[int]) -> "Outputs":
+        """With the names of these outputs alone."""
+        known = self.named()
+        return Outputs(self.shape, {i: known[i] for i in classes if i in known})
 
     def name_of(self, index: int) -> str | None:
         """With its position, as in "B-PER at 3", where the outputs have several axes."""

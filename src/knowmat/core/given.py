@@ -31,6 +31,7 @@ class Part:
         labels: the tokens, or the names of its entries, where they are known.
         rate: for a sound, how many entries along its last axis make a second.
         length: how many of those are the sound, where the rest is padding.
+        time_axis: for a spectrogram, the axis that `rate` and `length` count along.
     """
 
     key: Key
@@ -40,6 +41,7 @@ class Part:
     labels: tuple[str, ...] | None = None
     rate: float | None = None
     length: int | None = None
+    time_axis: int | None = None
 
     @property
     def columns(self) -> slice:
@@ -53,28 +55,6 @@ class Part:
 def main_parts(parts: Sequence[Part]) -> list[Part]:
     """The inputs that get a heat map of their own."""
     return [part for part in parts if not any(part.is_beside(other) for other in parts)]
-
-
-def parts_as_json(parts: Iterable[Part]) -> list[dict[str, Any]]:
-    """For `provenance["inputs"]`."""
-    return [
-        {name: list(v) if isinstance(v, tuple) else v for name, v in vars(part).items()}
-        for part in parts
-    ]
-
-
-def parts_in(provenance: Mapping[str, Any], shape: Sequence[int]) -> list[Part]:
-    """The inputs of a matrix with this provenance, whose `input` has this shape."""
-    if provenance.get("inputs"):
-        return [_part_from_json(record) for record in provenance["inputs"]]
-    labels = provenance.get("tokens", provenance.get("columns"))
-    labels = None if labels is None else tuple(labels)
-    return [Part(0, tuple(shape), labels=labels, rate=provenance.get("rate"))]
-
-
-def _part_from_json(record: Mapping[str, Any]) -> Part:
-    values: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in record.items()}
-    return Part(**values)
 
 
 class Given:

@@ -1,1 +1,1 @@
-"""Questions about the inside of a model that take more than one matrix."""
+"""A trace's layers, heads, biases, cuts and maps. It knows no `KnowledgeMatrix`."""

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,11 @@ from PIL.Image import Image
 from torch import Tensor, nn
 
 from knowmat.core.class_names import class_names_of
+from knowmat.core.classes import Outputs
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.given import Inputs
 from knowmat.core.pytorch import flatten_with_paths
+from knowmat.core.records import About, Columns, Origin
 from knowmat.core.sample import Content, Sample
 from knowmat.models.hf_modules import FromTokens
 from knowmat.models.hf_tasks import ONLY_EXPLAINED
@@ -68,13 +70,12 @@ class Prepared:
 
     Attributes:
         x: a batch of one, on the model's device and in its dtype.
-        provenance: "name", and where they apply "label", "tokens", "columns", "rate" and
-            "defaults".
+        about: the sample's name and label, and what its entries stand for.
         arguments: set for several inputs, or for integers to look up. `x` is then the first.
     """
 
     x: Tensor
-    provenance: dict[str, Any]
+    about: About
     arguments: Inputs | None = None
 
     @property
@@ -120,11 +121,11 @@ class LoadedModel:
             )
         content = sample.read()
         label = content.label if sample.label is None else sample.label
-        about: dict[str, Any] = {"name": sample.name}
-        if label is not None:
-            about["label"] = label
-        if notes := self._noted(content):
-            about["defaults"] = notes
+        notes = tuple(self._noted(content)) or None
+        about, columns = (
+            About(origin=Origin(name=sample.name, label=label, defaults=notes)),
+            Columns(),
+        )
         if several and (arguments := content.arguments or self._as_ids(content)):
             return self._with_arguments(arguments, about)
         if several and isinstance(content.data, str) and isinstance(self.module, FromTokens):
@@ -136,19 +137,20 @@ class LoadedModel:
                 "Pass the one that varies, and fix the others in the model."
             )
         if isinstance(content.data, str):
-            x, about["tokens"] = self.embed(content.data, sample.name)
+            x, tokens = self.embed(content.data, sample.name)
+            columns = Columns(tokens=tuple(tokens))
         elif content.rate is not None and isinstance(content.data, Tensor):
             if self.tokenizer is not None or self.preprocessing.size:
                 raise InvalidInput(f"{sample.name} is a sound, which {self.name} does not take.")
-            about["rate"] = getattr(self.module, "sampling_rate", content.rate)
-            x = resampled(content.data, content.rate, about["rate"])[None]
+            rate = getattr(self.module, "sampling_rate", content.rate)
+            x, columns = resampled(content.data, content.rate, rate)[None], Columns(rate=rate)
         elif isinstance(content.data, Tensor) and not content.pixels and self.tokenizer is None:
             x = self.preprocessing.without_preprocessing(content.data, sample.name, content.raw)
             if content.columns:
-                about["columns"] = list(content.columns)
+                columns = Columns(names=tuple(content.columns))
         else:
             x = self.preprocessing.normalise(self._pixels(content, sample.name))
-        return Prepared(self.to_device(x), about)
+        return Prepared(self.to_device(x), replace(about, columns=columns))
 
     def pixels(self, sample: Sample) -> Tensor:
         """An image as `on_pixels()` takes it: (1, C, H, W) in [0, 1], resized and cropped."""
@@ -178,16 +180,13 @@ class LoadedModel:
             )
         return x, spelled(self.tokenizer, encoding["input_ids"][0].tolist())
 
-    def provenance(self, classes: Iterable[int] | None = None) -> dict[str, Any]:
-        """What a stored matrix records of its model, with the names of `classes` (default: all)."""
-        names = self.class_names
-        known = range(len(names)) if classes is None else [c for c in classes if c < len(names)]
-        return {
-            "model": self.name,
-            "fingerprint": self.fingerprint,
-            "preprocessing": self.preprocessing.as_json(),
-            "class_names": {str(index): names[index] for index in known},
-        }
+    def about(self, classes: Iterable[int] | None = None) -> About:
+        """What a matrix records of its model, with the names of `classes` if they are given."""
+        return About(
+            Columns(preprocessing=self.preprocessing.as_json()),
+            Outputs() if classes is None else Outputs(names=self.class_names).of_rows(classes),
+            origin=Origin(self.name, self.fingerprint),
+        )
 
     def _noted(self, content: Content) -> list[str]:
         notes = self.defaults.notes(content.pixels or isinstance(content.data, Image))
@@ -200,7 +199,7 @@ class LoadedModel:
             raise InvalidInput(f"{self.name} takes texts, and {name} is not one. Use --text.")
         return self.preprocessing.pixels(content, name)
 
-    def _with_arguments(self, arguments: Any, about: dict[str, Any]) -> Prepared:
+    def _with_arguments(self, arguments: Any, about: About) -> Prepared:
         is_mapping = isinstance(arguments, Mapping)
         found, layout = flatten_with_paths(dict(arguments) if is_mapping else arguments)
         moved = [self._placed(leaf) if isinstance(leaf, Tensor) else leaf for _, leaf in found]

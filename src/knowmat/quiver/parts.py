@@ -58,12 +58,12 @@ class Stretch:
         return {edge.source for edge in edges} - set(self.vertices)
 
     def as_quiver(
-        self, activations: Mapping[int, Tensor], view: View | None
+        self, activations: Mapping[int, Tensor] | None, view: View | None
     ) -> tuple[Quiver, dict[int, int]]:
         """A quiver of its own, and the new number of each vertex. All that feeds it is a bias.
 
         Args:
-            activations: at `feeding` and at the start.
+            activations: at `feeding` and at the start. None leaves out what feeds it.
             view: the part of the start that is the new input, if not all of it as it stands.
         """
         whole, start = self.quiver, self.vertices[0]
@@ -71,7 +71,7 @@ class Stretch:
         number = {vertex: new for new, vertex in enumerate(self.vertices, 1)}
         edges = [Edge(0, 1, Identity(shape, shape) if view is None else Adjoint.of(view))]
         biases = {}
-        if view is not None and view.partial:
+        if view is not None and view.partial and activations:
             held = activations[start][None]
             biases[1] = (held - view.pull(view.push(held)))[0]
         for vertex in self.vertices[1:]:
@@ -79,7 +79,7 @@ class Stretch:
             for edge in whole.incoming[vertex]:
                 if edge.source in number:
                     edges.append(replace(edge, source=number[edge.source], target=number[vertex]))
-                else:
+                elif activations:
                     parts.append(edge.arrow.push(activations[edge.source][None])[0])
             if parts:
                 biases[number[vertex]] = sum(parts[1:], parts[0])

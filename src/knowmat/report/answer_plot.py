@@ -4,11 +4,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from knowmat.core.text import visible
-from knowmat.inside.explanation import Explanation
 from knowmat.report import breakdown, drawing
 from knowmat.report.chart import Chart, colour_limit
 from knowmat.report.drawing import PLAIN, TITLE
 from knowmat.report.explanation import input_charts, with_tokens_named
+from knowmat.report.record import Explanation
 
 _ROW_HEIGHT = 0.26  # Inches.
 _SOUND_WIDTH = 45  # In tokens.
@@ -21,7 +21,7 @@ def plot_answer(explanation: Explanation) -> Figure:
     heights = [0.9 if has_sound else 0.001, max(1.0, _ROW_HEIGHT * len(names))]
     figure = drawing.NotebookFigure((12, sum(heights) + 2.7), layout="constrained", dpi=130)
     top, body = figure.subfigures(2, height_ratios=[0.65, sum(heights) + 2.05], squeeze=False).flat
-    answer = visible(explanation.matrix.provenance["answer"].strip(), 90)
+    answer = visible((explanation.answer or "").strip(), 90)
     drawing.heading(top, f"“{answer}”", breakdown.facts(explanation))
     widths = [_width(chart) for chart in charts]
     grid = body.subplots(2, len(charts), squeeze=False, width_ratios=widths, height_ratios=heights)

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.heatmap import DepthMap, DepthMaps
-from knowmat.api.matrix import row_positions
 from knowmat.core.given import Key
 from knowmat.core.text import visible
-from knowmat.inside.explanation import Explanation
+from knowmat.inside.heatmap import DepthMap, DepthMaps
 from knowmat.report.chart import as_array
 from knowmat.report.outputs import output_name, true_label
+from knowmat.report.record import Explanation
 
 _FEWEST_BLOCKS = 12
 
@@ -55,27 +54,24 @@ class Curves:
 
 def facts(explanation: Explanation) -> str:
     """One line on the model, the rule, the place that is explained and the true label."""
-    matrix, about = explanation.matrix, explanation.matrix.provenance
-    parts = [visible(str(about.get("model", "")), 60), f"rule {matrix.rule}"]
-    if asked := about.get("asked_rule"):
-        parts[-1] += f" ({asked} misleads on this model)"
-    if (count := about.get("cut_after")) is not None:
+    matrix, about = explanation.matrix, explanation.matrix.about
+    parts = [visible(str(about.origin.model or ""), 60), f"rule {matrix.rule}"]
+    if explanation.asked_rule:
+        parts[-1] += f" ({explanation.asked_rule} misleads on this model)"
+    if (count := about.readout.cut_after) is not None:
         parts.append(f"the answer is cut after {count:,} token{'s' * (count != 1)}")
-    if defaults := about.get("defaults"):
-        parts.append(visible(", ".join(d.partition(":")[0].lower() for d in defaults), 80))
-    if note := about.get("note"):
-        parts.append(visible(note, 80))
+    if about.readout.note:
+        parts.append(visible(str(about.readout.note), 80))
     if (label := true_label(about)) is not None:
         parts.append(f"true label: {visible(label, 40)}")
-    if about.get("centred"):
+    if about.readout.centred:
         parts.append("logits less their mean over the vocabulary")
     return " · ".join(filter(None, parts))
 
 
 def top_class(explanation: Explanation) -> str:
-    about = explanation.matrix.provenance
-    name = about.get("class_names", {}).get(str(about["top_class"]))
-    return output_name(about["top_class"], name)
+    index = explanation.top_class
+    return output_name(index, explanation.matrix.about.outputs.named().get(index))
 
 
 def depth_curves(explanation: Explanation, key: Key | None) -> Curves | None:
@@ -83,7 +79,7 @@ def depth_curves(explanation: Explanation, key: Key | None) -> Curves | None:
     if not explanation.maps:
         return None
     matrix, depths = explanation.matrix, None if key is None else explanation.maps[key]
-    logits = matrix.logits[row_positions(matrix, explanation.classes)]
+    logits = matrix.logits
     if depths is None or len(depths.maps) == 1:
         # No positions, so the layers that add a bias mark the depth.
         biases = explanation.biases.values()
@@ -119,7 +115,7 @@ def bias_bars(explanation: Explanation) -> Bars | None:
 
 
 def part_bars(explanation: Explanation) -> Bars | None:
-    parts = explanation.parts
+    parts = explanation.ranking
     if parts is None:
         return None
     layers = list(dict.fromkeys(layer for layer, _ in parts.places))

@@ -1,9 +1,9 @@
 """Rows of a matrix, summed and named for display. Figures, pages and the terminal share it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch import Tensor
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.records import Columns, Grouping
 from knowmat.report.outputs import Output, aligned
-from knowmat.report.shown import Shown
+from knowmat.report.shown import Shown, shown_alone
 from knowmat.report.sound import Strip, strip_of
 
 COLUMNS = "The matrix's input columns"
@@ -121,14 +122,13 @@ def column_charts(
     return charts
 
 
-def displacement_chart(columns: Tensor, input: Tensor, provenance: Mapping[str, Any]) -> Chart:
+def displacement_chart(columns: Tensor, input: Tensor, about: Columns) -> Chart:
     """The norms of a difference's columns, (d + 1,). Those of one pixel or token add in squares."""
     squares = as_array(columns) ** 2
     total = squares.sum()
     caption = f"{squares[-1] / (total or 1):.0%} of its square is in the bias column"
     panel = Panel(f"Displacement {math.sqrt(total):.3g}", caption, squares[:-1], 0.0)
-    labels = provenance.get("tokens", provenance.get("columns"))
-    chart = arranged([panel], Shown(None, "", input, provenance, labels))
+    chart = arranged([panel], shown_alone(input, about))
     root = replace(panel, values=np.sqrt(chart.panels[0].values), bias=math.sqrt(squares[-1]))
     return replace(chart, panels=(root,))
 
@@ -136,25 +136,25 @@ def displacement_chart(columns: Tensor, input: Tensor, provenance: Mapping[str, 
 def arranged(panels: Sequence[Panel], shown: Shown, patch: int | None = None) -> Chart:
     """Sum each panel's flat values into what suits the input: a map, tokens or bars."""
     patch, labels = checked_patch(patch), shown.labels
-    groups = {} if "columns" in shown.about else shown.about.get("groups") or {}
-    by, shape = groups.get("by"), tuple(groups.get("shape", shown.input.shape))
+    groups = shown.groups
+    by, shape = (groups.by, groups.shape) if groups else (None, tuple(shown.input.shape))
     if by == "token" or (not groups and len(shape) == 3 and labels is not None):
         tokens = math.prod(shape[:-1])
         summed = [replace(p, values=p.values.reshape(tokens, -1).sum(1)) for p in panels]
         return _labelled(Chart("tokens", "token", tuple(summed)), labels)
-    if not groups and shown.about.get("rate") and len(shape) < 4:
-        strip = strip_of(as_array(shown.input), shown.about, patch)
+    if not groups and shown.rate and len(shape) < 4:
+        strip = strip_of(as_array(shown.input), shown, patch)
         summed = [replace(p, values=strip.binned(p.values.reshape(1, *shape))[0]) for p in panels]
         return Chart("map", strip.unit, tuple(summed), cell=strip.side, strip=strip)
     if by in ("pixel", "patch") or (not groups and len(shape) >= 3 and labels is None):
-        picture = picture_of(shown.input, shown.about)
+        picture = picture_of(shown)
         chart = _maps(panels, shape, groups, patch)
-        return replace(chart, picture=picture, rate=shown.about.get("rate"))
+        return replace(chart, picture=picture, rate=shown.rate)
     return _labelled(Chart("bars", "group" if groups else "feature", tuple(panels)), labels)
 
 
 def checked_patch(patch: int | None) -> int | None:
-    return None if patch is None else whole(patch, "patch", 1, allow_bool=True)
+    return None if patch is None else whole(patch, "patch", 1)
 
 
 def default_patch(shape: Sequence[int]) -> int:
@@ -179,9 +179,9 @@ def _labelled(chart: Chart, labels: Sequence[str] | None) -> Chart:
 
 
 def _maps(
-    panels: Sequence[Panel], shape: tuple[int, ...], groups: Mapping[str, Any], patch: int | None
+    panels: Sequence[Panel], shape: tuple[int, ...], groups: Grouping | None, patch: int | None
 ) -> Chart:
-    cell = groups.get("patch", 16) if groups.get("by") == "patch" else 1
+    cell = (groups and groups.patch) or 1
     planes = _planes(np.stack([p.values for p in panels]), shape, cell, summed=bool(groups))
     if patch is None:
         side = default_patch(planes.shape[1:]) if len(shape) == 4 else 1
@@ -227,11 +227,11 @@ def _planes(values: np.ndarray, shape: tuple[int, ...], cell: int, summed: bool)
     return values.reshape(len(values), -1, height, width).sum(1)
 
 
-def picture_of(input: Tensor, provenance: Mapping[str, Any]) -> np.ndarray | None:
+def picture_of(shown: Shown) -> np.ndarray | None:
     """The input as (height, width, 3) in [0, 1], where it is an image."""
-    if input.ndim != 4 or len(input) != 1 or provenance.get("groups"):
+    if shown.input.ndim != 4 or len(shown.input) != 1 or shown.groups:
         return None
-    x, preprocessing = as_array(input), provenance.get("preprocessing")
+    x, preprocessing = as_array(shown.input), shown.preprocessing
     image = x[0] if _channels_last(x.shape) else x[0].transpose(1, 2, 0)
     if preprocessing and len(preprocessing["mean"]) in (1, image.shape[2]):
         image = image * preprocessing["std"] + preprocessing["mean"]

@@ -7,11 +7,11 @@ import numpy as np
 
 from knowmat.core.text import printable, visible
 from knowmat.core.tokens import named_apart
-from knowmat.inside.explanation import Explanation
 from knowmat.report import breakdown
 from knowmat.report.chart import Chart, as_array, column_charts
 from knowmat.report.heat import has_heat_map, heat_chart
-from knowmat.report.outputs import Output, aligned, outputs
+from knowmat.report.outputs import Output, aligned, origin_record, outputs
+from knowmat.report.record import Explanation
 from knowmat.report.shown import Shown, shown_inputs
 from knowmat.report.terminal import table
 
@@ -31,7 +31,7 @@ def input_charts(explanation: Explanation, of_answer: bool = False) -> list[tupl
     matrix, found = explanation.matrix, []
     chosen = outputs(matrix, explanation.classes) if of_answer else [explained_output(explanation)]
     for shown in shown_inputs(matrix):
-        depths = explanation.explained_maps(shown.key)
+        depths = explanation.explained_maps().get(shown.key)
         if of_answer and shown.key is not None:
             depths = explanation.maps[shown.key]
         if depths is not None and has_heat_map(shown, depths):
@@ -47,21 +47,21 @@ def with_tokens_named(chart: Chart) -> Chart:
     return replace(chart, labels=tuple(named_apart(chart.labels))) if is_text else chart
 
 
-def is_answer(explanation: Explanation) -> bool:
-    """Whether the classes are the tokens or words of an answer, which are shown side by side."""
-    return "answer" in explanation.matrix.provenance
-
-
 def explanation_record(explanation: Explanation) -> dict[str, Any]:
-    matrix, about = explanation.matrix, explanation.matrix.provenance
+    matrix, readout = explanation.matrix, explanation.matrix.about.readout
     output = explained_output(explanation)
-    kept = ("name", "label", "label_name", "model", "answer", "position", "asked_rule")
-    record: dict[str, Any] = {key: about[key] for key in kept if key in about}
-    if "cut_after" in about:
-        record["cut"] = about["cut_after"] is not None
+    asked = {
+        "answer": readout.answer,
+        "position": readout.position,
+        "asked_rule": explanation.asked_rule,
+    }
+    record = origin_record(matrix.about) | {k: v for k, v in asked.items() if v is not None}
+    if "answer" in record or "position" in record:
+        record["cut"] = readout.cut_after is not None
     record |= {
         "rule": matrix.rule,
-        "centred": about.get("centred", False),
+        "centred": bool(readout.centred),
+        "defaults": matrix.about.origin.defaults or (),
         "target": explanation.target,
         "against": explanation.against,
         "classes": [
@@ -74,11 +74,14 @@ def explanation_record(explanation: Explanation) -> dict[str, Any]:
         "residual": matrix.residual,
         "inputs": [
             _input_record(explanation, shown, chart)
-            for shown, chart in input_charts(explanation, is_answer(explanation))
+            for shown, chart in input_charts(explanation, explanation.answer is not None)
         ],
-        "biases": {name: explanation.explained(v) for name, v in explanation.biases.items()},
+        "biases": {},
     }
-    if parts := explanation.parts:
+    if explanation.answer is not None:  # Biases and heads would be those of its first token alone.
+        return record
+    record["biases"] = {name: explanation.explained(v) for name, v in explanation.biases.items()}
+    if parts := explanation.ranking:
         values = as_array(explanation.explained(parts.values))
         record[f"{parts.kind}s"] = [
             {"layer": parts.places[i][0], parts.kind: parts.places[i][1], "contribution": values[i]}
@@ -90,10 +93,10 @@ def explanation_record(explanation: Explanation) -> dict[str, Any]:
 def _input_record(explanation: Explanation, shown: Shown, chart: Chart) -> dict[str, Any]:
     values = np.stack([panel.values for panel in chart.panels])
     record: dict[str, Any] = {"key": shown.key, "of": chart.quantity, "per": chart.unit}
-    record["values"] = values if is_answer(explanation) else values[0]
+    record["values"] = values if explanation.answer is not None else values[0]
     if chart.labels:
         record["tokens" if chart.kind == "tokens" else "columns"] = list(chart.labels)
-    if depths := explanation.explained_maps(shown.key):
+    if depths := explanation.explained_maps().get(shown.key):
         has_tokens = chart.kind == "tokens" and chart.quantity == "heat"
         record["depths"] = [
             {"layer": cut.name, "total": cut.total[0], "unplaced": cut.unplaced[0]}
@@ -105,10 +108,10 @@ def _input_record(explanation: Explanation, shown: Shown, chart: Chart) -> dict[
 
 def explanation_text(explanation: Explanation) -> str:
     """The output and its shares, then any tokens or columns, the biases and the top parts."""
-    about, output = explanation.matrix.provenance, explained_output(explanation)
-    name, facts = visible(str(about.get("name", ""))), breakdown.facts(explanation)
-    if is_answer(explanation):
-        heading = [name, facts, f"Answer: {printable(about['answer'], keep='')}"]
+    origin, output = explanation.matrix.about.origin, explained_output(explanation)
+    name, facts = visible(str(origin.name or "")), breakdown.facts(explanation)
+    if explanation.answer is not None:
+        heading = [name, facts, f"Answer: {printable(explanation.answer, keep='')}"]
         return "\n".join(filter(None, heading)) + f"\n\n{_answer_text(explanation)}"
     facts += f" · top class: {visible(breakdown.top_class(explanation))}"
     parts = ["\n".join(filter(None, [name, facts, f"{visible(output.name)}: {output.caption}"]))]

@@ -8,17 +8,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 
-from knowmat.api.heatmap import DepthMaps
 from knowmat.core.text import visible
-from knowmat.inside.explanation import Explanation
+from knowmat.inside.heatmap import DepthMaps
 from knowmat.report import breakdown, drawing
 from knowmat.report.answer_plot import plot_answer
 from knowmat.report.breakdown import Bars, Curves
 from knowmat.report.chart import Chart, as_array, bars, colour_limit
 from knowmat.report.drawing import GREY, PLAIN, TITLE, WARNING
-from knowmat.report.explanation import explained_output, input_charts, is_answer, with_tokens_named
+from knowmat.report.explanation import explained_output, input_charts, with_tokens_named
 from knowmat.report.heat import in_cells
 from knowmat.report.outputs import aligned
+from knowmat.report.record import Explanation
 
 _WIDTH = 12  # Inches.
 _LINE = 136  # Characters.
@@ -26,7 +26,7 @@ _SMALL_MAPS = 6
 
 
 def plot_explanation(explanation: Explanation) -> Figure:
-    if is_answer(explanation):
+    if explanation.answer is not None:
         return plot_answer(explanation)
     output, charts = explained_output(explanation), input_charts(explanation)
     # Each band's height, and what draws it.
@@ -35,7 +35,7 @@ def plot_explanation(explanation: Explanation) -> Figure:
     facts = f"{breakdown.facts(explanation)} · top class: {breakdown.top_class(explanation)}"
     bands.append((0.65, partial(drawing.heading, title=title, facts=facts)))
     for shown, chart in charts:
-        depths = explanation.explained_maps(shown.key) if chart.quantity == "heat" else None
+        depths = explanation.explained_maps().get(shown.key) if chart.quantity == "heat" else None
         if chart.kind == "map" and chart.strip is None:
             bands.append((_input_height(chart), partial(_maps, chart=chart, depths=depths)))
             continue

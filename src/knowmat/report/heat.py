@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from knowmat.api.heatmap import DepthMaps
-from knowmat.api.matrix import KnowledgeMatrix, knows_inside, maps_by_input
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import TooLarge
-from knowmat.core.given import Key
+from knowmat.core.given import Key, main_parts
+from knowmat.inside.heatmap import DepthMaps
 from knowmat.report.chart import (
     COLUMNS,
     Chart,
@@ -36,7 +36,7 @@ def default_charts(
     """Each input's heat map, or its columns where it has none. The heading says which."""
     patch, heading = checked_patch(patch), COLUMNS
     maps: dict[Key, DepthMaps] = {}
-    if not knows_inside(matrix):
+    if matrix.inside is None:
         heading = NOT_SAVED if matrix.input.ndim > 2 else COLUMNS
     elif any(shown.key is not None for shown in inputs):
         try:
@@ -57,10 +57,16 @@ def default_charts(
 def _maps_of(matrix: KnowledgeMatrix, chosen: Sequence[Output]) -> dict[Key, DepthMaps]:
     indices, against = [output.index for output in chosen], chosen[0].against
     if against is None:
-        return maps_by_input(matrix, indices)
+        return _maps_by_key(matrix, indices)
     own, last = torch.arange(len(indices)), torch.tensor([len(indices)])
-    found = maps_by_input(matrix, [*indices, against])
+    found = _maps_by_key(matrix, [*indices, against])
     return {key: maps.rows(own).less(maps.rows(last)) for key, maps in found.items()}
+
+
+def _maps_by_key(matrix: KnowledgeMatrix, classes: list[int]) -> dict[Key, DepthMaps]:
+    assert matrix.inside is not None
+    keys = [part.key for part in main_parts(matrix.about.columns.given(matrix.input.shape))]
+    return dict(zip(keys, matrix.inside.maps(matrix.positions(classes)), strict=True))
 
 
 def has_heat_map(shown: Shown, depths: DepthMaps | None) -> bool:
@@ -103,17 +109,17 @@ def as_planes(maps: np.ndarray) -> np.ndarray:
 
 
 def _map_layout(shown: Shown, depths: DepthMaps, patch: int | None) -> Chart:
-    is_sound = shown.about.get("time_axis") is not None
+    is_sound = shown.time_axis is not None
     if is_sound or len(depths.lengths) == 1:
         x = as_array(shown.input)
         x = x if is_sound else np.moveaxis(x, depths.axes[0], -1)
-        strip = strip_of(x, shown.about, patch)
+        strip = strip_of(x, shown, patch)
         return Chart("map", strip.unit, (), cell=strip.side, strip=strip)
-    picture = picture_of(shown.input, shown.about)
+    picture = picture_of(shown)
     if picture is not None and picture.shape[:2] != depths.lengths:
         picture = None
     side = patch or default_patch(depths.lengths[-2:])
     entry = "position" if picture is None else "pixel"
     unit = entry if side == 1 else f"{side} × {side} patch"
-    smooth, rate = patch is None and side > 1, shown.about.get("rate")
+    smooth, rate = patch is None and side > 1, shown.rate
     return Chart("map", unit, (), picture=picture, cell=side, smooth=smooth, rate=rate)

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from knowmat.api.matrix import KnowledgeMatrix, outputs_of, row_positions
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.records import About
 
 MAX_ROWS = 32
 
@@ -46,7 +47,7 @@ def outputs(
     names: Names | None = None,
 ) -> list[Output]:
     """The chosen outputs, each less `against` if that is given. Computes no row."""
-    known = outputs_of(matrix)
+    known = matrix.about.outputs
     known = known if names is None or isinstance(names, str) else replace(known, names=names)
     against = None if against is None else _one_index(against, known)
     base = None if against is None else _output(matrix, against, names)
@@ -77,13 +78,18 @@ def drawn_outputs(
     return chosen
 
 
-def true_label(provenance: Mapping[str, Any]) -> str | None:
+def true_label(about: About) -> str | None:
     """The input's label, by name where that is known."""
-    label = provenance.get("label")
+    label = about.origin.label
     if isinstance(label, int):
-        label = provenance.get("class_names", {}).get(str(label), label)
-    label = provenance.get("label_name", label)
+        label = about.outputs.named().get(label, label)
     return None if label is None else str(label)
+
+
+def origin_record(about: About) -> dict[str, Any]:
+    """Which sample and which model, as JSON values."""
+    known = {"name": about.origin.name, "label": about.origin.label, "model": about.origin.model}
+    return {key: value for key, value in known.items() if value is not None}
 
 
 def aligned(*numbers: float) -> list[str]:
@@ -96,9 +102,9 @@ def aligned(*numbers: float) -> list[str]:
 
 
 def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
-    row = int(row_positions(matrix, [index]))
+    row = int(matrix.positions([index]))
     if names is None:
-        name = matrix.provenance.get("class_names", {}).get(str(index))
+        name = matrix.about.outputs.named().get(index)
     elif isinstance(names, Mapping):
         name = names.get(index)
     elif isinstance(names, str) or index >= len(names):

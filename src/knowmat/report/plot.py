@@ -2,7 +2,6 @@
 
 import math
 import textwrap
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from torch import Tensor
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes, Names
+from knowmat.core.records import Columns
 from knowmat.core.text import visible
 from knowmat.report import drawing
 from knowmat.report.chart import Chart, Panel, bars, column_charts, displacement_chart
@@ -42,11 +42,9 @@ def plot_matrix(
     return _draw(charts_of(matrix, chosen, shown_inputs(matrix, labels, groups, rate), patch), True)
 
 
-def plot_displacement(
-    columns: Tensor, input: Tensor, *, provenance: Mapping[str, Any] | None = None
-) -> Figure:
+def plot_displacement(columns: Tensor, input: Tensor, about: Columns) -> Figure:
     """Where two matrices differ, from the norms of their difference's columns, (d + 1,)."""
-    return _draw([displacement_chart(columns, input, provenance or {})], signed=False)
+    return _draw([displacement_chart(columns, input, about)], signed=False)
 
 
 def _draw(charts: list[Chart], signed: bool) -> Figure:

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from knowmat.api.columns import column_names, grouped_parts
 from knowmat.api.groups import Groups
-from knowmat.api.matrix import KnowledgeMatrix, parts_of
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key, Part, main_parts
+from knowmat.core.records import Columns, Grouping
 
 Labels = Sequence[str] | Mapping[Key, Sequence[str]]
 
@@ -32,17 +33,22 @@ class Shown:
         key: the input whose heat map it shows. None for a table or groups, which have none.
         title: empty if it is the only one.
         input: in a shape that says how to draw it. Tokens are (1, tokens, any width).
-        about: the part of the provenance that applies to it.
         labels: its tokens, or the names of its entries.
         places: (d,), the entry that each column adds to, or -1. None if they are the same.
+        rate, length, time_axis: as in `Part`.
+        preprocessing, groups: as in `Columns`.
     """
 
     key: Key | None
     title: str
     input: Tensor
-    about: Mapping[str, Any]
     labels: Sequence[str] | None = None
     places: np.ndarray | None = None
+    rate: float | None = None
+    length: int | None = None
+    time_axis: int | None = None
+    preprocessing: Mapping[str, Any] | None = None
+    groups: Grouping | None = None
 
     def values(self, row: np.ndarray) -> np.ndarray:
         """Its share of a row's input columns."""
@@ -58,18 +64,16 @@ def shown_inputs(
     rate: float | None = None,
 ) -> list[Shown]:
     """The arguments are those of `KnowledgeMatrix.plot`."""
-    parts, about = parts_of(matrix), matrix.provenance
+    parts = matrix.parts
     if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
         raise InvalidInput(f"rate is how many entries make a second, such as 16000, not {rate!r}.")
     if groups is not None:
         places, names = grouped_parts(groups, parts, matrix.input, 16)
-        ones, sums = matrix.input.new_ones(1, len(names)), {"groups": {"by": "labels"}}
-        shown = [Shown(None, "", ones, sums, names, places.cpu().numpy())]
+        ones, sums = matrix.input.new_ones(1, len(names)), Grouping("labels", (1, len(names)))
+        shown = [Shown(None, "", ones, names, places.cpu().numpy(), groups=sums)]
     elif len(parts) == 1 and parts[0].ids is None:
-        part, is_table = parts[0], "columns" in about
-        own = about.get("tokens", about.get("columns", part.labels))
-        about = about | {"rate": rate or part.rate or about.get("rate"), "length": part.length}
-        shown = [Shown(None if is_table else part.key, "", matrix.input, about, own)]
+        alone = shown_alone(matrix.input, matrix.about.columns)
+        shown = [replace(alone, rate=rate or alone.rate)]
     else:
         shown = _of_several(matrix, parts, labels, rate)
     if isinstance(labels, Mapping):
@@ -81,6 +85,23 @@ def shown_inputs(
     if labels is not None and len(shown) > 1:
         raise InvalidInput("With several inputs, labels is a dict from an input's key to a list.")
     return shown if labels is None else [replace(shown[0], labels=labels)]
+
+
+def shown_alone(input: Tensor, columns: Columns) -> Shown:
+    """All the columns in one panel."""
+    part, *others = columns.parts(input.shape)
+    own = columns.names if columns.tokens is None else columns.tokens
+    return Shown(
+        None if columns.names is not None else part.key,
+        "",
+        input,
+        own if others or own is not None else part.labels,
+        rate=part.rate or columns.rate,
+        length=part.length,
+        time_axis=part.time_axis,
+        preprocessing=columns.preprocessing,
+        groups=columns.groups if columns.names is None else None,
+    )
 
 
 def _of_several(
@@ -102,20 +123,18 @@ def _of_several(
                 places[other.columns] = own
         title = _title(part, main) if len(main) > 1 else ""
         if part.ids is None:
-            about = {"rate": part.rate or rate, "length": part.length}
-            about["time_axis"] = matrix.provenance.get("time_axis")
-            x, names = flat[part.columns].view(part.shape), part.labels
+            x, sound = flat[part.columns].view(part.shape), (part.rate or rate, part.length)
+            shown.append(Shown(part.key, title, x, part.labels, places, *sound, part.time_axis))
         else:
-            about, x = {}, flat[part.columns].view(1, -1, 1)
             names = part.labels or tuple(f" {entry}" for entry in part.ids)
-        shown.append(Shown(part.key, title, x, about, names, places))
+            shown.append(Shown(part.key, title, flat[part.columns].view(1, -1, 1), names, places))
     if table:
         columns = np.concatenate([np.arange(len(flat))[part.columns] for part in table])
         places = np.full(len(flat), -1)
         places[columns] = np.arange(len(columns))
         entries = [n for p in table for n in (p.labels or column_names([p], keyed=True))]
         title = "features" if shown else ""
-        shown.append(Shown(None, title, flat[columns][None], {}, entries, places))
+        shown.append(Shown(None, title, flat[columns][None], entries, places))
     return shown
 
 

@@ -1,11 +1,11 @@
 """An input that runs along time, as a grey strip to draw a map on."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+
+from knowmat.report.shown import Shown
 
 _MOST_BINS = 400
 _WAVE_ROWS = 96
@@ -48,11 +48,11 @@ class Strip:
         return np.add.reduceat(values[..., : self.length], range(0, self.length, self.side), -1)
 
 
-def strip_of(x: np.ndarray, about: Mapping[str, Any], side: int | None = None) -> Strip:
-    """`x` is a waveform or a spectrogram. Time is its last axis, unless `about` names another."""
-    time_first = about.get("time_axis") == x.ndim - 2
+def strip_of(x: np.ndarray, shown: Shown, side: int | None = None) -> Strip:
+    """`x` is a waveform or a spectrogram. Time is its last axis, unless `shown` names another."""
+    time_first = shown.time_axis == x.ndim - 2
     x = x.swapaxes(-2, -1) if time_first else x
-    length = min(about.get("length") or x.shape[-1], x.shape[-1])
+    length = min(shown.length or x.shape[-1], x.shape[-1])
     side = side or math.ceil(length / _MOST_BINS)
     rows, starts = x.reshape(-1, x.shape[-1])[:, :length], np.arange(0, length, side)
     highest = np.maximum.reduceat(rows, starts, 1)
@@ -62,4 +62,4 @@ def strip_of(x: np.ndarray, about: Mapping[str, Any], side: int | None = None) -
         lowest, top = np.minimum.reduceat(rows, starts, 1).min(0), np.abs(rows).max() or 1
         levels, half = np.linspace(top, -top, _WAVE_ROWS)[:, None], top / _WAVE_ROWS
         image = 1.0 - ((lowest - half <= levels) & (levels <= highest.max(0) + half))
-    return Strip(image, length, side, about.get("rate"), time_first)
+    return Strip(image, length, side, shown.rate, time_first)

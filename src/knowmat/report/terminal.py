@@ -15,7 +15,7 @@ from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes
 from knowmat.core.text import printable, visible
 from knowmat.report.chart import Chart, bars, column_charts
-from knowmat.report.outputs import MAX_ROWS, Output, aligned, outputs, true_label
+from knowmat.report.outputs import MAX_ROWS, Output, aligned, origin_record, outputs, true_label
 from knowmat.report.shown import shown_inputs
 
 if TYPE_CHECKING:
@@ -38,10 +38,7 @@ def matrix_record(
         {"class": o.index, "name": o.name, "logit": o.logit, "input": o.input, "bias": o.bias}
         for o in chosen
     ]
-    about = matrix.provenance
-    record: dict[str, Any] = {
-        key: about[key] for key in ("name", "label", "label_name", "model") if key in about
-    }
+    record = origin_record(matrix.about)
     if charts := _itemised(matrix, chosen[:MAX_ROWS]):
         kind = "tokens" if all(chart.kind == "tokens" for chart in charts) else "columns"
         record[kind] = [label for chart in charts for label in chart.labels]
@@ -67,10 +64,9 @@ def matrix_text(
     facts = [f"{rows:,} × {columns:,} matrix", f"rule {matrix.rule}"]
     if matrix.residual is not None:
         facts.append(f"residual {matrix.residual:.1e}")
-    about = [
-        visible(str(matrix.provenance[k])) for k in ("name", "model") if k in matrix.provenance
-    ]
-    defaults = map(visible, matrix.provenance.get("defaults", ()))
+    origin = matrix.about.origin
+    about = [visible(str(text)) for text in (origin.name, origin.model) if text is not None]
+    defaults = map(visible, origin.defaults or ())
     numbers = aligned(*(number for o in chosen for number in (o.logit, o.input, o.bias)))
     shares = [
         [str(o.index), visible(o.name, 50), *numbers[3 * n : 3 * n + 3]]
@@ -114,7 +110,7 @@ def listing(matrices: Mapping[str, KnowledgeMatrix], names: Iterable[str]) -> st
         lines.append(
             [
                 visible(name, 400),
-                visible(true_label(matrix.provenance) or "", 30),
+                visible(true_label(matrix.about) or "", 30),
                 str(top.index),
                 visible(top.name, 30),
                 *aligned(top.logit, top.input, top.bias),
@@ -166,7 +162,7 @@ def _itemised(matrix: KnowledgeMatrix, chosen: list[Output]) -> list[Chart]:
     listed = [
         shown
         for shown in shown_inputs(matrix)
-        if shown.labels is not None or (shown.input.ndim <= 2 and not shown.about.get("rate"))
+        if shown.labels is not None or (shown.input.ndim <= 2 and not shown.rate)
     ]
     return column_charts(matrix, chosen, listed, None) if listed else []
 

@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.heatmap import DepthMaps
 from knowmat.core.text import visible
-from knowmat.inside.explanation import Explanation
+from knowmat.inside.heatmap import DepthMaps
 from knowmat.report import breakdown
 from knowmat.report.chart import Chart, as_array, column_charts, columns_warning
 from knowmat.report.colours import backdrop, contrast_for, css_ramp, strip_backdrop
 from knowmat.report.heat import NOT_SAVED, as_planes, has_heat_map, heat_chart, in_cells
 from knowmat.report.outputs import Output, outputs
 from knowmat.report.pages import TEMPLATES, photograph_url
+from knowmat.report.record import Explanation
 from knowmat.report.shown import Shown, shown_inputs
 
 _COMPARED = 6  # Classes that are offered for comparison, beside the one that was asked for.
@@ -75,7 +75,7 @@ def _sample(explanation: Explanation, shown: Shown, patch: int | None) -> dict[s
         columns["heading"] = NOT_SAVED
     curves = breakdown.depth_curves(explanation, shown.key)
     splits = filter(None, (breakdown.bias_bars(explanation), breakdown.part_bars(explanation)))
-    label = matrix.provenance.get("label")
+    label = matrix.about.origin.label
     return {
         "facts": breakdown.facts(explanation),
         "classes": [

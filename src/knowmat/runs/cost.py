@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from knowmat.api.matrix import KnowledgeMatrix, slope_of
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
@@ -51,7 +51,7 @@ class Cost:
     @property
     def batch_shape(self) -> torch.Size | None:
         """The shape of the inputs to compute together."""
-        together = self.per_task >= _LEAST_BATCH and "inputs" not in self.matrix.provenance
+        together = self.per_task >= _LEAST_BATCH and not self.matrix.about.columns.inputs
         return self.sample.x.shape if together else None
 
     def seconds(self, count: int) -> float:
@@ -70,9 +70,9 @@ class Cost:
                 return (time.perf_counter() - start) / len(batch)
         start = time.perf_counter()
         matrix = self.recipe.trace(self.model, self.sample)
-        head = slope_of(matrix).head()
+        head = matrix.slope.head()
         traced = time.perf_counter()
-        block = attempt(next, slope_of(matrix).body())
+        block = attempt(next, matrix.slope.body())
         rows = matrix.shape[0] if head is None else head.shape[1]
         blocks = 1 if isinstance(block, Failure) else rows / max(len(block), 1)
         return traced - start + (time.perf_counter() - traced) * blocks
@@ -122,13 +122,13 @@ def _readable_inputs(model: LoadedModel, samples: Sequence[Sample]) -> list[Prep
 
 def _model_error(model: LoadedModel, sample: Prepared, cause: Exception) -> InvalidInput:
     advice = "State the shape that it takes with --size CxHxW, or an array's axes with --layout."
-    if columns := sample.provenance.get("columns"):
+    if columns := sample.about.columns.names:
         given = ", ".join(columns if len(columns) <= 12 else [*columns[:6], "...", *columns[-6:]])
         advice = f"It was given the columns {given}. Keep one back with --label, or head it 'id'."
     if sample.x.dtype == torch.float64 and re.search("dtype|Double|double", str(cause)):
         advice = "A bare function gets the input's own dtype. Convert it there, with x.float()."
     error = InvalidInput(
-        f"{model.name} failed on {sample.provenance['name']}, of shape {tuple(sample.x.shape)} "
+        f"{model.name} failed on {sample.about.origin.name}, of shape {tuple(sample.x.shape)} "
         f"and {sample.x.dtype}: {type(cause).__name__}: {cause}. {advice}"
     )
     error.__cause__ = cause

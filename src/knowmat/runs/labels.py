@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from knowmat.api.functions import matrix
-from knowmat.api.matrix import traced_of
+from knowmat.api.recording import recorded
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.sample import Sample
 from knowmat.inputs.names import from_file
@@ -19,10 +18,16 @@ from knowmat.trace.record import record
 _IMAGENET_CLASSES = 1000
 
 
-def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample]:
-    """The samples, without labels from ImageNet's folder names unless the model has its classes."""
-    count = first_success(partial(_outputs, model), (s for s in samples if s.wnid))
-    if count in (None, _IMAGENET_CLASSES):
+def own_labels(
+    model: LoadedModel, samples: Sequence[Sample], count: int | None = None
+) -> Sequence[Sample]:
+    """The samples, without labels from ImageNet's folder names unless the model has its classes.
+
+    Args:
+        count: the number of the model's outputs, if the caller has run it.
+    """
+    count = count or first_success(partial(_outputs, model), (s for s in samples if s.wnid))
+    if count in (None, _IMAGENET_CLASSES) or not any(s.wnid for s in samples):
         return samples
     warn(
         f"Folders named by ImageNet wnid give no labels in this run, because {model.name} has "
@@ -34,7 +39,7 @@ def own_labels(model: LoadedModel, samples: Sequence[Sample]) -> Sequence[Sample
 def _outputs(model: LoadedModel, sample: Sample) -> int:
     prepared = model.prepare(sample, several=True)
     if prepared.arguments is not None:
-        return traced_of(matrix(model.module, prepared.arguments, "top1"), "").trace.output.numel()
+        return recorded(model.module, prepared.arguments).trace.output.numel()
     return record(model.module, prepared.x).output.tensor.numel()
 
 
@@ -53,14 +58,16 @@ def read_names(names: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]
     return found
 
 
-def with_names(model: LoadedModel, samples: Sequence[Sample], given: Sequence[str]) -> LoadedModel:
+def with_names(
+    model: LoadedModel, samples: Sequence[Sample], given: Sequence[str], count: int | None = None
+) -> LoadedModel:
     """The model with the class names `given`. One with no names takes those of its inputs' file."""
     listed = {id(sample.classes): sample.classes for sample in samples if sample.classes}
     in_files = set(listed.values())
     if not given and (model.class_names or len(in_files) != 1):
         return model
     names = given or in_files.pop()
-    count = first_success(partial(_outputs, model), samples[:100])
+    count = count or first_success(partial(_outputs, model), samples[:100])
     if given and count not in (None, len(given)):
         raise InvalidInput(
             f"--names gives {len(given):,} names, and {model.name} has {count:,} outputs. Give "

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from knowmat.api.matrix import KnowledgeMatrix, hold_in_memory
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.memory import return_freed_memory
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
-from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, is_small
+from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, in_memory, is_small
 from knowmat.runs.tasks import Failure, attempt
 from knowmat.store.index import FILES, Item, file_name
 from knowmat.store.inside_file import inside_size
@@ -49,11 +49,11 @@ class MatrixJob:
             if not is_small(matrix):
                 self._write({item: matrix}, written)
                 continue
-            outcome = attempt(hold_in_memory, matrix)  # Lets go of its forward pass.
+            outcome = attempt(in_memory, matrix)
             if isinstance(outcome, Failure):
                 written.failures[item.name] = outcome.reason
             else:
-                bundle[item] = matrix
+                bundle[item] = outcome
                 size += dense_size(matrix) + (inside_size(matrix) if self.recipe.inside else 0)
             if size > 2 * BUNDLE_BYTES:  # These inputs are larger than the task was sized for.
                 self._write(bundle, written)

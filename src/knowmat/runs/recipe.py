@@ -14,21 +14,16 @@ from torch import Tensor
 from knowmat.api import functions
 from knowmat.api.columns import grouped_parts
 from knowmat.api.groups import Groups
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    SavedInside,
-    maps_by_input,
-    parts_of,
-    slope_of,
-    why_not_germ,
-)
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.slope import Held
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.given import Inputs, Key
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import readable
 from knowmat.core.outputs import Position
+from knowmat.core.records import About, Columns, Grouping
 from knowmat.core.text import json_values
+from knowmat.inside.source import SavedInside
 from knowmat.models import LoadedModel, Prepared
 from knowmat.store.inside_file import inside_size
 from knowmat.store.manifest import Manifest
@@ -94,20 +89,19 @@ class Recipe:
                 f"A matrix of {rows:,} × {columns:,} takes {readable(size)}; the limit for one "
                 f"result is {readable(MAX_MATRIX_BYTES)}. {WAYS_OUT}"
             )
-        about = model.provenance(matrix.classes)
-        if "output_shape" in matrix.provenance:  # Its own names hold the positions.
-            del about["class_names"]
-        matrix.provenance |= about | sample.provenance
-        return matrix
+        # Where the outputs have positions, the matrix's own names hold those.
+        named = None if matrix.about.outputs.shape else matrix.classes
+        return matrix.replaced(about=matrix.about | model.about(named) | sample.about)
 
     def together(self, model: LoadedModel, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
         """The whole matrices of samples of one shape, in one vectorised pass."""
         batch = torch.cat([sample.x for sample in samples])
         matrices = functions.batch_matrices(model.module, batch, self.classes, **self._engine)
-        about = cache(model.provenance)
-        for matrix, sample in zip(matrices, samples, strict=True):
-            matrix.provenance |= about(matrix.classes) | sample.provenance
-        return matrices
+        about = cache(model.about)
+        return [
+            matrix.replaced(about=matrix.about | about(matrix.classes) | sample.about)
+            for matrix, sample in zip(matrices, samples, strict=True)
+        ]
 
     def again(self, model: LoadedModel, x: Inputs, classes: Sequence[int]) -> KnowledgeMatrix:
         """Some rows of a finished input's matrix as they would be stored now."""
@@ -124,19 +118,10 @@ class Recipe:
     def to_store(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
         """The matrix as it is stored: summed by group, and with its inside, if those are asked."""
         stored = self._summed(matrix)
-        if not self.inside:
-            return stored
-        return KnowledgeMatrix(
-            slope_of(stored),
-            input=stored.input,
-            logits=stored.logits,
-            bias=stored.bias,
-            classes=stored.classes,
-            rule=stored.rule,
-            not_germ=why_not_germ(stored),
-            provenance=stored.provenance,
-            inside=SavedInside(list(maps_by_input(matrix).values()), matrix.biases()),
-        )
+        if not self.inside or matrix.inside is None:
+            return stored.replaced(inside=None)
+        maps = matrix.inside.maps(torch.arange(matrix.shape[0]))
+        return stored.replaced(inside=SavedInside(maps, matrix.inside.biases()))
 
     def _matrix(self, model: LoadedModel, x: Inputs, classes: Any) -> KnowledgeMatrix:
         return functions.matrix(
@@ -156,25 +141,22 @@ class Recipe:
             return matrix
         sums = matrix.grouped(self.group, patch=self.patch)[:, :-1]
         by = self.group if isinstance(self.group, str) else "labels"
-        about: dict[str, Any] = {}
+        names = None
         if _has_parts(matrix):  # Each input has groups of its own kind, which only names can tell.
-            about["columns"] = grouped_parts(
-                self.group, parts_of(matrix), matrix.input, self.patch
-            )[1]
-        groups: dict[str, Any] = {"by": by, "shape": list(matrix.input.shape)}
-        if by == "patch":
-            groups["patch"] = self.patch
-        if by == "labels":
-            groups["labels"] = self.settings()["group"].split()[-1]
-        return KnowledgeMatrix(
-            Held(sums, matrix.residual),
+            names = tuple(grouped_parts(self.group, matrix.parts, matrix.input, self.patch)[1])
+        groups = Grouping(
+            by,
+            tuple(matrix.input.shape),
+            patch=self.patch if by == "patch" else None,
+            labels=self.settings()["group"].split()[-1] if by == "labels" else None,
+        )
+        return matrix.replaced(
+            slope=Held(sums, matrix.residual),
             input=sums.new_ones(self._group_shape(matrix)),
-            logits=matrix.logits,
             bias=matrix.bias,
-            classes=matrix.classes,
-            rule=matrix.rule,
-            not_germ=why_not_germ(matrix) or f"its columns are sums by {by}",
-            provenance=matrix.provenance | about | {"groups": groups},
+            not_germ=matrix.not_germ or f"its columns are sums by {by}",
+            about=matrix.about | About(Columns(names=names, groups=groups)),
+            inside=None,
         )
 
     @property
@@ -184,7 +166,7 @@ class Recipe:
     def _group_shape(self, matrix: KnowledgeMatrix) -> tuple[int, ...]:
         assert self.group is not None
         x = matrix.input
-        count = len(grouped_parts(self.group, parts_of(matrix), x, self.patch)[1])
+        count = len(grouped_parts(self.group, matrix.parts, x, self.patch)[1])
         if not isinstance(self.group, str) or _has_parts(matrix):
             return 1, count
         if self.group == "token":
@@ -199,8 +181,16 @@ class Recipe:
 
 
 def _has_parts(matrix: KnowledgeMatrix) -> bool:
-    parts = parts_of(matrix)
+    parts = matrix.parts
     return len(parts) > 1 or parts[0].ids is not None
+
+
+def in_memory(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
+    """The matrix with every row computed. One from `to_store` then holds nothing of its model."""
+    if isinstance(matrix.slope, Held):
+        return matrix
+    rows = matrix.effective()
+    return matrix.replaced(slope=Held(rows[:, :-1], matrix.residual), bias=rows[:, -1].clone())
 
 
 def dense_size(matrix: KnowledgeMatrix) -> int:

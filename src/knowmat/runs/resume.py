@@ -60,7 +60,7 @@ def check_columns(index: Index, samples: Sequence[Sample]) -> None:
         if (source := item.name.rpartition("[")[0])
     }
     for file, number, name in one_row_each.values():
-        if columns := read_matrix(index.open(file), number).provenance.get("columns"):
+        if columns := read_matrix(index.open(file), number).about.columns.names:
             tables.check_columns(samples, f"{name}, which {index.folder} holds", columns)
             return  # The others were checked against this one.
 
@@ -83,7 +83,7 @@ def warn_of_repeats(
 def keep_probe(folder: Path, matrix: KnowledgeMatrix) -> None:
     """Keep one input and its logits beside group sums, which do not keep their own."""
     tensors = {"input": matrix.input, "logits": matrix.logits}
-    content = {"name": matrix.provenance["name"], "classes": matrix.classes}
+    content = {"name": matrix.about.origin.name, "classes": matrix.classes}
     layout = tensor_file.layout_of(tensors)
     tensor_file.write(folder / _PROBE, _PROBE_KIND, content, layout, tensors.values())
 
@@ -194,7 +194,7 @@ class StoredModel:
             stored = read_matrix(self._open(file), number)
             if self._probe and self._probe[0] == name:
                 yield name, self._model.to_device(self._probe[1]), stored
-            elif self._recipe.group is None and "inputs" not in stored.provenance:
+            elif self._recipe.group is None and not stored.about.columns.inputs:
                 yield name, self._model.to_device(stored.input), stored
             elif name in self._samples:  # Group sums do not hold their input, nor masks a column.
                 prepared = attempt(self._model.prepare, self._samples[name], True)

@@ -108,7 +108,7 @@ class StoreWriter:
         if defaults and self.options.progress:
             say(defaults)
         self.index.note(planned=len(self.finished) + lacking)
-        if self.recipe.group is not None and "inputs" not in cost.matrix.provenance:
+        if self.recipe.group is not None and not cost.matrix.about.columns.inputs:
             resume.keep_probe(self.folder, cost.matrix)
         run = self.manifest.identity
         return MatrixJob(self.folder, run, self.recipe, todo, cost.batch_shape, cost.per_task)

@@ -4,6 +4,7 @@ import difflib
 import math
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.classes import Outputs
 from knowmat.core.errors import StoreError, TooLarge
 from knowmat.core.memory import free_memory, readable
+from knowmat.core.records import About
 from knowmat.store.index import Index, items_of
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, read_matrix
@@ -83,14 +86,12 @@ class Store(Mapping[str, KnowledgeMatrix]):
             )
         _, file, number = self._places[name]
         matrix = read_matrix(self._open(file), number)
+        about = matrix.about
         if name in self._labels:
-            matrix.provenance.pop("label", None)
-            if self._labels[name] is not None:
-                matrix.provenance["label"] = self._labels[name]
+            about = replace(about, origin=replace(about.origin, label=self._labels[name]))
         if names := self._class_names:
-            known = (index for index in matrix.classes if index < len(names))
-            matrix.provenance["class_names"] = {str(index): names[index] for index in known}
-        return matrix
+            about |= About(outputs=Outputs(names=names).of_rows(matrix.classes))
+        return matrix.replaced(about=about)
 
     def to_pandas(self, by: Groups | None = None) -> "DataFrame":
         """Every matrix's `to_pandas(by)`, with rows indexed by input and class.

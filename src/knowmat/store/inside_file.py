@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat.api.heatmap import DepthMap, DepthMaps
-from knowmat.api.matrix import KnowledgeMatrix, SavedInside, maps_by_input
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.inside.heatmap import DepthMap, DepthMaps
+from knowmat.inside.source import SavedInside
 from knowmat.store.tensor_file import TensorFile
 
 _HELD_CELLS = 1 << 20
@@ -18,13 +19,15 @@ _HELD_CELLS = 1 << 20
 
 def inside_size(matrix: KnowledgeMatrix) -> int:
     """The bytes of the maps in a file, from one row's. The biases are far smaller."""
-    maps = [m for own in maps_by_input(matrix, matrix.classes[:1]).values() for m in own.maps]
+    assert matrix.inside is not None
+    maps = [m for own in matrix.inside.maps(torch.tensor([0])) for m in own.maps]
     return matrix.shape[0] * sum(m.cells.numel() + 1 for m in maps) * matrix.logits.element_size()
 
 
 def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The matrix's inside as a field of the header, and tensors by name."""
-    inputs, biases = list(maps_by_input(matrix).values()), matrix.biases()
+    assert matrix.inside is not None
+    inputs, biases = matrix.inside.maps(torch.arange(matrix.shape[0])), matrix.inside.biases()
     maps = [m for depths in inputs for m in depths.maps]
     records = [
         {
@@ -49,7 +52,7 @@ def read_inside(file: TensorFile, prefix: str, record: Mapping[str, Any]) -> Sav
     """Small maps are read now. Large ones wait until they are asked for."""
     inside = _FileInside(file, f"{prefix}inside.", record)
     if math.prod(file.shape(f"{prefix}inside.cells")) <= _HELD_CELLS:
-        return SavedInside(inside.maps, inside.biases)
+        return SavedInside(inside.kept_maps, inside.kept_biases)
     return inside
 
 
@@ -58,7 +61,7 @@ class _FileInside(SavedInside):
         self._file, self._prefix, self._record = file, prefix, record
 
     @cached_property
-    def maps(self) -> list[DepthMaps]:
+    def kept_maps(self) -> list[DepthMaps]:  # type: ignore[override]
         inputs = self._record["inputs"]
         cuts = [cut for own in inputs for cut in own["cuts"]]
         sizes = [math.prod(cut["shape"]) for cut in cuts]
@@ -89,7 +92,7 @@ class _FileInside(SavedInside):
         ]
 
     @cached_property
-    def biases(self) -> dict[str, Tensor]:
+    def kept_biases(self) -> dict[str, Tensor]:  # type: ignore[override]
         return dict(zip(self._record["biases"], self._read("biases").T, strict=True))
 
     def _read(self, name: str) -> Tensor:

@@ -12,18 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat.api.matrix import (
-    KnowledgeMatrix,
-    flat_input,
-    knows_inside,
-    row_blocks,
-    slope_of,
-    why_not_germ,
-)
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.about import MANIFEST_NAME, __version__
 from knowmat.core.atomic import remove_abandoned
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.memory import readable
+from knowmat.core.records import About
 from knowmat.store import tensor_file
 from knowmat.store.file_slope import FileSlope
 from knowmat.store.format_1 import rule_in
@@ -39,7 +33,7 @@ _HALF_ERROR = 1e-3  # Twice float16's rounding error, so only underflow can exce
 def save(matrix: KnowledgeMatrix, path: str | os.PathLike[str], inside: bool = False) -> None:
     """Write one matrix to `path`, atomically, holding one block of rows in memory at a time."""
     path = Path(path).expanduser()
-    if inside and not knows_inside(matrix):
+    if inside and matrix.inside is None:
         raise InvalidInput(
             "inside=True looks inside the model, and this matrix has none and was saved without "
             "its inside. Make it again with knowmat.matrix, or leave inside=True out."
@@ -91,7 +85,7 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
     inside = read_inside(file, f"{number}.", record["inside"]) if "inside" in record else None
     rule, not_germ = rule_in(file.version, record["rule"]), record["not_germ"]
     return KnowledgeMatrix(
-        slope, x, logits, bias, classes.tolist(), rule, not_germ, provenance, inside
+        slope, x, logits, bias, classes.tolist(), rule, not_germ, About.of(provenance), inside
     )
 
 
@@ -119,7 +113,7 @@ def write_matrices(
     layout: dict[str, Any] = {}
     for number, (matrix, provenance) in enumerate(zip(matrices, provenances, strict=True)):
         own = {key: value for key, value in provenance.items() if key not in shared}
-        records.append({"rule": matrix.rule, "not_germ": why_not_germ(matrix), "provenance": own})
+        records.append({"rule": matrix.rule, "not_germ": matrix.not_germ, "provenance": own})
         head = _useful_head(matrix)
         layout |= {f"{number}.{name}": spec for name, spec in _layout(matrix, head, half).items()}
         blocks.append(_blocks(matrix, head, half))
@@ -146,7 +140,7 @@ def free_disk(folder: Path) -> int:
 
 def _provenance(matrix: KnowledgeMatrix) -> dict[str, Any]:
     try:
-        return json.loads(json.dumps(matrix.provenance))
+        return json.loads(json.dumps(matrix.about.provenance()))
     except (TypeError, ValueError) as error:
         raise InvalidInput(
             f"M.provenance is saved as JSON, and cannot be ({error}). Convert tensors with "
@@ -156,7 +150,7 @@ def _provenance(matrix: KnowledgeMatrix) -> dict[str, Any]:
 
 def _useful_head(matrix: KnowledgeMatrix) -> Tensor | None:
     """The left factor, if the two factors are smaller than their product."""
-    head, (rows, columns) = slope_of(matrix).head(), matrix.shape
+    head, (rows, columns) = matrix.slope.head(), matrix.shape
     smaller = head is not None and head.shape[1] * (rows + columns - 1) < rows * (columns - 1)
     return head if smaller else None
 
@@ -181,9 +175,9 @@ def _small_tensors(matrix: KnowledgeMatrix, head: Tensor | None) -> dict[str, Te
 
 def _blocks(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Iterator[Tensor]:
     yield from _small_tensors(matrix, head).values()
-    body = slope_of(matrix).body()
-    if head is None and slope_of(matrix).head() is not None:
-        body = (block[:, :-1] for block in row_blocks(matrix, effective=True))
+    body = matrix.slope.body()
+    if head is None and matrix.slope.head() is not None:
+        body = (block[:, :-1] for block in matrix.blocks(effective=True))
     rounding = None
     if half:
         rounding = yield from _halved(matrix, head, body)
@@ -201,7 +195,7 @@ def _halved(
     A power of two puts each row's largest entry just under 2¹⁵, so nothing overflows, and entries
     down to 2⁻²⁸ of it keep all 11 bits.
     """
-    x = flat_input(matrix).cpu().double()
+    x = matrix.x.cpu().double()
     scales, sums = [torch.empty(0, dtype=matrix.logits.dtype)], [x.new_empty(0)]
     for part in (part.cpu() for block in body for part in block.split(16) if len(part)):
         exponent = torch.frexp(part.abs().amax(1)).exponent

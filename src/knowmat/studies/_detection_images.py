@@ -48,7 +48,7 @@ def read_images(
         except KnowmatError as error:
             study.failed[f"read: {sample.name}"] = str(error)
             continue
-        x, label = prepared.x, class_index(prepared.provenance.get("label"))
+        x, label = prepared.x, class_index(prepared.about.origin.label)
         if need_labels and (label is None or x.shape[1:] != (3, 32, 32)):
             raise InvalidInput(
                 f"Training needs labelled images, and {sample.name} is not one. Use an .npz with "

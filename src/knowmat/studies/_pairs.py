@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from numbers import Real
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,9 +19,8 @@ from torch import Tensor
 from knowmat import attacks
 from knowmat.analysis.displacement import displacement
 from knowmat.analysis.pattern import distance, same_graph
-from knowmat.api.functions import matrix
-from knowmat.api.matrix import KnowledgeMatrix, slope_of
-from knowmat.api.traced import Traced
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.recording import Recording, recorded
 from knowmat.attacks._base import Attack
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.hashing import digest_tensors
@@ -210,14 +209,14 @@ def _identity(model: LoadedModel, sample: Sample, seed: int) -> tuple[list[Any],
     """
     with suppress(KnowmatError):  # The task that reads it will fail, and say why.
         prepared = model.prepare(sample)
-        given = [digest_tensors(prepared.x), class_index(prepared.provenance.get("label")), seed]
+        given = [digest_tensors(prepared.x), class_index(prepared.about.origin.label), seed]
         return given, seed_from(sample.digest(), seed)
     return [], 0
 
 
 def _attack(model: LoadedModel, task: _Task) -> Row:
     prepared = model.prepare(task.sample)
-    label = class_index(prepared.provenance.get("label"))
+    label = class_index(prepared.about.origin.label)
     labels = None if label is None else [label]
     result = attack_model(task.attack, model, prepared.x, labels, seed=task.seed)
     return {
@@ -238,7 +237,7 @@ class _Measure:
 
     rtol: float
     rule: str
-    _clean: KnowledgeMatrix | None = field(default=None, init=False)
+    _clean: tuple[Recording, KnowledgeMatrix] | None = field(default=None, init=False)
 
     @property
     def stage(self) -> str:
@@ -253,17 +252,20 @@ class _Measure:
         y = task.adversarial.to(x)
         if x.equal(y):
             return dict(zip(_MEASURED, (0.0, 0.0, 0.0, 0.0, math.nan, 0), strict=True))
-        clean = self._clean
-        if clean is None or not clean.input.equal(x):
-            clean = self._clean = matrix(model.module, x, rule=self.rule)
-        attacked = matrix(model.module, y, rule=self.rule)
+        if self._clean is None or not self._clean[1].input.equal(x):
+            self._clean = self._recorded(model, x)
+        (first, clean), (second, attacked) = self._clean, self._recorded(model, y)
         found = displacement(clean, attacked, rtol=self.rtol or None, seed=task.seed)
         values = found.d_logits, found.d_matrix, *found.interval, found.coherence
-        return dict(zip(_MEASURED, (*values, _hamming(clean, attacked)), strict=True))
+        return dict(zip(_MEASURED, (*values, _hamming(first, second)), strict=True))
+
+    def _recorded(self, model: LoadedModel, x: Tensor) -> tuple[Recording, KnowledgeMatrix]:
+        recording = recorded(model.module, x, self.rule)
+        return recording, recording.matrix(None)
 
 
-def _hamming(*ends: KnowledgeMatrix) -> int | None:
+def _hamming(*ends: Recording) -> int | None:
     """`km.hamming` from the passes that are already recorded; None where it is undefined."""
-    first, second = (cast(Traced, slope_of(end)).trace for end in ends)
+    first, second = (end.trace for end in ends)
     comparable = not (first.not_relu_like or second.not_relu_like) and same_graph(first, second)
     return distance(first, second) if comparable else None

@@ -268,7 +268,7 @@ class Study:
         found = {}
         for source in self.sources:
             prepared = first_success(source.load().prepare, self._shuffled)
-            if prepared is not None and (notes := prepared.provenance.get("defaults")):
+            if prepared is not None and (notes := prepared.about.origin.defaults):
                 found[source.name] = " ".join(notes)
                 if self.run_options.progress:
                     say(f"{source.name}: {found[source.name]}")

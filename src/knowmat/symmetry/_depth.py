@@ -33,7 +33,7 @@ def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn
             is checked against it, and refuses any call on which it would differ.
         layers: how many to add; at most one for each weight layer.
     """
-    layers = whole(layers, "layers", 1, allow_bool=True)
+    layers = whole(layers, "layers", 1)
     draft = Draft("deepen", model, x, seed)
     places = [(step, layer.axis) for step in draft.recording.steps if (layer := ops.layer_of(step))]
     if not places:

@@ -37,7 +37,7 @@ class Draft:
 
     def __init__(self, symmetry: str, model: nn.Module, x: Tensor, seed: int) -> None:
         _check_arguments(symmetry, model, x)
-        seed = whole(seed, "seed", None, allow_bool=True)
+        seed = whole(seed, "seed", None)
         self.symmetry = symmetry
         self.generator = torch.Generator().manual_seed(seed % 2**64)
         self.x = x.detach()

@@ -2,11 +2,9 @@
 
 from dataclasses import replace
 
-from knowmat.api.layers import all_rows
-from knowmat.api.traced import Traced
+from knowmat.contract.traced import Traced
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Part
-from knowmat.quiver import View
+from knowmat.inside.sweep import all_rows
 from knowmat.quiver.parts import Stretch
 from knowmat.trace.freeze import Trace
 from knowmat.trace.layers import Site
@@ -28,16 +26,6 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
             'rule="tangent" follows them all.'
         )
     return _trace_of(traced, stretch, first, last)
-
-
-def trace_from_input(traced: Traced, part: Part) -> Trace | None:
-    """From one of several inputs to the output. None if nothing passes."""
-    quiver = traced.trace.quiver
-    for edge in quiver.edges:
-        if edge.source == 0 and isinstance(edge.arrow, View) and edge.arrow.offset == part.first:
-            stretch = Stretch.of(quiver, edge.target, quiver.output)
-            return None if stretch is None else _trace_of(traced, stretch, None, None)
-    return None
 
 
 def _trace_of(traced: Traced, stretch: Stretch, first: Site | None, last: Site | None) -> Trace:

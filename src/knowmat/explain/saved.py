@@ -11,9 +11,10 @@ from matplotlib.figure import Figure
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import Progress
 from knowmat.core.text import printable
-from knowmat.inside.explanation import Explanation, explain_matrix
+from knowmat.explain.sweep import explanation_of
 from knowmat.report.outputs import drawn_outputs
 from knowmat.report.plot import plot_matrix
+from knowmat.report.record import Explanation
 from knowmat.report.terminal import listing, matrix_record, matrix_text
 from knowmat.report.viewer import page_html
 from knowmat.store.folder import open_store
@@ -111,10 +112,10 @@ class Selection:
                 matrix = self._matrices[name]
                 chosen = drawn_outputs(matrix, self._classes or "top5", self._against)
                 target, *others = (output.index for output in chosen)
-                label = matrix.provenance.get("label")
+                label = matrix.about.origin.label
                 if self._classes is None and isinstance(label, int) and label in matrix.classes:
                     others.append(label)
-                yield name, explain_matrix(matrix, target, chosen[0].against, others)
+                yield name, explanation_of(matrix, target, chosen[0].against, others)
                 progress.advance()
 
 

@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from torch import Tensor
 
-from knowmat.api.traced import Traced
+from knowmat.contract.traced import Traced
 from knowmat.core.errors import InvalidInput
 from knowmat.quiver import Adjoint, Arrow, Shape, View
 

@@ -1,4 +1,4 @@
-"""Questions for models that write: the next token, or every token of an answer from one pass."""
+"""What the questions to models that write share: one token, or a whole answer from one pass."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,24 +12,23 @@ from knowmat.core.classes import named_class
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key
 from knowmat.core.lengths import position_limit
+from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
 from knowmat.core.tokens import named_apart
-from knowmat.models import LoadedModel
-from knowmat.models.tokens import encoded, spelled
-from knowmat.runs.questions.question import (
+from knowmat.explain.question import (
     Asked,
     Question,
     Scores,
+    about,
     centred,
     network_of,
     position_among,
-    text_of,
     vocabulary_at,
 )
+from knowmat.models import LoadedModel
+from knowmat.models.tokens import spelled
 
-# In tokens. A continuation need never end, where a translation or a transcript does.
-_LONGEST_CONTINUATION = 64
-_LONGEST_ANSWER = 448
+_LONGEST_ANSWER = 448  # Tokens.
 
 
 @dataclass(frozen=True)
@@ -50,41 +49,6 @@ class Written:
     is_cut: bool = False
 
 
-def of_continuation(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    network, tokenizer, text = network_of(model), model.tokenizer, text_of(model, sample)
-    count = 0
-    if asked.generate is not None:
-        count = whole(asked.generate, "generate", 1, _LONGEST_CONTINUATION)
-    if asked.chat:
-        if not getattr(tokenizer, "chat_template", None):
-            raise InvalidInput(f"{model.name} has no chat template. Leave out --chat.")
-        turn = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    options = {"add_special_tokens": not asked.chat}
-    prompt = encoded(tokenizer, network, [text], sample.name, count, **options)["input_ids"]
-    ids = prompt[0].tolist()
-    if count:
-        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
-        longer, is_cut = _generated(model, inputs, count)
-        written = Written("input_ids", longer, len(ids), {}, {}, is_cut)
-        return _of_answer(model, sample, asked, written)
-    end, about = len(ids), {}
-    if asked.at is not None:
-        tokens = spelled(tokenizer, ids)
-        end = 1 + position_among(tokens, asked.at)
-        about = {"note": f"after token {end - 1}, “{named_apart(tokens)[end - 1].strip()}”"}
-    written = Written("input_ids", ids, end, {}, {})
-    return _of_next_token(model, sample, asked, written, end, about)
-
-
-def of_translation(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    network = network_of(model)
-    source = encoded(model.tokenizer, network, [text_of(model, sample)], sample.name)["input_ids"]
-    parts: dict[Key, Any] = {"input_ids": {"labels": spelled(model.tokenizer, source[0].tolist())}}
-    inputs = {"input_ids": source, "attention_mask": torch.ones_like(source)}
-    return of_decoder(model, sample, asked, inputs, parts)
-
-
 def of_decoder(
     model: LoadedModel,
     sample: Sample,
@@ -98,21 +62,21 @@ def of_decoder(
         count = whole(asked.generate, "generate", 1, _LONGEST_ANSWER)
     # Whisper starts from a language, a task and a mark for no timestamps too.
     room = position_limit(network, "decoder") - (4 if _is_whisper(network) else 1)
-    ids, is_cut = _generated(model, inputs, min(count, room))
+    ids, is_cut = generated(model, inputs, min(count, room))
     others = {
         key: tensor.to(network.device)
         for key, tensor in inputs.items()
         if key != "attention_mask" or not tensor.all()
     }
     written = Written("decoder_input_ids", ids, _opening_length(model, ids), others, parts, is_cut)
-    return _of_answer(model, sample, asked, written)
+    return of_answer(model, sample, asked, written)
 
 
 def _is_whisper(network: Any) -> bool:
     return network.config.model_type == "whisper"
 
 
-def _generated(
+def generated(
     model: LoadedModel, inputs: Mapping[str, Tensor], count: int
 ) -> tuple[list[int], bool]:
     """What the decoder starts from and then writes greedily, and whether `count` cut it short."""
@@ -153,14 +117,14 @@ def _opening_length(model: LoadedModel, ids: list[int]) -> int:
     return next((n for n, token in enumerate(ids) if n and token not in special), len(ids) - 1)
 
 
-def _of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Written) -> Question:
+def of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Written) -> Question:
     """The whole answer, or the one token of it that `at`, the target or `against` picks."""
     ids, start = written.ids, written.start
     if len(ids) > start + 1 and ids[-1] in _endings(model):
         ids = ids[:-1]  # It only marks the end.
     answer, tokens = ids[start:], spelled(model.tokenizer, ids)[start:]
     names = named_apart(tokens)
-    about: dict[str, Any] = {"cut_after": len(answer) if written.is_cut else None}
+    cut_after = len(answer) if written.is_cut else None
     if asked.at is None and asked.target is None and asked.against is None:
         network, count = network_of(model), len(answer)
         chosen = torch.tensor([answer], device=network.device)[..., None]
@@ -168,9 +132,9 @@ def _of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Writte
         def read(output: Any) -> Tensor:
             return centred(output.logits[:, -count:]).gather(2, chosen)[..., 0]
 
-        about |= {"name": sample.name, "centred": True, "answer": "".join(tokens)}
+        known = about(sample, Readout(centred=True, answer="".join(tokens), cut_after=cut_after))
         inputs, parts = _inputs_before(model, written, len(ids) - 1)
-        return Question(Scores(network, read, logits_to_keep=count), inputs, names, about, parts)
+        return Question(Scores(network, read, logits_to_keep=count), inputs, names, known, parts)
     target, against = (
         None if named is None else named_class(named, model.class_names)
         for named in (asked.target, asked.against)
@@ -180,8 +144,8 @@ def _of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Writte
     if target is None and answer[place] != against:
         target = answer[place]
     note = f"at token {place} of the answer, “{names[place].strip()}”"
-    about |= {"position": place, "note": note}
-    question = _of_next_token(model, sample, asked, written, start + place, about)
+    readout = Readout(position=place, cut_after=cut_after, note=note)
+    question = of_next_token(model, sample, asked, written, start + place, readout)
     return replace(question, target=target)
 
 
@@ -204,18 +168,18 @@ def _place_in(
     return 0
 
 
-def _of_next_token(
+def of_next_token(
     model: LoadedModel,
     sample: Sample,
     asked: Asked,
     written: Written,
     end: int,
-    about: Mapping[str, Any],
+    readout: Readout,
 ) -> Question:
     function = Scores(network_of(model), vocabulary_at(-1, asked), logits_to_keep=1)
-    about = {"name": sample.name, "centred": asked.against is None, **about}
+    known = about(sample, replace(readout, centred=asked.against is None))
     inputs, parts = _inputs_before(model, written, end)
-    return Question(function, inputs, model.class_names, about, parts)
+    return Question(function, inputs, model.class_names, known, parts)
 
 
 def _inputs_before(
@@ -223,4 +187,4 @@ def _inputs_before(
 ) -> tuple[dict[str, Tensor], dict[Key, Any]]:
     ids = written.ids[:end]
     inputs = {**written.others, written.key: torch.tensor([ids], device=network_of(model).device)}
-    return inputs, {**written.parts, written.key: {"labels": spelled(model.tokenizer, ids)}}
+    return inputs, {**written.parts, written.key: {"labels": tuple(spelled(model.tokenizer, ids))}}

@@ -5,15 +5,18 @@ from functools import partial
 
 from torch import Tensor
 
-from knowmat.api.functions import matrix
-from knowmat.api.layers import adder, all_rows, zeros_for
-from knowmat.api.matrix import traced_of
-from knowmat.core.classes import Classes
+from knowmat.api.recording import recorded
+from knowmat.contract.traced import Traced
+from knowmat.core.arguments import check_options
+from knowmat.core.class_names import class_names_of
+from knowmat.core.classes import Classes, Outputs, choose
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs, Key, is_batch, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
+from knowmat.inside.layers import LayerReader
+from knowmat.inside.sweep import all_rows
 
 _WAYS_OUT = "Pass fewer samples, classes or layers."
 
@@ -51,6 +54,7 @@ def patching(
     """
     if not layers:
         raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
+    check_options(model, classes, rule, None)
     one_pair = partial(_for_one_pair, model, layers, classes, rule, hold, at)
     donors, patched = (samples_of(x) if is_batch(x) else [x] for x in (clean, corrupt))
     count = max(len(donors), len(patched))
@@ -87,17 +91,20 @@ def _for_one_pair(
     clean: Inputs,
     corrupt: Inputs,
 ) -> dict[str, Tensor]:
-    at_corrupt = matrix(model, corrupt, classes, rule, hold=hold, at=at)
-    patched = traced_of(at_corrupt, "patching")
-    sites = patched.trace.layers.matching(layers)
-    results = zeros_for(patched, {name: site.shape for name, site in sites.items()})
+    at_corrupt = recorded(model, corrupt, rule, hold, at).trace
+    output = at_corrupt.output
+    outputs = Outputs.of(output, class_names_of(model, classes))
+    chosen = choose(classes, output.numel(), output.flatten(), outputs)
+    patched = Traced(at_corrupt, chosen, "auto", None)
+    slopes = LayerReader(patched, len(chosen), layers)
+    sites, results = slopes.sites, slopes.found
     # A head that ignores a token at one input has no slope there, whatever it does at the other.
-    both_ends = rule == "hybrid" and bool(patched.trace.layers.attentions)
-    at_clean = matrix(
-        model, clean, at_corrupt.classes if both_ends else "top1", rule, hold=hold, at=at
-    )
-    donor = traced_of(at_clean, "patching")
-    donor_sites = donor.trace.layers.matching(layers)
+    both_ends = rule.endswith("hybrid") and bool(at_corrupt.layers.attentions)
+    at_clean = recorded(model, clean, rule, hold, at).trace
+    rows = choose(chosen if both_ends else [0], at_clean.output.numel())
+    donor = Traced(at_clean, rows, "auto", None)
+    donor_slopes = LayerReader(donor, len(rows), layers)
+    donor_sites = donor_slopes.sites
     for name, site in sites.items():
         other = donor_sites.get(name)
         if other is None or other.shape != site.shape or bool(other.vertex) != bool(site.vertex):
@@ -108,13 +115,14 @@ def _for_one_pair(
     used = {name: site.vertex for name, site in sites.items() if site.vertex is not None}
     theirs = {name: donor_sites[name].vertex or 0 for name in used}
     with patched.computing():
-        receive = adder({name: donor_sites[name] for name in sites}, results) if both_ends else None
-        given = donor.contributions.sweep(all_rows(donor), set(theirs.values()), on_slopes=receive)
-        own = patched.contributions.sweep(
-            all_rows(patched), set(used.values()), on_slopes=adder(sites, results)
+        given = donor.contributions.sweep(
+            all_rows(donor), set(theirs.values()), None, donor_slopes.units
         )
+        own = patched.contributions.sweep(all_rows(patched), set(used.values()), None, slopes.units)
         for name, vertex in used.items():
             value = donor_sites[name].taken_from(given[theirs[name]][None])
             change = value - sites[name].taken_from(own[vertex][None])
-            results[name] *= change / 2 if both_ends else change
+            if both_ends:
+                results[name].lerp_(donor_slopes.found[name], 0.5)
+            results[name] *= change
     return results

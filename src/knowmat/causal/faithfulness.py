@@ -11,14 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from knowmat.api.depth import axes_by_shape, position_axes
+from knowmat.causal.one_input import OneInput
 from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput, TrainingMode
 from knowmat.core.given import Inputs, Key
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.pytorch import exact
-from knowmat.inside.one_input import OneInput
+from knowmat.inside.depth import axes_by_shape, position_axes
 from knowmat.trace.batching import Pass, in_passes
 from knowmat.trace.freeze import trace
 

@@ -13,10 +13,10 @@ from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.given import Key
 from knowmat.core.sample import Content, Sample
+from knowmat.explain.question import network_of
 from knowmat.inputs import sounds
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import resampled
-from knowmat.runs.questions.question import network_of
 
 _SHORTEST = 0.1  # Seconds.
 _LOUDEST = 100  # Real samples end at 1. These were integers, and were never scaled.
@@ -25,11 +25,10 @@ _USUAL_HOP = 160  # Samples. Extractors that name no hop_length have this one bu
 
 @dataclass(frozen=True)
 class Heard:
-    """A sound as the model takes it. `parts` and `about` are as in `Question`."""
+    """A sound as the model takes it. `parts` are as in `Question`."""
 
     inputs: dict[str, Tensor]
     parts: dict[Key, dict[str, Any]]
-    about: dict[str, Any]
 
 
 def sound_sample(given: Tensor | np.ndarray, rate: int | None) -> Sample:
@@ -86,11 +85,11 @@ def heard(model: LoadedModel, sample: Sample) -> Heard:
     wave = resampled(content.data, content.rate, extractor.sampling_rate).numpy()
     features = _features(extractor, wave)
     x = model.to_device(features[key])
-    inputs, about = {key: x}, {"name": sample.name}
+    inputs = {key: x}
     if "attention_mask" in features and not features["attention_mask"].all():
         inputs["attention_mask"] = features["attention_mask"].to(x.device)
     if x.ndim == 2:
-        return Heard(inputs, {key: {"rate": extractor.sampling_rate}}, about)
+        return Heard(inputs, {key: {"rate": extractor.sampling_rate}})
     axis, rate, is_padded = _time_in(extractor, key, wave)
     if is_padded and seconds > x.shape[axis] / rate:
         raise TooLarge(
@@ -98,7 +97,7 @@ def heard(model: LoadedModel, sample: Sample) -> Heard:
             f"{x.shape[axis] / rate:g}. Cut it."
         )
     length = min(x.shape[axis], math.ceil(seconds * rate))
-    return Heard(inputs, {key: {"rate": rate, "length": length}}, about | {"time_axis": axis})
+    return Heard(inputs, {key: {"rate": rate, "length": length, "time_axis": axis}})
 
 
 def _features(extractor: Any, wave: np.ndarray) -> Any:

@@ -85,6 +85,10 @@ class Traced:
         with self.computing():
             return self.check.bias(index).clone()
 
+    def row_biases(self, index: Tensor | slice) -> Tensor:
+        """`bias`, where there is one sample."""
+        return self.bias(index)[0]
+
     def head(self) -> Tensor | None:
         with self.computing():
             return None if self._plan.cut is None else self._plan.cut.head
@@ -133,10 +137,14 @@ class Traced:
             return push_rows(self.quiver, v, self._budget.available())
 
     @contextmanager
-    def computing(self) -> Iterator[None]:
-        """The block for any work on the quiver, which shares the model's weights."""
+    def computing(self, is_fresh: bool = False) -> Iterator[None]:
+        """The block for any work on the quiver, which shares the model's weights.
+
+        Args:
+            is_fresh: no code of the user's has run since this was made, so they are unchanged.
+        """
         with exact(self._device):
-            if fingerprint(self.trace.weights) != self.fingerprint:
+            if not is_fresh and fingerprint(self.trace.weights) != self.fingerprint:
                 raise InvalidInput(
                     "The model's weights have changed since this matrix was made, and its rows are "
                     "computed on demand. Call knowmat.matrix again. To keep a matrix across "

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from knowmat.api.batch import fill_batch
-from knowmat.api.functions import matrix
-from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix, maps_by_input, parts_of, traced_of
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.recording import recorded
 from knowmat.core.arguments import check_options
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Given, samples_of
+from knowmat.core.given import Given, main_parts, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position
 from knowmat.core.padding import padding_of
@@ -88,8 +88,7 @@ class Attribution:
         return found if isinstance(inputs, tuple) else found[0]
 
     def _together(self, batch: Tensor, targets: list[Any]) -> Tensor:
-        first = matrix(self._model, batch[:1], "top1", self._rule)
-        output = traced_of(first, "Attribution").trace.output
+        output = recorded(self._model, batch[:1], self._rule).trace.output
         outputs = Outputs.of(output, class_names_of(self._model, targets))
         _check_one_output(targets[0], output.numel())
         index = choose([own or 0 for own in targets], output.numel(), outputs=outputs)
@@ -103,28 +102,25 @@ class Attribution:
         _check_one_output(target, found.shape[0])
         results = [found.logits.new_zeros(x.shape) for x in sample[:count]]
         if self._heatmap:
-            for key, maps in maps_by_input(found).items():
-                whole = results[int(key)]
+            assert found.inside is not None
+            each = zip(main_parts(found.parts), found.inside.maps(torch.tensor([0])), strict=True)
+            for part, maps in each:
+                whole = results[int(part.key)]
                 shape = [n if axis in maps.axes else 1 for axis, n in enumerate(whole.shape)]
                 whole += maps.heatmap().view(shape) * math.prod(shape) / whole.numel()
         else:
             row = found.dense()[0]
-            for part in parts_of(found):
+            for part in found.parts:
                 results[int(part.key)] += row[part.columns].view(part.shape)
         return results
 
     def _row(self, sample: Any, hold: range, target: Any) -> KnowledgeMatrix:
-        if not isinstance(target, tuple) or self._at is not None:
-            classes = None if target is None else [target]
-            return matrix(self._model, sample, classes, self._rule, hold=hold, at=self._at)
-        top = matrix(self._model, sample, "top1", self._rule, hold=hold)
-        trace = traced_of(top, "Attribution").trace
-        if padding := padding_of(self._model, Given(sample, hold)):
-            target = padding.index(trace.output.shape, target)
-        names = class_names_of(self._model, [target])
-        found = lazy_matrix(trace, top.input, [target], self._rule, "auto", None, names)
-        found.provenance["inputs"] = top.provenance["inputs"]
-        return found
+        recording = recorded(self._model, sample, self._rule, hold, self._at)
+        is_index = isinstance(target, tuple) and self._at is None
+        if is_index and (padding := padding_of(self._model, Given(sample, hold))):
+            target = padding.index(recording.trace.output.shape, target)
+        classes = None if target is None else [target]
+        return recording.matrix(classes, class_names_of(self._model, classes))
 
 
 def _for_each_sample(target: Any, count: int) -> list[Any]:

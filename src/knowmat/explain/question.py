@@ -1,6 +1,6 @@
-"""`Asked` and `Question`, and what the kinds of question share."""
+"""What the user asks, what that means for a model, and what the kinds of question share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from knowmat.core.classes import Names
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs, Key
 from knowmat.core.outputs import Model, Position
+from knowmat.core.records import About, Origin, Readout
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.hf_modules import Around
@@ -34,23 +35,38 @@ class Question:
     """The arguments of `matrix`, and what its result should know.
 
     Attributes:
-        about: provenance. "answer" marks outputs that are shown side by side, and "note" is a
-            remark for the heading.
+        function: from `inputs` to one row of scores, which `names` names.
         parts: fields of each input's `Part`.
         target: the output to explain, if the question has settled that.
+        is_of_classes: the scores are the model's own classes, which the user may give other names.
     """
 
     function: Model
     inputs: Inputs
     names: Names
-    about: Mapping[str, Any]
+    about: About
     parts: Mapping[Key, Mapping[str, Any]] = field(default_factory=dict)
     at: Position | None = None
     target: int | None = None
+    is_of_classes: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.function, Scores) and isinstance(self.inputs, Mapping):
             self.function.try_options(self.inputs)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One kind of question.
+
+    Attributes:
+        task: that of the models which it is put to, as in `LoadedModel`.
+        options: those of `Asked` that it takes, beside the target and the class against it.
+    """
+
+    ask: Callable[[LoadedModel, Sample, Asked], Question]
+    task: str
+    options: Collection[str] = ()
 
 
 class Scores(Around):
@@ -73,13 +89,8 @@ class Scores(Around):
         return self._read(self.network(**inputs, **self._options))
 
 
-def of_classifier(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    if isinstance(asked.at, str):
-        raise InvalidInput(f"at is a position of the output, as a number, not {asked.at!r}.")
-    prepared = model.prepare(sample, several=True)
-    return Question(
-        model.module, prepared.inputs, model.class_names, prepared.provenance, at=asked.at
-    )
+def about(sample: Sample, readout: Readout | None = None) -> About:
+    return About(readout=readout or Readout(), origin=Origin(name=sample.name))
 
 
 def network_of(model: LoadedModel) -> Any:

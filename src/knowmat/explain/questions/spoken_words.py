@@ -1,6 +1,5 @@
-"""Questions for models that hear: a sound's class, or the words that were said."""
+"""The words that a model hears, where it gives each frame of a sound a letter."""
 
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -9,37 +8,27 @@ from torch import Tensor
 
 from knowmat.core.classes import marked_index
 from knowmat.core.errors import InvalidInput
+from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
-from knowmat.models import LoadedModel
-from knowmat.runs.questions import answers
-from knowmat.runs.questions.hearing import heard
-from knowmat.runs.questions.question import (
+from knowmat.explain.hearing import heard
+from knowmat.explain.question import (
     Asked,
+    Kind,
     Question,
     Scores,
+    about,
     centred,
     network_of,
     output_of,
     position_among,
 )
+from knowmat.models import LoadedModel
 
 _WORD_MARKS = ("▁", "Ġ")
 
 
-def of_sound(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    sound = heard(model, sample)
-    function = Scores(network_of(model), lambda output: output.logits)
-    return Question(function, sound.inputs, model.class_names, sound.about, sound.parts)
-
-
-def of_transcript(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    sound = heard(model, sample)
-    question = answers.of_decoder(model, sample, asked, sound.inputs, sound.parts)
-    return replace(question, about={**sound.about, **question.about})
-
-
-def of_words(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    """A model that gives each frame a letter. A word's logit is the mean of its letters'."""
+def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
+    """A word's logit is the mean of its letters'."""
     network, tokenizer, sound = network_of(model), model.tokenizer, heard(model, sample)
     if network.can_generate():  # It then leaves out the frames that are only padding.
         letters = network.generate(**sound.inputs)
@@ -59,13 +48,14 @@ def of_words(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     def read(output: Any) -> Tensor:
         return centred(output.logits).gather(2, letters[..., None])[..., 0] @ means
 
-    about = sound.about | {"centred": True, "note": "a word's logit is its letters' mean"}
     named = asked.target if asked.at is None else asked.at
-    if named is None and asked.against is None:
-        about["answer"] = " ".join(words)
+    answer = " ".join(words) if named is None and asked.against is None else None
+    known = about(
+        sample, Readout(centred=True, answer=answer, note="a word's logit is its letters' mean")
+    )
     index = marked_index(named)
     target = None if named is None else position_among(words, named if index is None else index)
-    return Question(Scores(network, read), sound.inputs, words, about, sound.parts, target=target)
+    return Question(Scores(network, read), sound.inputs, words, known, sound.parts, target=target)
 
 
 def _frames_by_word(tokenizer: Any, ids: list[int]) -> list[list[int]]:
@@ -78,3 +68,6 @@ def _frames_by_word(tokenizer: Any, ids: list[int]) -> list[list[int]]:
         if token not in (gap, tokenizer.pad_token_id):
             words[-1] += frames
     return [frames for frames in words if frames]
+
+
+KIND = Kind(ask, "ctc", options={"at"})

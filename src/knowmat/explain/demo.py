@@ -33,8 +33,8 @@ def timed_demo(say: Callable[[str], None]) -> tuple[KnowledgeMatrix, float]:
     result = matrix(model.module, prepared.x)
     result.dense()
     seconds = time.perf_counter() - start
-    result.provenance |= model.provenance() | prepared.provenance
-    return result, seconds
+    about = result.about | model.about(result.classes) | prepared.about
+    return result.replaced(about=about), seconds
 
 
 def demo_case(say: Callable[[str], None]) -> tuple[LoadedModel, Sample]:

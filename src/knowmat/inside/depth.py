@@ -1,21 +1,23 @@
 """Where the contributions lie at each depth of a traced model, by position in the input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from knowmat.api.between import trace_from_input
-from knowmat.api.heatmap import DepthMap, DepthMaps
-from knowmat.api.traced import Traced
+from knowmat.contract.traced import Traced
 from knowmat.core.given import Part, main_parts
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
+from knowmat.inside.heatmap import DepthMap, DepthMaps
+from knowmat.inside.sweep import Reader
 from knowmat.quiver import Adjoint, Arrow, Conv, Gather, Identity, Quiver, Scale, View, positions
-from knowmat.quiver.parts import single_cuts
+from knowmat.quiver.parts import Stretch, single_cuts
+from knowmat.trace.layers import Layers
 
 # A finer map says nothing more to the eye, and every class would store one for each depth.
 _MOST_CELLS = 4096
@@ -40,68 +42,97 @@ class _Grid:
         return tuple(map(len, self.centres))
 
 
-def maps_of_inputs(traced: Traced, parts: Sequence[Part], index: Tensor) -> list[DepthMaps]:
-    """The maps of the rows `index`, for each input that has its own. The others count as biases."""
+def map_readers(traced: Traced, rows: int, parts: Sequence[Part]) -> list["MapReader"]:
+    """One for each input that has a heat map of its own. The other inputs count as biases."""
+    whole = traced.trace.quiver
     if len(parts) == 1:
-        return [depth_maps(traced, index)]
-    found = []
+        return [MapReader(traced, rows, whole, {v: v for v in range(len(whole.shapes))})]
+    readers = []
     for part in main_parts(parts):
-        own = trace_from_input(traced, part)
-        if own is None:
-            found.append(_empty_maps(traced.trace.x.new_zeros(part.shape), len(index)))
+        stretch = _from_input(whole, part)
+        if stretch is None:
+            readers.append(MapReader(traced, rows, Quiver((part.shape,), ()), {}))
         else:
-            rows = Traced(own, traced.classes, traced.backend, traced.max_memory)
-            found.append(depth_maps(rows, index))
-    return found
+            readers.append(MapReader(traced, rows, *stretch.as_quiver(None, None)))
+    return readers
 
 
-def _empty_maps(x: Tensor, rows: int) -> DepthMaps:
-    axes = axes_by_shape(x)
-    lengths = [x.shape[axis] for axis in axes]
-    middles = tuple(x.new_tensor([length / 2]) for length in lengths)
-    cells = x.new_zeros(rows, *(1,) * len(axes))
-    nothing = DepthMap("input", middles, cells, x.new_zeros(rows), damping=cells[0] + 1)
-    readout = x.new_full((rows, len(axes)), torch.nan)
-    return DepthMaps(tuple(axes), tuple(lengths), (nothing,), readout)
+def _from_input(quiver: Quiver, part: Part) -> Stretch | None:
+    """From one of several inputs to the output. None if nothing passes."""
+    for edge in quiver.edges:
+        if edge.source == 0 and isinstance(edge.arrow, View) and edge.arrow.offset == part.first:
+            return Stretch.of(quiver, edge.target, quiver.output)
+    return None
 
 
-def depth_maps(traced: Traced, index: Tensor) -> DepthMaps:
-    """The maps of the rows `index`, from one pull."""
-    quiver, x = traced.quiver, traced.trace.x
-    with traced.computing():
-        axes, has_positions = position_axes(quiver, x)
-        lengths = [x.shape[axis] for axis in axes]
-        names = _cut_names(traced) if has_positions else {0: "input"}
-        grids, readout = _grids(
-            quiver, positions.own_boxes(x.shape, axes, x.device), lengths, names
+class MapReader(Reader):
+    """Sums the contributions at each cut of `quiver`, which leads from one input to the output.
+
+    Args:
+        numbers: the number in `quiver` of each vertex of the trace. Empty if nothing passes.
+
+    Attributes:
+        cuts: the name and the shape of each map.
+    """
+
+    def __init__(self, traced: Traced, rows: int, quiver: Quiver, numbers: dict[int, int]) -> None:
+        x = self._x = traced.trace.x.new_zeros(()).expand(quiver.shapes[0])
+        self._has_attention = bool(traced.trace.layers.attentions)
+        self._axes, has_positions = (
+            position_axes(quiver, x) if numbers else (axes_by_shape(x), False)
         )
-        sizes = [math.prod(grid.shape) + 1 for grid in grids.values()]
-        whole = allocate((len(index), sum(sizes)), x, "Choose fewer classes.").zero_()
-        sums = dict(zip(grids, whole.split(sizes, 1), strict=True))
+        self._lengths = [x.shape[axis] for axis in self._axes]
+        layers = traced.trace.layers
+        layers = layers if quiver is traced.trace.quiver else layers.within(numbers)
+        self._names = _cut_names(quiver, layers) if has_positions else {0: "input"}
+        start = positions.own_boxes(x.shape, self._axes, x.device)
+        self._grids, self._at_output = _grids(quiver, start, self._lengths, self._names)
+        self._classes = np.array(traced.classes) if numbers else None
+        self.cuts = [(self._names[cut], grid.shape) for cut, grid in self._grids.items()]
+        sizes = [math.prod(grid.shape) + 1 for grid in self._grids.values()]
+        whole = allocate((rows, sum(sizes)), x, "Choose fewer classes.").zero_()
+        self._sums = dict(zip(self._grids, whole.split(sizes, 1), strict=True))
+        self._cut_at = {vertex: cut for vertex, cut in numbers.items() if cut in self._grids}
+        self._cut_at |= {min(numbers): 0} if numbers else {}
+        self.vertices = self._cut_at.keys()
 
-        def receive(vertex: int, rows: slice, units: Tensor) -> None:
-            if vertex in grids:
-                cells = grids[vertex].cells
-                units = units.sum_to_size(len(units), *cells.shape).reshape(len(units), -1)
-                total = units.new_zeros(len(units), sums[vertex].shape[1], dtype=widest(units))
-                sums[vertex][rows] = total.index_add_(1, cells.flatten(), units.to(total.dtype))
+    def units(self, vertex: int, rows: slice, contributions: Tensor) -> None:
+        cut = self._cut_at[vertex]
+        cells, sums = self._grids[cut].cells, self._sums[cut]
+        units = contributions.sum_to_size(len(contributions), *cells.shape).flatten(1)
+        total = units.new_zeros(len(units), sums.shape[1], dtype=widest(units))
+        sums[rows] = total.index_add_(1, cells.flatten(), units.to(total.dtype))
 
-        activations = traced.contributions.sweep(index.to(x.device), grids, on_units=receive)
-        excess = x.new_ones(lengths)
-        if len(lengths) > 1 and traced.trace.layers.attentions:
-            for vertex in grids.keys() - {0}:
-                excess = excess.maximum(_excess(grids[vertex], activations[vertex], lengths))
-        maps = [
+    def maps(self, index: Tensor, activations: Mapping[int, Tensor]) -> DepthMaps:
+        """After a sweep of the rows `index`."""
+        lengths, excess = self._lengths, self._x.new_ones(self._lengths)
+        if len(lengths) > 1 and self._has_attention:
+            for vertex, cut in self._cut_at.items():
+                if cut:
+                    excess = excess.maximum(_excess(self._grids[cut], activations[vertex], lengths))
+        maps = tuple(
             DepthMap(
-                name=names[vertex],
+                name=self._names[cut],
                 centres=grid.centres,
-                cells=sums[vertex][:, :-1].reshape(len(index), *grid.shape),
-                unplaced=sums[vertex][:, -1],
+                cells=self._sums[cut][:, :-1].reshape(len(index), *grid.shape),
+                unplaced=self._sums[cut][:, -1],
                 damping=1 / _at(excess, [along.long() for along in grid.centres]),
             )
-            for vertex, grid in grids.items()
-        ]
-        return DepthMaps(tuple(axes), tuple(lengths), tuple(maps), readout[index].to(x))
+            for cut, grid in self._grids.items()
+        )
+        return DepthMaps(tuple(self._axes), tuple(lengths), maps, self._readout(index))
+
+    def _readout(self, index: Tensor) -> Tensor:
+        """(rows, axes): each output's own position, or else NaN."""
+        if self._classes is None:
+            return self._x.new_full((len(index), len(self._axes)), torch.nan)
+        boxes = self._at_output[..., None]
+        places = np.unravel_index(self._classes[index.tolist()], boxes.shape[1:])
+        boxes = boxes[:, *(along.tolist() for along in places)]
+        centres = positions.centres(boxes, self._lengths)
+        return centres.masked_fill(~positions.is_local(boxes, self._lengths), torch.nan).T.to(
+            self._x
+        )
 
 
 def _excess(grid: _Grid, activations: Tensor, lengths: list[int]) -> Tensor:
@@ -149,9 +180,8 @@ def _long_axes(x: Tensor) -> list[int]:
     return [axis for axis, size in enumerate(x.shape) if size > 1] or [x.ndim - 1]
 
 
-def _cut_names(traced: Traced) -> dict[int, str]:
+def _cut_names(quiver: Quiver, layers: Layers) -> dict[int, str]:
     """The input, and each cut that differs from the next by more than a move or a factor."""
-    quiver, layers = traced.trace.quiver, traced.trace.layers
     layer_at = {vertex: name for name, vertex in layers.vertices.items()}
     cuts = single_cuts(quiver)
     names, name, is_input = {0: "input"}, "", True
@@ -177,7 +207,7 @@ def _keeps_contributions(arrow: Arrow) -> bool:
 def _grids(
     quiver: Quiver, start: Tensor, lengths: list[int], cuts: dict[int, str]
 ) -> tuple[dict[int, _Grid], Tensor]:
-    """The cells of each cut that has positions, and each output's own position or else NaN."""
+    """The cells of each cut that has positions, and the boxes of the output's units."""
     grids = {}
     convolutions = [edge.arrow for edge in quiver.edges if isinstance(edge.arrow, Conv)]
     has_margins = any(map(_leaves_margins, convolutions))
@@ -188,9 +218,7 @@ def _grids(
             merges = len(lengths) > 1 or (is_signal and vertex > 0)
             if grid := _grid(positions.compact(boxes), lengths, vertex == 0, merges, has_margins):
                 grids[vertex] = grid
-    at_output = boxes.flatten(1)
-    readout = positions.centres(at_output, lengths)
-    return grids, readout.masked_fill(~positions.is_local(at_output, lengths), torch.nan).T
+    return grids, boxes
 
 
 def _leaves_margins(conv: Conv) -> bool:

@@ -1,0 +1,160 @@
+"""What a matrix knows beside its numbers. `provenance` is these records as JSON values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+from knowmat.core.classes import Outputs
+from knowmat.core.given import Part
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How the columns were summed before they were stored.
+
+    Attributes:
+        by: "pixel", "patch", "token" or "labels".
+        shape: that of the input before the sums.
+        labels: a digest of the user's own labels.
+    """
+
+    by: str
+    shape: tuple[int, ...]
+    patch: int | None = None
+    labels: str | None = None
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the input columns stand for.
+
+    Attributes:
+        inputs: each input that has columns. Empty where the model took one real tensor.
+        tokens, names: of that one tensor's tokens, or of its entries.
+        rate: for a sound, how many of that tensor's entries make a second.
+        preprocessing: how an image became the input.
+    """
+
+    inputs: tuple[Part, ...] = ()
+    tokens: tuple[str, ...] | None = None
+    names: tuple[str, ...] | None = None
+    rate: float | None = None
+    preprocessing: Mapping[str, Any] | None = None
+    groups: Grouping | None = None
+
+    def given(self, shape: Sequence[int]) -> list[Part]:
+        """The inputs that the model was given, for a matrix whose `input` has this shape."""
+        labels = self.names if self.tokens is None else self.tokens
+        return list(self.inputs) or [Part(0, tuple(shape), labels=labels, rate=self.rate)]
+
+    def parts(self, shape: Sequence[int]) -> list[Part]:
+        """The same, but columns that were stored as sums count as one input."""
+        return (self if self.groups is None else replace(self, inputs=())).given(shape)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """How the outputs were read from the model.
+
+    Attributes:
+        at: the position that `matrix` was given.
+        centred: the logits are less their mean over the vocabulary.
+        answer: what the model wrote or heard, where each output is one of its tokens or words.
+        position: where in an answer the one explained token stands.
+        cut_after: how many tokens the answer has, if it was stopped before its end.
+        note: a remark for a heading.
+    """
+
+    at: int | tuple[int, ...] | None = None
+    centred: bool | None = None
+    answer: str | None = None
+    position: int | None = None
+    cut_after: int | None = None
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Which model and which sample.
+
+    Attributes:
+        name, label: the sample's, and its true class.
+        defaults: sentences on what the user left unsaid about the model.
+        between: the two layers of `KnowledgeMatrix.between`.
+        half: the entries were stored in half precision.
+    """
+
+    model: str | None = None
+    fingerprint: str | None = None
+    name: str | None = None
+    label: int | float | str | None = None
+    defaults: tuple[str, ...] | None = None
+    between: tuple[str | None, ...] | None = None
+    half: bool | None = None
+
+
+@dataclass(frozen=True)
+class About:
+    """All the records of one matrix. `extra` holds what a user has added to its provenance."""
+
+    columns: Columns = field(default_factory=Columns)
+    outputs: Outputs = field(default_factory=Outputs)
+    readout: Readout = field(default_factory=Readout)
+    origin: Origin = field(default_factory=Origin)
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+    def __or__(self, other: "About") -> "About":
+        """These records, with whatever `other` knows in place of their own."""
+        return About(
+            replace(self.columns, **_known(other.columns)),
+            replace(self.outputs, **_known(other.outputs)),
+            replace(self.readout, **_known(other.readout)),
+            replace(self.origin, **_known(other.origin)),
+            {**self.extra, **other.extra},
+        )
+
+    def provenance(self) -> dict[str, Any]:
+        columns, outputs = self.columns, self.outputs
+        found = _known(self.origin) | _known(self.readout) | _known(columns)
+        if columns.names is not None:
+            found["columns"] = found.pop("names")
+        if columns.inputs:
+            found["inputs"] = [_with_lists(asdict(part)) for part in columns.inputs]
+        if columns.groups:
+            found["groups"] = _with_lists(_known(columns.groups))
+        if outputs.shape:
+            found["output_shape"] = outputs.shape
+        if outputs.names or columns.preprocessing is not None:
+            found["class_names"] = {str(index): name for index, name in outputs.named().items()}
+        return _with_lists(found) | dict(self.extra)
+
+    @staticmethod
+    def of(provenance: Mapping[str, Any]) -> "About":
+        left = _with_tuples(provenance)
+        groups, names = left.pop("groups", None), left.pop("class_names", {})
+        columns = Columns(
+            inputs=tuple(Part(**_with_tuples(part)) for part in left.pop("inputs", ())),
+            tokens=left.pop("tokens", None),
+            names=left.pop("columns", None),
+            rate=left.pop("rate", None),
+            preprocessing=left.pop("preprocessing", None),
+            groups=Grouping(**_with_tuples(groups)) if groups else None,
+        )
+        outputs = Outputs(left.pop("output_shape", ()), {int(i): name for i, name in names.items()})
+        readout = Readout(**{f.name: left.pop(f.name, None) for f in fields(Readout)})
+        origin = Origin(**{f.name: left.pop(f.name, None) for f in fields(Origin)})
+        return About(columns, outputs, readout, origin, {key: provenance[key] for key in left})
+
+
+def _known(record: Any) -> dict[str, Any]:
+    """The fields that have been set."""
+    values = vars(record).items()
+    return {k: v for k, v in values if v is not None and not (isinstance(v, tuple) and not v)}
+
+
+def _with_lists(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in values.items()}
+
+
+def _with_tuples(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}

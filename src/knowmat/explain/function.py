@@ -1,0 +1,144 @@
+"""`explain`: why a model gives an output."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.recording import Recording, recorded
+from knowmat.core.arguments import check_rule, whole
+from knowmat.core.classes import Names, choose, named_class
+from knowmat.core.errors import InvalidInput
+from knowmat.core.interrupts import leaves_as_found
+from knowmat.core.outputs import Position
+from knowmat.core.records import About, Columns
+from knowmat.core.sample import class_index
+from knowmat.explain.given import labelled, loaded_model, sample_of
+from knowmat.explain.question import Asked, Question
+from knowmat.explain.questions import question_for
+from knowmat.explain.result import Explained
+from knowmat.models import LoadedModel
+from knowmat.report.shown import Labels
+from knowmat.runs.labels import own_labels, read_names, with_names
+from knowmat.runs.options import usable_device
+
+_TOP = "top5"  # The outputs that have a row, beside those that were asked about.
+
+
+@leaves_as_found
+def explain(
+    model: Any,
+    input: Any,
+    *,
+    target: int | str | None = None,
+    against: int | str | None = None,
+    tokenizer: Any = None,
+    processor: Any = None,
+    at: Position | str | None = None,
+    context: str | None = None,
+    chat: bool = False,
+    generate: int | None = None,
+    rule: str = "chord",
+    names: str | os.PathLike[str] | Sequence[str] | None = None,
+    labels: Labels | None = None,
+    rate: int | None = None,
+    device: str | torch.device | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    size: int | Sequence[int] | str | None = None,
+    mean: float | Sequence[float] | str | None = None,
+    std: float | Sequence[float] | str | None = None,
+) -> Explained:
+    """Why a model gives an output: where in the input, at what depth, and through which heads.
+
+    Args:
+        model: a name such as "hf:gpt2", or what `matrix` takes.
+        input: a text, a file's path, a Pillow image, a table of one row, or what `matrix` takes.
+        target: an output's index or name, a token, or words of the context. By default the top one.
+        against: explain why the target, and not this.
+        tokenizer, processor: those of a Hugging Face model, or of a module around one.
+        at: a position, by number or by its token: in the text, or in a generated answer.
+        context: the passage that holds a question's answer, or the second text of a pair.
+        chat: apply the tokenizer's chat template.
+        generate: write up to this many tokens, and explain each. At most 64 after a prompt.
+        rule: that of the result's `matrix`. Where it misleads, the chord rule is drawn.
+        names: a classifier's class names, or a file with one on each line.
+        labels: the names of a table's columns, or tokens; a dict of those for several inputs.
+        rate: the samples or frames in a second, for a sound that is given as an array.
+        device: where to load a model that is given by name.
+        weights: a checkpoint for a model that is given by name.
+        size, mean, std: how an image is resized and normalised, in place of the model's own.
+    """
+    check_rule(rule)
+    given_names = () if names is None else read_names(names)
+    images = {"size": size, "mean": mean, "std": std}
+    loaded = loaded_model(model, processor or tokenizer, usable_device(device), weights, **images)
+    sample = sample_of(loaded, input, rate)
+    asked = Asked(target, against, at, chat, generate, context)
+    question = question_for(loaded, sample, asked)
+    recording = _recorded(loaded, question, rule)
+
+    if question.is_of_classes:  # A folder, a file or the caller may name those.
+        count = recording.trace.output.numel()
+        question = replace(
+            question, names=with_names(loaded, [sample], given_names, count).class_names
+        )
+        if own_labels(loaded, [sample], count)[0] is not sample:
+            origin = replace(recording.about.origin, label=None)
+            recording = replace(recording, about=replace(recording.about, origin=origin))
+    classes, foil = _rows(recording, question, asked)
+
+    def matrix_of(own: Recording) -> KnowledgeMatrix:
+        found = replace(own, about=recording.about).matrix(classes, question.names)
+        columns = labelled(found, labels, None if loaded.processor else rate)
+        return found.replaced(about=replace(found.about, columns=columns))
+
+    matrix = matrix_of(recording)
+    drawn = matrix_of(_recorded(loaded, question, "chord")) if _misleads(recording) else matrix
+    return Explained(matrix, drawn, foil)
+
+
+def _recorded(model: LoadedModel, question: Question, rule: str) -> Recording:
+    """One pass, with what the model and the question know of it."""
+    recording = recorded(question.function, question.inputs, rule, at=question.at)
+    inputs = (replace(p, **question.parts.get(p.key, {})) for p in recording.about.columns.inputs)
+    about = recording.about | model.about() | question.about | About(Columns(tuple(inputs)))
+    return replace(recording, about=about)
+
+
+def _rows(recording: Recording, question: Question, asked: Asked) -> tuple[list[int], int | None]:
+    """The outputs that get a row, with the target first; and the one that is set against it."""
+    output = recording.trace.output.flatten()
+    target = _index(asked.target if question.target is None else question.target, question.names)
+    against = _index(asked.against, question.names)
+    if question.about.readout.answer is not None:
+        return list(range(len(output))), None
+    if target is not None and target == against:
+        raise InvalidInput(f"The target and the class against it are both {target}. Change one.")
+    top = choose(_TOP, len(output), output)
+    if target is None:
+        target = next((index for index in top if index != against), None)
+    if target is None:
+        raise InvalidInput("The model has one output, so there is none to set against it.")
+    label = class_index(recording.about.origin.label)
+    rows = [target, against, *top, label if label is not None and label < len(output) else None]
+    return [row for row in dict.fromkeys(rows) if row is not None], against
+
+
+def _index(named: int | str | None, names: Names) -> int | None:
+    return None if named is None else whole(named_class(named, names), "A class", 0)
+
+
+def _misleads(recording: Recording) -> bool:
+    """Whether its rule gives slopes that are no account of what made the output.
+
+    The tangent rule's map of a text ranks tokens no better than chance. The hybrid rule's top heads
+    are early ones that patching does not confirm.
+    """
+    has_attention = bool(recording.trace.layers.attentions)
+    if recording.rule != "tangent":
+        return recording.rule.endswith("hybrid") and has_attention
+    is_text = any(part.key == "input_ids" for part in recording.about.columns.inputs)
+    return is_text or (has_attention and recording.x.ndim < 4)

@@ -1,0 +1,106 @@
+"""The model, the input and the names of its parts, in the forms that people give them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+
+from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.arguments import check_single
+from knowmat.core.errors import InvalidInput
+from knowmat.core.lengths import check_lengths
+from knowmat.core.pytorch import flatten_with_paths
+from knowmat.core.records import Columns
+from knowmat.core.sample import Content, Sample
+from knowmat.explain.hearing import full_scale, is_recording, sound_sample
+from knowmat.inputs import open_inputs
+from knowmat.models import LoadedModel, ModelSpec, as_model
+from knowmat.models.hf_models import with_processor
+from knowmat.report.shown import Labels, shown_inputs
+
+
+def loaded_model(
+    model: Any, processor: Any, device: Any, weights: Any, **images: Any
+) -> LoadedModel:
+    """`processor` may be a tokenizer, and `images` are the size, mean and std."""
+    if isinstance(model, str | os.PathLike):
+        if processor is not None:
+            raise InvalidInput(
+                "A model that is given by name brings its tokenizer. Leave yours out."
+            )
+        return ModelSpec.parse(model, weights=weights, **images).load(device or "cpu")
+    if weights is not None:
+        raise InvalidInput("weights go with a model's name. For a module, use load_state_dict.")
+    own = (
+        as_model(model, device or "cpu") if processor is None else with_processor(model, processor)
+    )
+    spec = ModelSpec.parse(own.name, **images)
+    own = replace(own, preprocessing=spec.overridden(own.preprocessing))
+    is_bare = processor is None and not isinstance(model, ModelSpec | LoadedModel)
+    return replace(own, defaults=spec.defaults()) if is_bare else own
+
+
+def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:
+    """A text, a file or an array is read. A tensor, a tuple and a mapping are taken as they are."""
+    if isinstance(given, Sample):
+        return given
+    if isinstance(given, str) and model.tokenizer is not None and model.processor is None:
+        return open_inputs(text=given)[0]
+    if isinstance(given, str) and not model.task and " " in given and not os.path.exists(given):
+        raise InvalidInput(
+            f"There is no file {given[:80]!r}. A text needs a tokenizer: pass tokenizer=, or name "
+            "a model such as 'hf:gpt2'."
+        )
+    if model.processor is not None and isinstance(given, Tensor | np.ndarray):
+        return sound_sample(given, rate)
+    if rate is not None and is_recording(given):
+        given = full_scale(given)
+    if isinstance(given, Tensor | tuple | Mapping):
+        return _sample_of_tensors(model, given)
+    samples = open_inputs([given] if isinstance(given, Image | np.ndarray) else given)
+    if len(samples) != 1:
+        name = given if isinstance(given, str | os.PathLike) else "The input"
+        raise InvalidInput(f"{name} holds {len(samples):,} samples, and explain takes one.")
+    return samples[0]
+
+
+def _sample_of_tensors(
+    model: LoadedModel, given: Tensor | tuple[Any, ...] | Mapping[str, Any]
+) -> Sample:
+    if isinstance(given, Tensor):
+        check_single(given)
+    arguments = (given,) if isinstance(given, Tensor) else given
+    found = flatten_with_paths(dict(arguments) if isinstance(given, Mapping) else arguments)[0]
+    if not (tensors := [leaf for _, leaf in found if isinstance(leaf, Tensor)]):
+        raise InvalidInput("The inputs hold no tensor. A second text goes in context=.")
+    check_lengths(getattr(model.module, "wrapped", model.module), given)
+    return Sample("the input", partial(Content, tensors[0], arguments=arguments))
+
+
+def labelled(matrix: KnowledgeMatrix, labels: Labels | None, rate: int | None) -> Columns:
+    """The matrix's columns with the caller's labels and rate, for its tables and files."""
+    shown, columns = shown_inputs(matrix, labels, rate=rate), matrix.about.columns
+    inputs = list(columns.inputs)
+    if rate is not None:
+        inputs = [replace(part, rate=rate) if part.ids is None else part for part in inputs]
+        columns = columns if inputs else replace(columns, rate=rate)
+    by_key: Mapping[Any, Sequence[str]] = {}
+    if isinstance(labels, Mapping) and inputs:
+        by_key = labels
+    elif labels is not None:
+        flat = tuple(map(str, shown[0].labels or ()))
+        if len(inputs) > 1 and len(flat) != matrix.shape[1] - 1:
+            raise InvalidInput(f"labels must list {matrix.shape[1] - 1:,} names, one a column.")
+        by_key = {part.key: flat[part.columns] if len(inputs) > 1 else flat for part in inputs}
+        if len(inputs) < 2 and all(part.ids is None for part in inputs):
+            is_text = matrix.input.ndim == 3
+            columns = replace(columns, tokens=flat) if is_text else replace(columns, names=flat)
+    named = (
+        replace(p, labels=tuple(map(str, by_key[p.key]))) if p.key in by_key else p for p in inputs
+    )
+    return replace(columns, inputs=tuple(named))

@@ -1,0 +1,42 @@
+"""What `explain` can ask of a model: one file for each kind of question."""
+
+from dataclasses import replace
+from importlib import import_module
+
+from knowmat.core.classes import marked_index
+from knowmat.core.errors import InvalidInput
+from knowmat.core.sample import Sample
+from knowmat.explain.question import Asked, Kind, Question
+from knowmat.explain.questions import classifier
+from knowmat.models import LoadedModel
+
+# The file of each kind, which holds its `KIND`. The first for the model's task is asked.
+_FILES = [
+    "text_class",
+    "masked_word",
+    "tag",
+    "span",
+    "continuation",
+    "translation",
+    "sound_class",
+    "transcript",
+    "spoken_words",
+]
+KINDS: list[Kind] = [import_module(f"{__name__}.{file}").KIND for file in _FILES]
+
+
+def question_for(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
+    """Any other model, and any model that is given tensors, is asked as a classifier."""
+    kinds = (kind for kind in KINDS if kind.task == model.task)
+    kind = next(kinds, classifier.KIND)
+    if kind is not classifier.KIND and sample.read().arguments is not None:
+        kind = classifier.KIND
+    for option in ("at", "chat", "generate", "context"):
+        value = getattr(asked, option)
+        if value is not None and value is not False and option not in kind.options:
+            raise InvalidInput(
+                f"--{option} ({option}= in Python) does not apply to {model.name}. Leave it out."
+            )
+    if (position := marked_index(asked.at)) is not None:
+        asked = replace(asked, at=position)
+    return kind.ask(model, sample, asked)

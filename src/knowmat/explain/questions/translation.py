@@ -1,0 +1,25 @@
+"""What a sequence-to-sequence model writes for a text."""
+
+from typing import Any
+
+import torch
+
+from knowmat.core.given import Key
+from knowmat.core.sample import Sample
+from knowmat.explain.question import Asked, Kind, Question, network_of, text_of
+from knowmat.explain.writing import of_decoder
+from knowmat.models import LoadedModel
+from knowmat.models.tokens import encoded, spelled
+
+
+def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
+    network = network_of(model)
+    source = encoded(model.tokenizer, network, [text_of(model, sample)], sample.name)["input_ids"]
+    parts: dict[Key, Any] = {
+        "input_ids": {"labels": tuple(spelled(model.tokenizer, source[0].tolist()))}
+    }
+    inputs = {"input_ids": source, "attention_mask": torch.ones_like(source)}
+    return of_decoder(model, sample, asked, inputs, parts)
+
+
+KIND = Kind(ask, "seq2seq", options={"at", "generate"})

@@ -1,0 +1,108 @@
+"""Readers of a sweep: the contributions of a traced model's layers, heads and biases."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from knowmat.contract.bias_terms import bias_terms
+from knowmat.contract.traced import Traced
+from knowmat.inside.heads import head_maps
+from knowmat.inside.sweep import Reader, zeros_for
+from knowmat.quiver import Shape, View
+from knowmat.trace.layers import numbered
+
+
+class LayerReader(Reader):
+    """Finds {name: (rows, *shape of the layer's output)} for the layers that match `patterns`."""
+
+    def __init__(self, traced: Traced, rows: int, patterns: Iterable[str]) -> None:
+        self.sites = traced.trace.layers.matching(patterns)
+        self.found = zeros_for(
+            traced, rows, {name: site.shape for name, site in self.sites.items()}
+        )
+        self._names: dict[int, list[str]] = {}
+        for name, site in self.sites.items():
+            if site.vertex is not None:
+                self._names.setdefault(site.vertex, []).append(name)
+        self.vertices = self._names.keys()
+
+    def units(self, vertex: int, rows: slice, contributions: Tensor) -> None:
+        for name in self._names.get(vertex, ()):
+            self.found[name][rows] += self.sites[name].taken_from(contributions)
+
+
+class HeadReader(Reader):
+    """Finds {attention's name: (rows, heads, query positions)}."""
+
+    def __init__(self, traced: Traced, rows: int) -> None:
+        self._heads = head_maps(traced.trace)
+        self.found = zeros_for(traced, rows, {name: own.shape for name, own in self._heads.items()})
+        self._names = {vertex: name for name, own in self._heads.items() for vertex in own.cells}
+        self.vertices = self._names.keys()
+
+    def units(self, vertex: int, rows: slice, contributions: Tensor) -> None:
+        name = self._names[vertex]
+        self.found[name][rows] += self._heads[name].summed(vertex, contributions)
+
+
+class BiasReader(Reader):
+    """Finds {layer's name: (rows,)}, or each unit's share if `located`."""
+
+    def __init__(self, traced: Traced, rows: int, located: bool = False) -> None:
+        self._biases, self._groups, self._located = (
+            traced.quiver.biases,
+            _bias_groups(traced),
+            located,
+        )
+        shapes = {name: group.shape if located else () for name, group in self._groups.items()}
+        self.found = zeros_for(traced, rows, shapes)
+        self._names = {v: name for name, group in self._groups.items() for v in group.vertices}
+
+    def slopes(self, vertex: int, rows: slice, slopes: Tensor) -> None:
+        if (name := self._names.get(vertex)) is None:
+            return
+        if self._located:
+            units, view = slopes * self._biases[vertex], self._groups[name].view
+            self.found[name][rows] += units if view is None else view.push(units)
+        else:
+            terms = bias_terms(slopes, self._biases[vertex])
+            self.found[name][rows] += terms.reshape(len(slopes), -1).sum(1)
+
+
+class SlopeReader(Reader):
+    """Finds the rows of J, (rows, d)."""
+
+    def __init__(self, traced: Traced, rows: int) -> None:
+        self.found = zeros_for(traced, rows, {"J": (traced.trace.x.numel(),)})["J"]
+
+    def slopes(self, vertex: int, rows: slice, slopes: Tensor) -> None:
+        if vertex == 0:
+            self.found[rows] = slopes.reshape(len(slopes), -1)
+
+
+@dataclass(frozen=True)
+class _BiasGroup:
+    """Biases that are added up under one name, in `shape`: their own, or that of `view`."""
+
+    vertices: list[int]
+    shape: Shape
+    view: View | None
+
+
+def _bias_groups(traced: Traced) -> dict[str, _BiasGroup]:
+    """By the module that adds them. Those not in its output's shape also name their operation."""
+    quiver, layers = traced.quiver, traced.trace.layers
+    groups: dict[tuple[str, Shape], _BiasGroup] = {}
+    for vertex in sorted(quiver.biases):
+        place, shape, view = layers.places.get(vertex), quiver.shapes[vertex], None
+        call = None if place is None else place.call
+        name, site = layers.name_of(call), layers.output_of(call)
+        fits = site is not None and site.vertex is not None and quiver.shapes[site.vertex] == shape
+        if name and site and fits and math.prod(site.shape) == math.prod(shape):
+            shape, view = site.shape, site.view
+        else:
+            name = f"{name} ({'output' if place is None else place.operation})".lstrip()
+        groups.setdefault((name, shape), _BiasGroup([], shape, view)).vertices.append(vertex)
+    return dict(zip(numbered(name for name, _ in groups), groups.values(), strict=True))
