@@ -114,9 +114,11 @@ def record(call: Callable[[], Any], inputs: Sequence[Tensor], grad: bool = False
     return Operations(machine, False, steps.found)
 
 
-def change_since(kept: Operations, again: Callable[[], Operations]) -> Change | None:
+def change_since(
+    kept: Operations, again: Callable[[], Operations], now: Operations | None = None
+) -> Change | None:
     """The first difference. What differs from one call to the next, as noise does, is none."""
-    now = again()
+    now = now or again()
     return _first_change(kept, now, now) and _first_change(kept, now, again())
 
 
@@ -167,7 +169,7 @@ class _Steps:
         return result
 
     def add(self, name: str, args: Any, kwargs: Any, result: Any, always: bool = False) -> None:
-        outputs = [leaf for _, leaf in _leaves(result) if isinstance(leaf, Tensor)]
+        outputs = [leaf for _, leaf in leaves(result) if isinstance(leaf, Tensor)]
         if "empty" in name:  # Otherwise the buffer would be a constant with arbitrary values.
             for output in outputs:
                 output.detach().zero_()
@@ -181,12 +183,12 @@ class _Steps:
                 return
             name, args, kwargs = "to", (args[0], outputs[0].dtype), {}
         named = {key: kwargs[key] for key in sorted(kwargs) if key not in ("inplace", "device")}
-        leaves = [(path, leaf, self._origin(leaf)) for path, leaf in _leaves((args, named))]
-        if not any(origin for *_, origin in leaves):
+        given = [(path, leaf, self._origin(leaf)) for path, leaf in leaves((args, named))]
+        if not any(origin for *_, origin in given):
             if not always:
                 return
             self.branches = True  # The result came by a way that was not seen.
-        self.branches |= name in _BRANCHES or (name == "where" and len(leaves) == 1)
+        self.branches |= name in _BRANCHES or (name == "where" and len(given) == 1)
         self._has_read_numbers |= name in _READS
         if name == "__setitem__":
             outputs = [args[0]]
@@ -194,8 +196,8 @@ class _Steps:
             return
         if len(self.found) == _MOST_STEPS:
             raise _Enough
-        arguments = " ".join(f"{path}={origin or ''}" for path, _, origin in leaves)
-        constants = [self._constant(leaf) for _, leaf, origin in leaves if not origin]
+        arguments = " ".join(f"{path}={origin or ''}" for path, _, origin in given)
+        constants = [self._constant(leaf) for _, leaf, origin in given if not origin]
         self.found.append(Step(name, arguments, constants))
         self._mark(str(len(self.found)), outputs)
 
@@ -254,12 +256,12 @@ def _name_of(function: Any) -> str:
     return name.partition(".")[0]
 
 
-def _leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, slice):
         value = {"start": value.start, "stop": value.stop, "step": value.step}
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(item, f"{path}.{key}")
+            yield from leaves(item, f"{path}.{key}")
     else:
         yield path, value
 

@@ -18,6 +18,8 @@ from knowmat.attacks._names import parse
 from knowmat.core.errors import InvalidInput
 from knowmat.core.hashing import digest, digest_tensors
 from knowmat.models import LoadedModel
+from knowmat.store.tensor_file import VERSION
+from knowmat.studies._attack_values import Values
 
 Attacks = str | Attack | Sequence[str | Attack] | Mapping[str, str | Attack]
 Budgets = Mapping[str, Mapping[str, Any]]
@@ -58,21 +60,27 @@ def attack_model(
     return attacks.run(attack, model.module, x, labels, mean=mean, std=std, **options)
 
 
-def describe(attack: Attack) -> str:
-    """Text that changes with the attack's settings, and with the source of a user's own."""
+def describe(attack: Attack, version: int = VERSION) -> str:
+    """Text that changes with the attack's settings, and with the source of a user's own.
+
+    In a folder of format 1 it also changes with the counters and logs that the attack holds.
+    """
     if isinstance(attack, BuiltIn | TorchAttack):
         return repr(attack)
     if isinstance(attack, partial):
-        return (
-            f"{describe(attack.func)} with {_stable_json([*attack.args, *attack.keywords.items()])}"
-        )
+        given = _stable_json([*attack.args, *attack.keywords.items()])
+        return f"{describe(attack.func, version)} with {given}"
     owner: Any = attack if inspect.isroutine(attack) else type(attack)
     source = ""
     with suppress(OSError, TypeError):
         source = inspect.getsource(owner)
-    held = [cell.cell_contents for cell in getattr(attack, "__closure__", None) or ()]
+    places = Values(attack).updated if version > 1 else ()
+    updated = {step.lstrip(".") for place in places for step in place}
+    cells = getattr(attack, "__closure__", None) or ()
+    named = zip(owner.__code__.co_freevars, cells, strict=True) if cells else ()
+    held = [cell.cell_contents for name, cell in named if name not in updated]
     held += [getattr(attack, name, None) for name in ("__defaults__", "__kwdefaults__")]
-    held += getattr(attack, "__dict__", {}).items()
+    held += [item for item in getattr(attack, "__dict__", {}).items() if item[0] not in updated]
     return f"{owner.__qualname__} {digest([source, _stable_json(held)])[:12]}"
 
 

@@ -98,7 +98,7 @@ def detection(
     )
     foreign = None if ood is None else _foreign(study, reader, opened(ood, options), clean, held)
     settings: dict[str, Any] = {
-        "attacks": {name: describe(attack) for name, attack in chosen.items()},
+        "attacks": {name: describe(attack, study.version) for name, attack in chosen.items()},
         "representations": [kind for kind in kinds if kind in _NAMED_IN_FOLDER],
         "rule": study.rule(),
     }

@@ -73,7 +73,11 @@ def invariance(
     if isinstance(attack, str):
         attack = None if attack == "none" else attacks.named(attack)
     seeds = {f"{kind} {i}": study.seed_for(kind, i) for kind in SYMMETRIES for i in range(draws)}
-    settings = {"radius": radius, "attack": attack and describe(attack), "float64": float64}
+    settings = {
+        "radius": radius,
+        "attack": attack and describe(attack, study.version),
+        "float64": float64,
+    }
     control_seed = study.seed_for("untrained")
     rows: list[Row] = []
     summary: Row = {}

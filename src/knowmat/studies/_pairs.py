@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from knowmat.runs.runner import LazyMapping, Run
 from knowmat.runs.same_model import another_model
 from knowmat.runs.source import Source
 from knowmat.runs.tasks import attempt, tasks_failed
+from knowmat.store.manifest import format_of
 from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
 from knowmat.studies._distances import group_rows
 from knowmat.studies._keys import seed_from, task_key
@@ -95,7 +97,10 @@ def measured_pairs(
     if folder is None and study.out is not None:
         folder = study.out / PAIRS
     measure = _Measure(rtol, study.rule())
-    described = {name: describe(attack) for name, attack in chosen.items()}
+    version = format_of(Path(folder).expanduser()) if folder is not None else study.version
+    described = {
+        name: describe(attack, min(version, study.version)) for name, attack in chosen.items()
+    }
     settings = {"attacks": described, "rtol": rtol, "rule": measure.rule}
     with study.running(settings), study.open_run(folder, "attacked pairs", {}, chosen) as run:
         planned = {source: _plan(study, source, chosen) for source in study.sources}

@@ -34,7 +34,7 @@ from knowmat.studies._result import Result, plain
 from knowmat.studies._unchanged import check_attack, check_model, is_recorded, is_users
 
 _PACKAGES = "torch torchvision timm transformers torchattacks numpy scipy scikit-learn POT"
-_TRAINED_SHAPES = (1, 3, 32, 32), 10
+_TRAINED_SHAPES = (1, 3, 32, 32), 10, False
 _PAPER_CROP = {"size": (224, 224), "resize": (256, 256), "interpolation": "bilinear"}
 
 PAIRS = "pairs"
@@ -93,6 +93,7 @@ class Study:
     Attributes:
         sources: the models.
         samples: the chosen inputs, in their own order. A larger count keeps those of a smaller.
+        version: the format of `out`.
         failed: name -> reason. A study adds the inputs that it left out of a task.
     """
 
@@ -113,7 +114,7 @@ class Study:
         self.name, self.preset = name, given.get("preset")
         self.out = None if given.get("out") is None else Path(given["out"]).expanduser()
         # A study of pairs claims its own folder only when it ends.
-        self._version = format_of(*([self.out, self.out / PAIRS] if self.out else []))
+        self.version = format_of(*([self.out, self.out / PAIRS] if self.out else []))
         if self.preset not in (None, "paper"):
             raise InvalidInput(f"The only preset is 'paper', not {self.preset!r}.")
         self._values = {**default, **(paper if self.preset else {})}
@@ -133,7 +134,7 @@ class Study:
 
     def rule(self, asked: str = "chord") -> str:
         """The rule to compute with, and to list in the settings: what `asked` means in `out`."""
-        rule = format_1.rule_in(self._version, asked)
+        rule = format_1.rule_in(self.version, asked)
         if rule != asked and self.run_options.progress:
             say(format_1.resuming(self.out, rule))
         return rule
@@ -162,15 +163,13 @@ class Study:
         self.settings = plain({"models": models} | self.settings | dict(settings))
         # Settings are compared without regard to the order of keys, and this order matters.
         identity = self.settings | {"order": list(models)}
-        with self.open_run(
-            self.out, self.name, identity, attacks or {}, self._version
-        ) as self._run:
+        with self.open_run(self.out, self.name, identity, attacks or {}, self.version) as self._run:
             yield
             self.wait()
-            if self._version > 1:  # A finished folder of format 1 is left as it is.
+            if self.version > 1:  # A finished folder of format 1 is left as it is.
                 self._run.keep_notes()
         if self.out is not None:
-            Manifest(self.name, identity, self._version).claim(self.out)
+            Manifest(self.name, identity, self.version).claim(self.out)
 
     @contextmanager
     def open_run(

@@ -21,10 +21,11 @@ from knowmat.runs.runner import Run
 from knowmat.runs.same_model import ELSEWHERE, Witness, another_model, check_same_model
 from knowmat.runs.tasks import attempt, first_success
 from knowmat.studies._attack_list import describe
+from knowmat.studies._attack_values import Values, differences
 from knowmat.studies._models import logits
 
-Shapes = tuple[tuple[int, ...], int]
-"""The shape of a model's input, and the number of its classes."""
+Shapes = tuple[tuple[int, ...], int, bool]
+"""The shape of a model's input, the number of its classes, and whether it takes float64."""
 
 _BRANCHING = 64  # Inputs whose logits are kept, of a model that branches on their values.
 
@@ -56,7 +57,7 @@ def check_model(run: Run, model: LoadedModel, samples: Sequence[Sample]) -> Shap
         )
     if run.folder is not None:
         _check_operations(run, model, now["input"], samples)
-    return tuple(now["input"].shape), now["logits"].shape[1]
+    return tuple(now["input"].shape), now["logits"].shape[1], now["input"].dtype == torch.float64
 
 
 def is_recorded(run: Run, model: LoadedModel) -> bool:
@@ -100,17 +101,27 @@ def attack_note(name: str, attack: Attack) -> str:
 
 
 def check_attack(run: Run, name: str, attack: Attack, shapes: Shapes) -> None:
-    """Keep the operations of a user's attack, or compare with those that are kept.
+    """Keep the values that a user's attack reads and its operations, or compare with those kept.
 
     It meets two stand-ins for the model, on the CPU, so that its steps depend on nothing but its
     code: one that it never fools, and one that any change fools.
     """
-    note = attack_note(name, attack)
-    if not (kept := run.finished_note(note)):
-        run.note(note, (shapes, [_attack_steps(attack, shapes, lead) for lead in (0, 4)]))
+    note, values = attack_note(name, attack), Values(attack)
+    kept = run.finished_note(note)
+    shapes = kept["shapes"] if kept else shapes
+    trials = [partial(_attack_steps, attack, shapes, lead) for lead in (0, 4)]
+    steps = [trial() for trial in trials]
+    updated = [*values.updated, *values.changed_by(Values(attack))]
+    if not kept:
+        now = {"shapes": shapes, "steps": steps, "values": values.found, "updated": updated}
+        run.note(note, now)
         return
-    for lead, plain in zip((0, 4), kept[1], strict=True):
-        change = change_since(Operations.of(plain), partial(_attack_steps, attack, kept[0], lead))
+    for place in differences(kept["values"], values.found):
+        if not any(place[: len(part)] == part for part in (*updated, *kept["updated"])):
+            old, new = (found.get(place, "not read") for found in (kept["values"], values.found))
+            raise another_attack(run.folder, name, f"{''.join(place)}: was {old}, now {new}")
+    for plain, first, trial in zip(kept["steps"], steps, trials, strict=True):
+        change = change_since(Operations.of(plain), trial, first)
         if change and change.is_in_the_code:
             raise another_attack(run.folder, name, change.text)
 
@@ -123,9 +134,10 @@ def another_attack(folder: object, name: str, how: str) -> StoreError:
 
 
 def _attack_steps(attack: Attack, shapes: Shapes, lead: float) -> Operations:
-    shape, classes = shapes
+    shape, classes, is_double = shapes
     size = torch.Size(shape).numel()
-    pixels = (scattered(0, size) / 4 + 0.5).float().view(shape)
+    pixels = (scattered(0, size) / 4 + 0.5).to(torch.float64 if is_double else torch.float32)
+    pixels = pixels.view(shape)
     labels = torch.zeros(1, dtype=torch.int64, device="cpu")
     model = _stand_in(pixels, classes, lead)
     with seeded(0):
