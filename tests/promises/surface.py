@@ -1,7 +1,7 @@
 """Lists what the manual and the API reference show, one fact a line.
 
 Run this module to add new facts to surface.txt. It never removes a line: a fact that no longer
-holds needs an upgrade step in the changelog.
+holds is listed in test_surface.py, with its upgrade step.
 """
 
 import dataclasses
@@ -16,7 +16,6 @@ import knowmat as km
 from knowmat.cli import build_app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
-CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 # What `KnowledgeMatrix` offers knowmat's other packages. The API reference leaves them out too.
 _INTERNAL = {
     "about",
@@ -44,18 +43,6 @@ def current():
     facts = {*_module("km", km), *_command("knowmat", typer.main.get_command(build_app()))}
     internal = re.compile(rf"km\.KnowledgeMatrix\.({'|'.join(_INTERNAL)})\b")
     return {fact for fact in facts if not internal.match(fact)}
-
-
-def has_upgrade_step(fact, changelog):
-    """Whether one line under "Upgrading" names, as code, the function and argument of this fact."""
-    if fact.startswith("knowmat"):
-        names = re.split(r":| argument", fact)[0].split()[1:]
-    else:
-        path, argument = re.match(r"(\S*?)(?:\(\**(\w+).*|\(\*\*\)| .*)?$", fact).groups()
-        names = [path.rpartition(".")[2], *([argument] if argument else [])]
-    steps = "".join(re.findall(r"^### Upgrading$(.*?)(?=^#|\Z)", changelog, re.M | re.S))
-    codes = (" ".join(re.findall(r"`(.*?)`", line)) for line in steps.splitlines())
-    return any(set(names) <= set(re.findall(r"[\w-]+", code)) for code in codes)
 
 
 def _module(path, module):

@@ -66,6 +66,28 @@ def test_a_function_with_no_value_at_zero_takes_its_tangent(f):
     assert relative(km.matrix(f, x).dense(), autograd_matrix(f, x)) < 1e-12
 
 
+def picked(p):
+    return p[[2, 0]].clamp(min=1e-30) * 3
+
+
+@pytest.mark.parametrize(
+    ("spelled", "fused"),
+    [
+        (lambda z: z.softmax(0).log(), lambda z: z.log_softmax(0)),
+        (lambda z: picked(z.softmax(0)).log(), lambda z: z.log_softmax(0)[[2, 0]] + np.log(3)),
+        (lambda z: z.sigmoid().log(), F.logsigmoid),
+        (lambda z: 1 / (1 + torch.exp(-z)), torch.sigmoid),
+        (lambda z: torch.log(1 + z.exp()), F.softplus),
+        (lambda z: z.exp().log(), torch.clone),
+    ],
+)
+@pytest.mark.parametrize("first", [0.0, 1e-9, 0.7, -15.0, 15.0])
+def test_after_an_activation_it_starts_where_that_does(spelled, fused, first):
+    z = torch.tensor([first, 0.5, -1.0], dtype=torch.float64)
+    assert relative(km.matrix(spelled, z).effective(), km.matrix(fused, z).effective()) < 1e-7
+    assert relative(km.matrix(spelled, z.float()).dense(), km.matrix(fused, z).dense()) < 1e-4
+
+
 def test_a_function_with_no_derivative_in_autograd_still_has_a_chord():
     x, f = torch.tensor([0.5, 2.0], dtype=torch.float64), torch.special.spherical_bessel_j0
     expected = torch.cat([torch.diag(x.sin() / x - 1), torch.ones(2, 1)], 1)
@@ -106,6 +128,21 @@ def test_patching_a_sigmoid_has_the_sign_of_the_real_change(rule):
 def test_a_saturated_sigmoid_is_not_refused():
     M = km.matrix(lambda x: 100 * torch.sigmoid(x[:1] - x[1:]), torch.tensor([1.0, 31.0]))
     assert relative(M.dense(), [[50 / 30, -50 * 31 / 30, 50]]) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:Rows sum to the logits only")
+@pytest.mark.parametrize("then", [lambda p: p.view(2, 2).amax(1), lambda p: p.clamp(max=0.9)])
+def test_nor_is_a_choice_among_saturated_sigmoids(then):
+    M = km.matrix(lambda z: then(z.sigmoid()), torch.tensor([-25.0, -21.0, -22.0, -26.0]))
+    assert relative(M.dense()[:, :-1].sum(1), -M.bias) < 1e-6
+
+
+@pytest.mark.filterwarnings("ignore:Rows sum to the logits only")
+def test_a_lone_output_may_pass_through_zero():
+    x = torch.tensor([1.0, -1.0, 1e-6])
+    assert km.matrix(lambda x: x.sum(0, keepdim=True), x).dense()[0, :-1].equal(x)
+    with pytest.raises(km.Inexact):
+        km.matrix(lambda x: (x[:2] + x[2]).sum(0, keepdim=True).sigmoid(), x, rule="paper").dense()
 
 
 def stored_misses(rule, folder):

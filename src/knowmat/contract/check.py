@@ -16,6 +16,7 @@ from knowmat.core.errors import Inexact, InvalidInput, warn
 from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
 from knowmat.trace.freeze import Trace
 from knowmat.trace.lost_paths import NO_PATH
+from knowmat.trace.tape import Place
 
 # Roundings allowed for the sum of a row's absolute values, and for the root of the summed squares
 # of all its units' contributions, which also sees cancellation inside the network.
@@ -23,6 +24,7 @@ _ROW_ROUNDINGS = 4
 _UNIT_ROUNDINGS = 32
 # A miss of these shares of the largest output gets a warning, and is refused.
 _LARGE, _TOO_LARGE = 1e-3, 1e-2
+_STEEP = 2  # A smooth function has no such chord near zero.
 _WHOSE_FAULT = (
     "A rule given to register_rule may not match its operation; otherwise this is a fault in "
     'knowmat: try backend="dense" and float64, and please report it.'
@@ -93,7 +95,7 @@ class Check:
             lambda row: self._seed(index[row]),
             lambda row: f"Row {int(index[row])}",
         )
-        self._note_residuals(error, noise)
+        self._note_residuals(error, sums[1], noise)
 
     def _warn_of_zeros(self) -> None:
         """Where the path is there but has no slope. Tracing has warned if there is none."""
@@ -149,33 +151,47 @@ class Check:
                     f"{int(index[row])} by {errors[:, row].max():.3g}, which rounding does not "
                     f"explain. {_WHOSE_FAULT}"
                 )
-        self._note_residuals(errors.amax(0, keepdim=True))
+        self._note_residuals(errors.amax(0, keepdim=True), sizes.amax(0, keepdim=True))
 
     def _seed(self, row: Tensor) -> Tensor:
         return (torch.arange(self.logits.shape[1]).to(row) == row).to(self.x)
 
-    def _note_residuals(self, error: Tensor, noise: Tensor | float = 0) -> None:
+    def _note_residuals(self, error: Tensor, sizes: Tensor, noise: Tensor | float = 0) -> None:
         residuals, seen = (error / self._largest).amax(1), self.residuals
         limit = max(_LARGE, 16 * self._trace.eps)
         if ((error + noise) / self._largest).max() > limit:
-            self._refuse_large(error + noise)
+            self._refuse_large(error + noise, sizes)
             if (worst := residuals.max()) > limit and (seen is None or seen.max() <= limit):
                 warn(f"Rows sum to the logits only to {worst:.1e} of the largest. {self._advice()}")
         self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
 
-    def _refuse_large(self, error: Tensor) -> None:
-        """Rounding is no excuse for a row that does not sum to its logit."""
+    def _refuse_large(self, error: Tensor, sizes: Tensor) -> None:
+        """Rounding is no excuse for a row that does not sum to its logit.
+
+        Args:
+            sizes: the sums of each row's absolute values.
+        """
         limit, worst = max(_TOO_LARGE, 32 * self._trace.eps), float((error / self._largest).max())
-        if worst > limit:
-            constants = last_constants(self._quiver, self.x).amax(1, keepdim=True)
-            if (error > limit * self._largest.maximum(constants)).any():
-                raise Inexact(
-                    f"A row misses its logit by {worst:.2g} times the largest. {self._advice()}"
-                )
+        if worst <= limit:
+            return
+        constants = last_constants(self._quiver, self.x).amax(1, keepdim=True)
+        allowed = limit * self._largest.maximum(constants)
+        if self._trace.output.numel() == len(self.logits) and not self._steepest:
+            # A lone output passes through zero. There the model's own value is mere rounding.
+            allowed = allowed.maximum(2 * _ROW_ROUNDINGS * self._trace.eps * sizes)
+        if (error > allowed).any():
+            raise Inexact(
+                f"A row misses its logit by {worst:.2g} times the largest. {self._advice()}"
+            )
+
+    @property
+    def _steepest(self) -> tuple[Place, float] | None:
+        steepest = self._trace.steepest
+        return steepest if steepest and steepest[1] > _STEEP else None
 
     def _advice(self) -> str:
         fix = "Run the model in float64."
-        if steepest := self._trace.steepest:
+        if steepest := self._steepest:
             fix = (
                 f"The steepest layer is {steepest[0]}, with a slope of {steepest[1]:.1e}. "
                 "Run the model in float64, or use another rule."
@@ -189,7 +205,8 @@ class Check:
         sums[3] += probed.abs() @ u.abs().T
         expected = (self.logits - bias) @ u.T, probed @ u.T
         error = self._verify(sums, expected, u.__getitem__, lambda _: "A combination of rows")
-        self._refuse_large(error / u.abs().sum(1).clamp(min=torch.finfo(u.dtype).tiny))
+        weights = u.abs().sum(1).clamp(min=torch.finfo(u.dtype).tiny)
+        self._refuse_large(error / weights, sums[1] / weights)
 
     def _verify(
         self,

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from knowmat.quiver import Adjoint, Edge, Gather, Identity, Quiver, Scale, View
-from knowmat.trace.rules import is_linear
+from knowmat.trace.rules.base import is_linear
 from knowmat.trace.tape import Place
 
 
@@ -19,16 +19,25 @@ def last_constants(quiver: Quiver, like: Tensor) -> Tensor:
         if vertex not in needed:
             continue
         edges, sizes[vertex] = quiver.incoming[vertex], like.new_zeros(1, *quiver.shapes[vertex])
-        if any(map(_is_activation, edges)):
-            sizes[vertex] += quiver.biases.get(vertex, like.new_zeros(())).abs()
-        else:
-            moves = Identity | View | Gather | Adjoint | Scale
-            steps[vertex] = [edge for edge in edges if isinstance(edge.arrow, moves)]
-            needed.update(edge.source for edge in steps[vertex])
+        if any(map(_is_activation, edges)) and vertex in quiver.biases:
+            sizes[vertex] += quiver.biases[vertex].abs()
+        moves = Identity | View | Gather | Adjoint | Scale
+        steps[vertex] = [e for e in edges if isinstance(e.arrow, moves) and not _is_steep(e)]
+        needed.update(edge.source for edge in steps[vertex])
     for vertex, edges in reversed(steps.items()):
         for edge in edges:
             sizes[vertex] += edge.arrow.push(sizes[edge.source]).abs()
     return sizes[quiver.output][0]
+
+
+def _is_steep(edge: Edge) -> bool:
+    """What such a chord magnifies is no constant of the model's."""
+    arrow = edge.arrow
+    return (
+        isinstance(arrow, Scale)
+        and _is_activation(edge)
+        and float(arrow.factor.float().abs().max()) > 1
+    )
 
 
 def _is_activation(edge: Edge) -> bool:

@@ -9,7 +9,7 @@ from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.outputs import Model
 from knowmat.trace.batching import Pass, in_passes
 from knowmat.trace.record import record
-from knowmat.trace.rules import is_linear
+from knowmat.trace.rules.base import is_linear
 from knowmat.trace.tape import Call, Value
 
 _WEIGHT_LAYERS = {

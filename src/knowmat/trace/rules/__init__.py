@@ -54,11 +54,6 @@ def is_masked(name: str) -> bool:
     return name in RULES and RULES[name][1] == "masked"
 
 
-def is_linear(name: str) -> bool:
-    """Whether the operation is linear in each argument alone."""
-    return name in RULES and RULES[name][1] in ("affine", "product")
-
-
 def reads_values(name: str, args: dict[str, Any], varies: Callable[[Any], bool]) -> bool:
     """Whether the operation is nonlinear in these arguments, so freezing reads the activations."""
     kind = RULES[name][1] if name in RULES else "nonlinear"

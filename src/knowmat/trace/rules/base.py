@@ -85,6 +85,11 @@ def rule(kind: Kind, names: str) -> Callable[[Freezer], Freezer]:
     return register
 
 
+def is_linear(name: str) -> bool:
+    """Whether the operation is linear in each argument alone."""
+    return name in RULES and RULES[name][1] in ("affine", "product")
+
+
 def refusal(place: Place | None, why: str = "") -> UnsupportedOperation:
     return UnsupportedOperation(
         f"There is no rule for {place}{why}, and the output depends on the input through it. "

@@ -17,10 +17,10 @@ from knowmat.trace.rules.base import (
     without_masked_units,
 )
 from knowmat.trace.rules.derivative import Map, by_tangent, unit_slopes, with_argument
+from knowmat.trace.rules.resting import BOUNDS, resting
 from knowmat.trace.tape import Call, Frozen, Value
 
-_NEAR_ZERO = 1e-3
-_BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
+_NEAR_ZERO = 0.1
 # f(0) is 0 and their chords are bounded, so neither needs a look.
 _THROUGH_ORIGIN = {"gelu", "silu", "hardswish", "tanh", "mish", "elu"}
 # How far rounding may move f(z) − f(0), in units of the last place of f(0).
@@ -97,7 +97,12 @@ def frozen_units(call: Call, source: Value, units: Units, context: Context) -> F
         if start is None or not start.any():
             factor, bias = _chord_from_origin(units)
         else:
-            factor, bias = _chord_from(start, units, torch.finfo(source.dtype).eps)
+            origin = torch.zeros_like(z)
+            if not start.isfinite().all() and (rest := resting(source, context)) is not None:
+                # Not across zero, where such a function has its pole.
+                origin = rest.where(~start.isfinite() & (rest * z > 0), 0)
+                start = units.function(origin)
+            factor, bias = _chord_from(origin, start, units, torch.finfo(source.dtype).eps)
         curved = not context.curved and not _is_derivative(factor, units)
         if call.name not in _THROUGH_ORIGIN:
             steepness = float((factor.detach().abs() * (z.abs() < _NEAR_ZERO)).max())
@@ -121,25 +126,25 @@ def _chord_from_origin(units: Units) -> tuple[Tensor, Tensor | None]:
     return factor, torch.where(level, y, 0)
 
 
-def _chord_from(start: Tensor, units: Units, eps: float) -> tuple[Tensor, Tensor]:
-    """The chord from f(0) = `start`. Where that does not exist, as for a logarithm, the tangent."""
+def _chord_from(origin: Tensor, start: Tensor, units: Units, eps: float) -> tuple[Tensor, Tensor]:
+    """The chord from f(`origin`) = `start`. Where that does not exist, the tangent."""
     exists = start.isfinite()
     if not exists.any():
         return _tangent(units)
     z, y, start = units.z.nan_to_num(torch.nan, 0.0, 0.0), units.y, start.where(exists, 0)
-    rise = y - start
-    # Near zero the rise is mostly rounding. The derivative half way is the same slope without it.
+    rise, run = y - start, z - origin
+    # A short chord's rise is mostly rounding. The derivative half way is its slope without that.
     try:
-        middle = units.derivative(z.where(~exists, z / 2))
+        middle = units.derivative(z.where(~exists, (z + origin) / 2))
     except UnsupportedOperation:  # Elsewhere a chord needs no derivative.
-        if not (exists & (z != 0)).all():
+        if not (exists & (run != 0)).all():
             raise
-        return rise / z, start
-    is_same = (middle * z - rise).abs() <= _ROUNDINGS * eps * start.abs()
-    by_derivative = is_same | (z == 0) | ~exists
-    factor = torch.where(by_derivative, middle, rise / z.masked_fill(by_derivative, 1))
+        return rise / run, start - rise / run * origin
+    rounding = _ROUNDINGS * eps * (start.abs() + (middle * origin).abs())
+    by_derivative = ((middle * run - rise).abs() <= rounding) | (run == 0) | ~exists
+    factor = torch.where(by_derivative, middle, rise / run.masked_fill(by_derivative, 1))
     factor = factor.masked_fill(units.z.isinf(), 0)
-    return factor, torch.where(by_derivative, y - factor * z, start)
+    return factor, torch.where(by_derivative | (origin != 0), y - factor * z, start)
 
 
 def _is_derivative(factor: Tensor, units: Units) -> bool:
@@ -168,9 +173,9 @@ def _sides(call: Call, context: Context) -> tuple[Tensor, Tensor] | None:
         sides = (args["lower"] + args["upper"]) / 2, 1
     elif name == "abs":
         sides = -1, 1
-    elif name in _BOUNDS and _is_zero(low) and high in (None, torch.inf):
+    elif name in BOUNDS and _is_zero(low) and high in (None, torch.inf):
         sides = 0, 1
-    elif name in _BOUNDS and _is_zero(high) and low in (None, -torch.inf):
+    elif name in BOUNDS and _is_zero(high) and low in (None, -torch.inf):
         sides = 1, 0
     else:
         return None

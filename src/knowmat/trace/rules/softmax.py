@@ -19,9 +19,8 @@ from knowmat.trace.rules.base import (
     tangent_to,
 )
 from knowmat.trace.rules.elementwise import Units, frozen_units
+from knowmat.trace.rules.resting import MASKED
 from knowmat.trace.tape import Call, Frozen, Term, Value
-
-_MASKED = -1e8  # A logit below this was put there by a mask.
 
 
 @rule("nonlinear", "_softmax _safe_softmax _masked_softmax")
@@ -68,7 +67,7 @@ def _chord_weights(call: Call, p: Tensor, context: Context) -> Tensor:
     Masked units have no part in either distribution.
     """
     z, axes = context.numbers(call["self"]), _axes(call)
-    masked = (p == 0) if call.name == "_masked_softmax" else (z < _MASKED) & (p == 0)
+    masked = (p == 0) if call.name == "_masked_softmax" else (z < MASKED) & (p == 0)
     uniform = 1 / (~masked).sum(axes, keepdim=True).clamp(min=1).to(p.dtype)
     z = z.masked_fill(masked, torch.finfo(z.dtype).min)
     log_ratio = z.log_softmax(axes[0] if axes else 0) - uniform.log()

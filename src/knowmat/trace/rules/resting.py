@@ -1,0 +1,65 @@
+"""Where an argument's own chord starts, for a function that has no value at zero.
+
+A sigmoid's chord starts at 0.5, and does not shrink with its output p. The tangent of a logarithm
+after it, 1/p, would blow that up. So the logarithm's chord starts at 0.5 too, and the two together
+give the chord of the function that they spell.
+"""
+
+import torch
+from torch import Tensor
+
+from knowmat.trace.rules.base import Context, applied, is_linear
+from knowmat.trace.rules.derivative import held_argument
+from knowmat.trace.tape import Call, Value
+
+BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
+MASKED = -1e8  # A logit below this was put there by a mask.
+_SOFTMAXES = {"_softmax", "_safe_softmax", "_masked_softmax"}
+_FURTHEST = 16  # Operations.
+
+
+def resting(value: Value, context: Context) -> Tensor | None:
+    """Its numbers when the activations just before it hold their f(0), if those are not zero."""
+    known: dict[Value, Tensor | None] = {}
+
+    def rest(value: Value, steps: int) -> Tensor | None:
+        if value not in known:
+            known[value] = (
+                None if value.call is None or not steps else after(value, value.call, steps)
+            )
+        return known[value]
+
+    def after(value: Value, call: Call, steps: int) -> Tensor | None:
+        if (start := _start(call, value, context)) is not None:
+            return start
+        given: dict[Value, Tensor] = {}
+        for source in [s for s, _ in call.frozen.terms] if call.frozen else call.varying:
+            if (found := rest(source, steps - 1)) is None:
+                return None
+            given[source] = found
+        if call.frozen is None:
+            return _run(call, value, given, context)
+        total = applied(call.frozen.terms, given.__getitem__, value.shape, context)
+        return total if call.frozen.bias is None else total + call.frozen.bias
+
+    return rest(value, _FURTHEST)
+
+
+def _start(call: Call, out: Value, context: Context) -> Tensor | None:
+    """Where the chord of an activation or a softmax starts, unless that is zero or unknown."""
+    if len(call.varying) != 1 or (source := call.varying[0]).held is None:
+        return None
+    z = context.numbers(source)
+    if call.name in _SOFTMAXES:
+        return _run(call, out, {source: z.where(z < MASKED, 0)}, context)
+    if not call.pointwise or call.name in BOUNDS or is_linear(call.name):
+        return None
+    start = _run(call, out, {source: torch.zeros_like(z)}, context)
+    return start if start.any() and start.isfinite().all() else None
+
+
+def _run(call: Call, out: Value, given: dict[Value, Tensor], context: Context) -> Tensor:
+    outputs = call.run(
+        lambda value: given[value] if value.varying else held_argument(value, context)
+    )
+    return outputs[call.outputs.index(out)].to(context.dtype)
