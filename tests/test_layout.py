@@ -1,7 +1,9 @@
-"""The one rule on private modules. import-linter holds the order of the imports."""
+"""The rules on private modules. import-linter holds the order of the imports."""
 
+import ast
 import inspect
 import pkgutil
+from pathlib import Path
 
 import knowmat as km
 
@@ -16,3 +18,22 @@ def test_modules_inside_a_public_package_start_with_an_underscore():
     ]
     assert "knowmat.symmetry._edited" in inside
     assert [name for name in inside if not name.rpartition(".")[2].startswith("_")] == []
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (start + alias.name for alias in node.names)
+
+
+def test_no_package_imports_a_private_module_or_name_of_another():
+    root = Path(km.__file__).parent
+    private = {
+        (path.relative_to(root).parts[0], name)
+        for path in root.rglob("*.py")
+        for name in imported(path)
+        if name.startswith("knowmat.") and "._" in name and not name.endswith("__")
+    }
+    assert ("attacks", "knowmat.attacks._run.run") in private
+    assert {(user, name) for user, name in private if name.split(".")[1] != user} == set()

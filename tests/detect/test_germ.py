@@ -8,11 +8,11 @@ from sklearn.linear_model import Ridge
 from torch import nn
 
 import knowmat as km
+from knowmat.analysis.detector_data import classes
+from knowmat.analysis.gaussians import class_gaussians
 from knowmat.detect import represent
-from knowmat.detect._adaptive import Adaptive
-from knowmat.detect._data import classes
-from knowmat.detect._detectors import class_gaussians
-from knowmat.detect._entry_count import THRESHOLDS, entry_scores, spreads
+from knowmat.studies._adaptive import Adaptive
+from knowmat.studies._entry_count import THRESHOLDS, entry_scores, spreads
 from tests.support import autograd_matrix, randomised, relative
 
 

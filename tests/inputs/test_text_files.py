@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import knowmat as km
 from knowmat.inputs import open_inputs
-from knowmat.runs.labels import read_names
+from knowmat.inputs.output_names import read_names
 
 PROMPTS = ["The café in Paris is", " and then"]
 CLEAN = "\n".join(PROMPTS) + "\n"

@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn import functional
 
 import knowmat as km
+from knowmat.models.source import Source
 from knowmat.runs.operations import change_since, record
 from knowmat.runs.same_model import Witness
-from knowmat.runs.source import Source
 from knowmat.runs.writer import _on_worker
 from tests.stores import snapshot
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import knowmat as km
-from knowmat.similarity import MEASURES, _geometry, _pair, _transport
+from knowmat.core import representations
+from knowmat.similarity import MEASURES, _geometry, _transport
 
 X, Y = np.random.default_rng(0).normal(size=(2, 30, 5))
 
@@ -91,7 +92,7 @@ def test_bad_input_is_named(call, message):
 
 
 def test_what_cannot_fit_is_refused_at_once(monkeypatch):
-    monkeypatch.setattr(_pair, "free_memory", lambda device: 8 << 30)
+    monkeypatch.setattr(representations, "free_memory", lambda device: 8 << 30)
     wide = np.random.default_rng(0).normal(size=(4, 100_000))
     with pytest.raises(km.TooLarge, match="fewer features"):
         km.similarity.soft_matching(wide, wide)

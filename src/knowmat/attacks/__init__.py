@@ -5,6 +5,7 @@ takes normalised input, seeds it, and records for each sample whether it worked.
 """
 
 from knowmat.attacks._adapter import TorchAttack
+from knowmat.attacks._base import BuiltIn as BuiltIn
 from knowmat.attacks._batch import Result
 from knowmat.attacks._l2 import CW, DeepFool
 from knowmat.attacks._linf import APGD, FGSM, PGD

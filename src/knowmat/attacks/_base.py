@@ -17,7 +17,6 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 
-Attack = Callable[[Model, Tensor, Tensor], Tensor]
 Streams = Sequence[np.random.Generator]
 
 _COUNTS = {"steps", "queries", "candidates"}
@@ -85,8 +84,3 @@ def still_right(model: Model, pixels: Tensor, labels: Tensor) -> Tensor:
     """Indices of the samples that the model classifies as labelled."""
     with torch.no_grad():
         return (model(pixels).argmax(1) == labels).nonzero()[:, 0]
-
-
-def per_sample(values: Tensor, like: Tensor) -> Tensor:
-    """(N,) -> (N, 1, ...), to broadcast against `like`."""
-    return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.attacks._pixels import Channels, PixelModel, pixel_model, require_eval
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Model
+from knowmat.models.pixels import Channels, PixelModel, pixel_model, require_eval
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.attacks._base import BuiltIn, Streams, margin, per_sample, still_right
+from knowmat.attacks._base import BuiltIn, Streams, margin, still_right
 from knowmat.core.outputs import Model
+from knowmat.models.pixels import per_sample
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from knowmat.attacks._base import BuiltIn, Streams, gradient, margin, per_sample, still_right
+from knowmat.attacks._base import BuiltIn, Streams, gradient, margin, still_right
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Model
+from knowmat.models.pixels import per_sample
 
 _cross_entropy = partial(functional.cross_entropy, reduction="none")
 

@@ -5,11 +5,12 @@ from fractions import Fraction
 from typing import Any
 
 from knowmat.attacks._adapter import TorchAttack
-from knowmat.attacks._base import Attack, BuiltIn
+from knowmat.attacks._base import BuiltIn
 from knowmat.attacks._l2 import CW, DeepFool
 from knowmat.attacks._linf import APGD, FGSM, PGD
 from knowmat.attacks._square import Square
 from knowmat.core.errors import InvalidInput
+from knowmat.models.pixels import Attack
 
 _CLASSES: tuple[type[BuiltIn], ...] = (FGSM, PGD, CW, DeepFool, APGD, Square)
 _TORCHATTACKS = "GN EOTPGD MIFGSM VMIFGSM APGDT FAB Pixle SPSA EADL1 EADEN"

@@ -1,9 +1,6 @@
 """Run any attack, built in or the user's own, with a seed."""
 
-import random
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,16 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.attacks._base import Attack, BuiltIn, perturb
+from knowmat.attacks._base import BuiltIn, perturb
 from knowmat.attacks._batch import Result, attack_in_parts
 from knowmat.attacks._names import named
-from knowmat.attacks._pixels import Channels
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
-
-_GLOBAL_GENERATORS = threading.RLock()
+from knowmat.core.seeding import seeded
+from knowmat.models.pixels import Attack, Channels
 
 
 @leaves_as_found
@@ -71,21 +67,6 @@ def _call_custom(
             "pixels in [0, 1]: end it with .clamp(0, 1)."
         )
     return moved.detach().clamp(0, 1)
-
-
-@contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global generators of PyTorch, NumPy and Python, and put them back afterwards."""
-    with _GLOBAL_GENERATORS, torch.random.fork_rng(range(torch.accelerator.device_count())):
-        states = np.random.get_state(), random.getstate()
-        try:
-            torch.manual_seed(seed)
-            np.random.seed(seed % 2**32)
-            random.seed(seed)
-            yield
-        finally:
-            np.random.set_state(states[0])
-            random.setstate(states[1])
 
 
 def _check(attack: Any) -> None:

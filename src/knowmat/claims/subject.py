@@ -11,11 +11,11 @@ from knowmat.analysis.pattern import hamming
 from knowmat.api import functions
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.claims.findings import EXACT, Inapplicable, relative
+from knowmat.core.copying import copied
 from knowmat.core.errors import Inexact, InvalidInput, TooLarge
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.outputs import logits_of
 from knowmat.core.pytorch import wide_device
-from knowmat.symmetry._draft import copied
 from knowmat.trace.record import record
 
 ROWS = 4

@@ -67,11 +67,11 @@ def compute(
     chosen = options.parse_classes(classes)
 
     from knowmat.inputs import open_inputs
+    from knowmat.models.source import Source
     from knowmat.report.terminal import outcome_record, print_outcome
     from knowmat.runs.compute import fill_store
     from knowmat.runs.options import RunOptions
     from knowmat.runs.recipe import Recipe
-    from knowmat.runs.source import Source
 
     where = RunOptions(device, workers, scheduler, shard)
     # Recipe checks the group's name.

@@ -99,7 +99,7 @@ def study_command(own: Callable[..., None]) -> Callable[..., None]:
 def show(result: "Result", json: bool, out: Path | None) -> None:
     """Print a result's tables, or its JSON. Inputs that failed make the exit status non-zero."""
     from knowmat.report.terminal import print_tables
-    from knowmat.studies._result import blocks_of, record_of
+    from knowmat.studies import blocks_of, record_of
 
     if json:
         options.print_json(record_of(result))

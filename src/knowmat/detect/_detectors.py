@@ -7,12 +7,10 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
+from knowmat.analysis.detector_data import array, classes, digests, require_sklearn, warn_if_seen
+from knowmat.analysis.gaussians import Score, class_gaussians, squared
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
-from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
-
-Score = Callable[[np.ndarray], np.ndarray]
-Gaussians = list[tuple[np.ndarray, np.ndarray]]
 
 DETECTORS = ("mahalanobis", "knn", "kde", "gmm", "ocsvm", "iforest")
 _NEIGHBOURS = _COMPONENTS = 10
@@ -101,25 +99,9 @@ def _reduction(values: np.ndarray, dimensions: int, seed: int) -> Score:
     return lambda block: project(block) / scale
 
 
-def class_gaussians(clean: np.ndarray, groups: list[np.ndarray]) -> Gaussians:
-    """The mean and the precision matrix of each class whose features vary."""
-    from sklearn.covariance import LedoitWolf
-
-    fits = [LedoitWolf().fit(clean[group]) for group in groups]
-    gaussians = [(each.location_, each.precision_) for each in fits if each.precision_.any()]
-    if not gaussians:
-        raise InvalidInput("The features are constant within every class. Fit on varied inputs.")
-    return gaussians
-
-
 def _mahalanobis(clean: np.ndarray, groups: list[np.ndarray]) -> Score:
     gaussians = class_gaussians(clean, groups)
     return lambda z: np.sqrt(np.min([squared(z - m, p) for m, p in gaussians], 0))
-
-
-def squared(offsets: np.ndarray, precision: np.ndarray) -> np.ndarray:
-    """Squared Mahalanobis lengths: (N, p) -> (N,)."""
-    return ((offsets @ precision) * offsets).sum(1).clip(0)
 
 
 def _knn(clean: np.ndarray) -> Score:

@@ -8,13 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput
-from knowmat.detect._data import array, classes, digests, require_sklearn, warn_if_seen
-from knowmat.detect._detectors import Gaussians, Score, squared
+from knowmat.analysis.detector_data import array, classes, digests, require_sklearn, warn_if_seen
+from knowmat.analysis.gaussians import Gaussians, squared, weigh
 from knowmat.detect._represent import activations, batches
-
-FEWEST = 3
-"""Tuning needs this many examples of each kind, one for each fold of its cross-validation."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -62,28 +58,6 @@ def lee(model: Callable[[Tensor], Any], x: Tensor, labels: Any) -> Lee:
         centred = np.concatenate([layer[g] - mean for g, mean in zip(groups, means, strict=True)])
         gaussians.append((means, LedoitWolf(assume_centered=True).fit(centred).precision_))
     return Lee(model, gaussians, frozenset(digests(x)))
-
-
-def weigh(clean: np.ndarray, adversarial: np.ndarray) -> Score:
-    """Logistic regression on two (N, layers) of distances, its penalty cross-validated."""
-    from sklearn.linear_model import LogisticRegression
-    from sklearn.model_selection import GridSearchCV
-    from sklearn.pipeline import make_pipeline
-    from sklearn.preprocessing import StandardScaler
-
-    if min(len(clean), len(adversarial)) < FEWEST:
-        raise InvalidInput(
-            f"Tuning needs at least {FEWEST} clean and {FEWEST} adversarial examples, not "
-            f"{len(clean)} and {len(adversarial)}. Attack more inputs."
-        )
-    search = GridSearchCV(
-        make_pipeline(StandardScaler(), LogisticRegression(max_iter=1000)),
-        {"logisticregression__C": np.logspace(-2, 3, 6)},
-        scoring="roc_auc",
-        cv=FEWEST,
-    )
-    truth = np.arange(len(clean) + len(adversarial)) >= len(clean)
-    return search.fit(np.concatenate([clean, adversarial]), truth).decision_function
 
 
 def _pooled(model: Callable[[Tensor], Any], x: Tensor) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from knowmat.detect._data import array, require_sklearn
+from knowmat.analysis.detector_data import array, require_sklearn
 
 
 def metrics(clean: Any, adversarial: Any) -> dict[str, float]:

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from knowmat.analysis.germ import germ_statistics, logit_statistics, statistics_without_slopes
 from knowmat.api.functions import features, matrices
-from knowmat.attacks._pixels import require_eval
 from knowmat.core.arguments import check_rule, whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.detect._biases import LeadByLayer
-from knowmat.detect._germ import germ_statistics, logit_statistics, statistics_without_slopes
+from knowmat.models.pixels import require_eval
 
 REPRESENTATIONS = ("penultimate", "activations", "matrix", "germ", "biases", "logits", "no_slopes")
 

@@ -11,6 +11,7 @@ from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import Recording, recorded
 from knowmat.core.arguments import check_rule, whole
 from knowmat.core.classes import Names, choose, named_class
+from knowmat.core.devices import usable_device
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
@@ -20,10 +21,10 @@ from knowmat.explain.given import labelled, loaded_model, sample_of
 from knowmat.explain.question import Asked, Question
 from knowmat.explain.questions import question_for
 from knowmat.explain.result import Explained
+from knowmat.inputs.output_names import read_names
 from knowmat.models import LoadedModel
+from knowmat.models.labels import own_labels, with_names
 from knowmat.report.shown import Labels
-from knowmat.runs.labels import own_labels, read_names, with_names
-from knowmat.runs.options import usable_device
 
 _TOP = "top5"  # The outputs that have a row, beside those that were asked about.
 

@@ -16,10 +16,12 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from knowmat.core.attempts import Failure, attempt
+from knowmat.core.devices import usable_device
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.limits import share_among
-from knowmat.runs.options import RunOptions, usable_device
-from knowmat.runs.tasks import Failure, Setup, Work, attempt
+from knowmat.runs.options import RunOptions
+from knowmat.runs.tasks import Setup, Work
 
 try:
     import cloudpickle

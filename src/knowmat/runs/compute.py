@@ -16,13 +16,13 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
 from knowmat.core.progress import say
 from knowmat.inputs import Inputs, open_inputs
+from knowmat.inputs.output_names import read_names
 from knowmat.inputs.reading import Columns
 from knowmat.inputs.several import required_arguments
-from knowmat.runs.labels import read_names
+from knowmat.models.source import Source
 from knowmat.runs.options import RunOptions
 from knowmat.runs.recipe import Recipe
 from knowmat.runs.rereading import warn_of_lost_rows
-from knowmat.runs.source import Source
 from knowmat.runs.tasks import tasks_failed
 from knowmat.runs.writer import StoreWriter, counted
 from knowmat.store.folder import Store

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import torch
 
 from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size
-from knowmat.runs.tasks import Failure, TasksFailed, attempt
+from knowmat.runs.tasks import TasksFailed
 
 BUNDLE_COUNT = 256
 

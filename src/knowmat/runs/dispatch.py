@@ -18,9 +18,9 @@ import distributed
 from dask.utils import parse_timedelta
 from distributed.utils import sync
 
+from knowmat.core.attempts import Failure
 from knowmat.core.errors import KnowmatError
 from knowmat.core.progress import duration, say
-from knowmat.runs.tasks import Failure
 
 _DEATHS = 3
 """A task is given up when it has killed this many workers."""

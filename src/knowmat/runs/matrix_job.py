@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.attempts import Failure, attempt
 from knowmat.core.memory import return_freed_memory
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, in_memory, is_small
-from knowmat.runs.tasks import Failure, attempt
 from knowmat.store.index import FILES, Item, file_name
 from knowmat.store.inside_file import inside_size
 from knowmat.store.matrix_file import write_matrices

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from knowmat.core.attempts import attempt
 from knowmat.runs.options import RunOptions
-from knowmat.runs.tasks import Setup, Work, attempt
+from knowmat.runs.tasks import Setup, Work
 
 
 class Pool:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import StoreError, warn
 from knowmat.core.sample import Label, Sample
-from knowmat.runs.tasks import Failure, attempt
 from knowmat.store.index import Index, Item
 from knowmat.store.matrix_file import provenance_of
 

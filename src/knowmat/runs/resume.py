@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import StoreError, warn
 from knowmat.core.given import Inputs
 from knowmat.core.progress import Progress
@@ -22,7 +23,6 @@ from knowmat.inputs import tables
 from knowmat.models import HUBS, LoadedModel, Prepared
 from knowmat.runs.recipe import Recipe
 from knowmat.runs.same_model import Witness, another_model, check_same_model, dtype_of, same_outputs
-from knowmat.runs.tasks import Failure, attempt
 from knowmat.store import tensor_file
 from knowmat.store.index import Index, Item
 from knowmat.store.manifest import Manifest

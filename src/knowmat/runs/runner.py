@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from knowmat.core.atomic import remove_abandoned
+from knowmat.core.attempts import Failure
 from knowmat.core.errors import InvalidInput, KnowmatError, StoreError
 from knowmat.core.hashing import digest
 from knowmat.core.progress import Progress
 from knowmat.runs.options import RunOptions
 from knowmat.runs.pool import Pool
-from knowmat.runs.tasks import Failure, Setup, Work, tasks_failed
+from knowmat.runs.tasks import Setup, Work, tasks_failed
 from knowmat.runs.values import Packed, pack, unpack
 from knowmat.store import tensor_file
 from knowmat.store.manifest import Manifest, foreign, format_of

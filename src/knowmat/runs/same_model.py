@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import StoreError
 from knowmat.core.given import Given, Inputs
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.models import LoadedModel
 from knowmat.runs.operations import Change, Operations, change_since, record
-from knowmat.runs.tasks import Failure, attempt
 from knowmat.runs.values import pack, unpack
 from knowmat.store import tensor_file
 from knowmat.store.tensor_file import TensorFile

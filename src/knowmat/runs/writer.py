@@ -9,23 +9,24 @@ from typing import Any
 
 from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.atomic import WriteFailed, remove_abandoned
+from knowmat.core.attempts import Failure
 from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
 from knowmat.core.progress import Progress, duration, say
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
+from knowmat.models.labels import own_labels, with_names
+from knowmat.models.source import Source
 from knowmat.runs import resume
 from knowmat.runs.cost import Cost, estimate_cost
-from knowmat.runs.labels import own_labels, with_names
 from knowmat.runs.matrix_job import MatrixJob, Written
 from knowmat.runs.options import RunOptions
 from knowmat.runs.pool import Pool
 from knowmat.runs.recipe import WAYS_OUT, Recipe
 from knowmat.runs.rereading import reread
 from knowmat.runs.same_model import Witness
-from knowmat.runs.source import Source
-from knowmat.runs.tasks import Failure, Setup
+from knowmat.runs.tasks import Setup
 from knowmat.store import format_1
 from knowmat.store.index import FILES, Index
 from knowmat.store.manifest import format_of

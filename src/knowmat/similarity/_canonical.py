@@ -3,7 +3,7 @@
 import numpy as np
 
 from knowmat.core.errors import InvalidInput
-from knowmat.similarity._pair import Pair, Representation
+from knowmat.core.representations import Pair, Representation
 
 _ENERGY = 0.99
 

@@ -7,7 +7,7 @@ from scipy.special import rel_entr, softmax
 from scipy.stats import rankdata
 
 from knowmat.core.errors import InvalidInput
-from knowmat.similarity._pair import Pair, Representation, require_memory
+from knowmat.core.representations import Pair, Representation, require_memory
 
 _BLOCK = 1 << 24
 

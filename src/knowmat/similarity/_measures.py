@@ -11,8 +11,8 @@ import numpy as np
 
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.representations import Pair, Representation
 from knowmat.similarity import _canonical, _geometry, _transport
-from knowmat.similarity._pair import Pair, Representation
 
 
 class Score(float):

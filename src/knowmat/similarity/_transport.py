@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from knowmat.core.errors import Inexact, KnowmatError
-from knowmat.similarity._pair import Pair, require_memory
+from knowmat.core.representations import Pair, require_memory
 
 _PIVOTS = 1 << 30
 # Entropic strengths, relative to the spread of the costs. A fixed strength on raw distances

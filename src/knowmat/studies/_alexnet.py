@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from knowmat.attacks._run import seeded
+from knowmat.core.seeding import seeded
 
 _BATCH = 128
 _SHIFT = 3

@@ -15,8 +15,8 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
+from knowmat.models.source import Source
 from knowmat.report.blocks import Block, Cell, Dots, Points, Table, is_above, verdict
-from knowmat.runs.source import Source
 from knowmat.similarity import MEASURES
 from knowmat.studies import _panels
 from knowmat.studies._distances import (

@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from knowmat import attacks
-from knowmat.attacks import TorchAttack, named
-from knowmat.attacks._base import Attack, BuiltIn
-from knowmat.attacks._names import parse
+from knowmat.attacks import BuiltIn, TorchAttack, named
 from knowmat.core.errors import InvalidInput
 from knowmat.core.hashing import digest, digest_tensors
 from knowmat.models import LoadedModel
+from knowmat.models.pixels import Attack
 from knowmat.store.tensor_file import VERSION
 from knowmat.studies._attack_values import Values
 
@@ -43,7 +42,7 @@ def choose_attacks(given: Attacks, budgets: Budgets) -> dict[str, Attack]:
                 f"Two attacks would both be named {name!r}. Drop one, or name them in a dict."
             )
         if isinstance(attack, str):
-            attack = named(attack, **budgets.get(parse(attack)[0], {}))
+            attack = named(attack, **budgets.get(_name(attack), {}))
         if isinstance(attack, type) or not callable(attack):
             raise InvalidInput(f"An attack is a name or a callable, such as PGD(), not {attack!r}.")
         chosen[name] = attack
@@ -98,7 +97,7 @@ def _stable_json(value: Any) -> Any:
 
 def _name(attack: Any) -> str:
     if isinstance(attack, str):
-        return parse(attack)[0]
+        return attack.partition(":")[0].strip().lower()
     if isinstance(attack, TorchAttack):
         return attack.name.lower()
     function = getattr(attack, "func", attack)

@@ -11,17 +11,17 @@ import torch
 from torch import nn
 
 from knowmat import detect
+from knowmat.analysis.detector_data import require_sklearn
+from knowmat.analysis.gaussians import FEWEST
 from knowmat.attacks import NAMES
-from knowmat.attacks._base import Attack
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.sample import Sample
-from knowmat.detect._data import require_sklearn
-from knowmat.detect._lee import FEWEST
 from knowmat.inputs import Inputs
 from knowmat.models import LoadedModel
-from knowmat.runs.labels import own_labels
+from knowmat.models.labels import own_labels
+from knowmat.models.pixels import Attack
 from knowmat.studies import _detection_tasks as tasks
 from knowmat.studies._attack_list import Attacks, choose_attacks, describe
 from knowmat.studies._detection_images import (

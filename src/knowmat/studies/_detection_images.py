@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.attacks._pixels import require_eval
+from knowmat.analysis.detector_data import digests
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.sample import Sample, class_index
-from knowmat.detect._data import digests
 from knowmat.models import LoadedModel
+from knowmat.models.pixels import require_eval
 from knowmat.studies._models import logits
 from knowmat.studies._study import Study
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from knowmat.analysis.gaussians import FEWEST
 from knowmat.detect import DETECTORS, REPRESENTATIONS
-from knowmat.detect._lee import FEWEST
 from knowmat.report.blocks import UNDECIDED, Block, Cell, Dots, Table, is_above
 from knowmat.stats import Estimate
 from knowmat.studies._detection_results import ADAPTIVE, AUROCS, METRICS, OOD

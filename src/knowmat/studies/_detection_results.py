@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.analysis.gaussians import FEWEST, weigh
 from knowmat.core.errors import InvalidInput
 from knowmat.detect import DETECTORS, metrics
-from knowmat.detect._lee import FEWEST, weigh
 from knowmat.stats import Estimate
 
 ADAPTIVE, OOD = "adaptive", "ood"

@@ -9,24 +9,23 @@ import torch
 from torch import Tensor
 
 from knowmat import detect
+from knowmat.analysis.detector_data import classes
+from knowmat.analysis.gaussians import Gaussians, class_gaussians
 from knowmat.attacks import Result, run
-from knowmat.attacks._base import Attack
-from knowmat.attacks._pixels import pixel_model
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.progress import Progress
-from knowmat.detect._adaptive import Adaptive
-from knowmat.detect._data import classes
-from knowmat.detect._detectors import Gaussians, class_gaussians
-from knowmat.detect._entry_count import entry_scores, spreads
 from knowmat.models import LoadedModel
+from knowmat.models.pixels import Attack, pixel_model
 from knowmat.models.preprocessing import Preprocessing
+from knowmat.models.source import Source
 from knowmat.models.weights import fingerprint
-from knowmat.runs.source import Source
 from knowmat.runs.tasks import Work
 from knowmat.studies import _alexnet
+from knowmat.studies._adaptive import Adaptive
 from knowmat.studies._attack_list import attack_model
 from knowmat.studies._detection_images import POOLED, Images, logits_on_cpu
 from knowmat.studies._detection_results import Successes
+from knowmat.studies._entry_count import entry_scores, spreads
 from knowmat.studies._keys import data_key
 from knowmat.studies._study import Study
 

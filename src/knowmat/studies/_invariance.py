@@ -18,7 +18,7 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.pytorch import wide_device
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
-from knowmat.runs.source import Source
+from knowmat.models.source import Source
 from knowmat.similarity import MEASURES
 from knowmat.stats import bootstrap
 from knowmat.studies import _panels

@@ -8,10 +8,10 @@ import numpy as np
 
 from knowmat import stats
 from knowmat.analysis.pattern import hamming
+from knowmat.core.attempts import first_success
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.report.blocks import UNDECIDED, Block, Cell, Dots, Table, is_above
-from knowmat.runs.tasks import first_success
 from knowmat.studies import _pairs
 from knowmat.studies._attack_list import Attacks
 from knowmat.studies._distances import group_rows

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from knowmat.attacks._pixels import pixel_model
 from knowmat.core.errors import InvalidInput
-from knowmat.runs.source import Source
+from knowmat.models.pixels import pixel_model
+from knowmat.models.source import Source
 
 PAPER_MODELS = ("torchvision:resnet152", "torchvision:densenet121", "torchvision:googlenet")
 

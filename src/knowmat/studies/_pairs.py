@@ -22,16 +22,17 @@ from knowmat.analysis.displacement import displacement
 from knowmat.analysis.pattern import distance, same_graph
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import Recording, recorded
-from knowmat.attacks._base import Attack
+from knowmat.core.attempts import attempt
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.sample import Sample, class_index
 from knowmat.models import LoadedModel
+from knowmat.models.pixels import Attack
+from knowmat.models.source import Source
 from knowmat.report.blocks import Block, Points
 from knowmat.runs.runner import LazyMapping, Run
 from knowmat.runs.same_model import another_model
-from knowmat.runs.source import Source
-from knowmat.runs.tasks import attempt, tasks_failed
+from knowmat.runs.tasks import tasks_failed
 from knowmat.store.manifest import format_of
 from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
 from knowmat.studies._distances import group_rows

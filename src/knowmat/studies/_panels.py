@@ -12,9 +12,9 @@ from torch import Tensor
 
 from knowmat.api.functions import features
 from knowmat.core.errors import KnowmatError
+from knowmat.core.representations import Pair, Representation
 from knowmat.report.blocks import Cell
 from knowmat.similarity import MEASURES, output_jsd
-from knowmat.similarity._pair import Pair, Representation
 from knowmat.stats import Estimate
 from knowmat.studies._models import logits
 

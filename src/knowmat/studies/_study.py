@@ -12,20 +12,21 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from knowmat.attacks._base import Attack
 from knowmat.core.about import __version__
 from knowmat.core.arguments import whole
+from knowmat.core.attempts import first_success
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.progress import say
 from knowmat.core.sample import Sample, class_index
 from knowmat.inputs import Inputs, open_inputs
 from knowmat.inputs.reading import Columns
+from knowmat.models.labels import own_labels
+from knowmat.models.pixels import Attack
+from knowmat.models.source import Source
 from knowmat.report.blocks import Block, computed
-from knowmat.runs.labels import own_labels
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
-from knowmat.runs.source import Source
-from knowmat.runs.tasks import Setup, Work, first_success
+from knowmat.runs.tasks import Setup, Work
 from knowmat.store import format_1
 from knowmat.store.manifest import Manifest, format_of
 from knowmat.studies._keys import seed_from, task_key

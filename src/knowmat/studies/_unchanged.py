@@ -7,19 +7,18 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from knowmat.attacks._adapter import TorchAttack
-from knowmat.attacks._base import Attack, BuiltIn
-from knowmat.attacks._pixels import require_eval
-from knowmat.attacks._run import seeded
+from knowmat.attacks import BuiltIn, TorchAttack
+from knowmat.core.attempts import attempt, first_success
 from knowmat.core.errors import StoreError
 from knowmat.core.hashing import digest, digest_tensors
 from knowmat.core.pytorch import full_precision
 from knowmat.core.sample import Sample
+from knowmat.core.seeding import seeded
 from knowmat.models import LoadedModel, Prepared
+from knowmat.models.pixels import Attack, require_eval
 from knowmat.runs.operations import Operations, change_since, record, scattered
 from knowmat.runs.runner import Run
 from knowmat.runs.same_model import ELSEWHERE, Witness, another_model, check_same_model
-from knowmat.runs.tasks import attempt, first_success
 from knowmat.studies._attack_list import describe
 from knowmat.studies._attack_values import Values, differences
 from knowmat.studies._models import logits

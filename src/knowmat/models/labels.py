@@ -1,18 +1,14 @@
 """Which labels and class names of the inputs, or of the user, apply to a model's outputs."""
 
-import os
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 from knowmat.api.recording import recorded
+from knowmat.core.attempts import first_success
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.sample import Sample
-from knowmat.inputs.names import from_file
-from knowmat.models import LoadedModel
-from knowmat.runs.tasks import first_success
+from knowmat.models.model import LoadedModel
 from knowmat.trace.record import record
 
 _IMAGENET_CLASSES = 1000
@@ -41,21 +37,6 @@ def _outputs(model: LoadedModel, sample: Sample) -> int:
     if prepared.arguments is not None:
         return recorded(model.module, prepared.arguments).trace.output.numel()
     return record(model.module, prepared.x).output.tensor.numel()
-
-
-def read_names(names: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """Class names, from a list or a file."""
-    given: Any = names
-    if isinstance(names, str | os.PathLike):
-        given = from_file(Path(names).expanduser())
-    if not isinstance(given, Collection) or isinstance(given, Mapping | Set) or not len(given):
-        raise InvalidInput("--names takes a list of class names, or a file with one on each line.")
-    found = tuple(str(name).strip() for name in given)
-    if "" in found:
-        raise InvalidInput(
-            f"Name {found.index('') + 1} in --names is blank. Fill it in or delete it."
-        )
-    return found
 
 
 def with_names(

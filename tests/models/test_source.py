@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import knowmat as km
-from knowmat.runs.source import Source
+from knowmat.models.source import Source
 
 META = torch.device("meta")
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
-from knowmat.models import LoadedModel, ModelSpec, as_model
+from knowmat.models.model import LoadedModel
+from knowmat.models.spec import ModelSpec, as_model
 from knowmat.models.weights import fingerprint, redraw
 
 

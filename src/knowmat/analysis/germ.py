@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from knowmat.analysis.image_detail import TINY, details, levelled
 from knowmat.api.batch import fill_batch
-from knowmat.attacks._pixels import require_eval
 from knowmat.core.arguments import check_input
 from knowmat.core.outputs import Model, logits_of
-from knowmat.detect._detail import TINY, details, levelled
+from knowmat.models.pixels import require_eval
 
 ROWS = 10
 """How many of the largest logits are used."""

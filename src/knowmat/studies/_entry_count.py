@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core.outputs import Model
-from knowmat.detect._represent import represent
+from knowmat.detect import represent
 
 THRESHOLDS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 """The values of ε. The authors score out-of-distribution inputs with 0.1."""

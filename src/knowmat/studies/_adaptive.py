@@ -8,11 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.attacks._base import per_sample
-from knowmat.attacks._pixels import PixelModel
-from knowmat.detect._detail import TINY
-from knowmat.detect._detectors import Gaussians
-from knowmat.detect._germ import dot, germ_at, parts, statistics
+from knowmat.analysis.gaussians import Gaussians
+from knowmat.analysis.germ import dot, germ_at, parts, statistics
+from knowmat.analysis.image_detail import TINY
+from knowmat.models.pixels import PixelModel, per_sample
 
 _RATE = 0.05
 _DECAYS = (0.7, 0.9)

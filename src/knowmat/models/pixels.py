@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, TrainingMode
-from knowmat.core.outputs import logits_of
+from knowmat.core.outputs import Model, logits_of
 from knowmat.trace.record import record
 
+Attack = Callable[[Model, Tensor, Tensor], Tensor]
 Channels = float | Sequence[float] | Tensor
 
 
@@ -134,3 +135,8 @@ class _InputGradient(torch.autograd.Function):
                 "from its forward pass, or use Square, which needs no gradient."
             )
         return slope, None
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """(N,) -> (N, 1, ...), to broadcast against `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
