@@ -50,32 +50,29 @@ plugins:
 
 nav:
   - Home: index.md
-  - Start: [tutorial.md, explain.md, inside.md, heatmaps.md, ideas.md, knowledgematrix.md]
-  - Computing:
+  - tutorial.md
+  - Guides:
+      - explain.md
+      - inside.md
       - models.md
-      - inputs.md
       - several-inputs.md
       - datasets.md
-      - cluster.md
-      - gpu.md
-      - pictures.md
-      - language-models.md
-      - custom-rules.md
-  - Analysing:
       - geometry.md
       - counterfactuals.md
-      - symmetries.md
-      - audit.md
-      - similarity.md
       - attacks.md
-      - detection.md
+      - symmetries.md
       - studies.md
-  - Measured: [performance.md, tested-models.md, results.md]
+      - knowledgematrix.md
   - Reference:
+      - ideas.md
       - reference.md
+      - inputs.md
+      - supported-models.md
+      - performance.md
+      - results.md
       - file-format.md
       - CHANGELOG.md
-      - API:
+      - Docstrings:
           - knowmat: api/knowmat.md
           - Returned objects: api/returned.md
           - knowmat.attacks: api/attacks.md

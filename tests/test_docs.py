@@ -91,9 +91,9 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_installs_what_each_command_needs_before_it():
-    readme = PAGES[0].read_text("utf-8")
+    blocks = "".join(PAGES[0].read_text("utf-8").split("```")[1::2])
     installed, needs = "", {" hf:": "hf", " study ": "studies", "--workers": "cluster"}
-    commands = re.findall(r"^(?:pip install|knowmat) [^#\n]*", readme, re.M)
+    commands = re.findall(r"^(?:pip install|knowmat) [^#\n]*", blocks, re.M)
     assert commands[0].startswith("pip install")
     for command in commands:
         installed += command if command.startswith("pip") else ""
