@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from knowmat import InvalidInput
+from knowmat.core.sample import at_any_scale
 from knowmat.inputs import open_inputs
 from knowmat.models import ModelSpec
+from knowmat.models.preprocessing import Preprocessing
 
 RAMP = torch.linspace(0, 1, 48).view(1, 3, 4, 4)
 
@@ -18,7 +20,8 @@ def prepare(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "image", [255 * RAMP, 90 * RAMP, 12 * RAMP, (2 * RAMP).round(), 265 * RAMP - 4]
+    "image",
+    [255 * RAMP, 90 * RAMP, 12 * RAMP, (2 * RAMP).round(), (5 * RAMP).round(), 265 * RAMP - 4],
 )
 def test_bright_or_dark_it_is_refused_unless_it_is_raw(prepare, image):
     with pytest.raises(InvalidInput, match=r"from 0 to 255.* --layout raw"):
@@ -26,6 +29,13 @@ def test_bright_or_dark_it_is_refused_unless_it_is_raw(prepare, image):
     assert torch.equal(prepare(image, layout="raw"), image)
 
 
-@pytest.mark.parametrize("image", [RAMP, 1.1 * RAMP, 8 * RAMP - 4, 2 * RAMP + 0.6])
-def test_pixels_and_normalised_images_pass(prepare, image):
+@pytest.mark.parametrize("image", [RAMP, 1.1 * RAMP, 8 * RAMP - 4, 2 * RAMP + 0.6, 5 * RAMP])
+def test_pixels_depths_and_normalised_images_pass(prepare, image):
     assert torch.equal(prepare(image), image)
+
+
+def test_folders_of_format_1_take_any_scale_under_the_same_digest():
+    [sample] = samples = open_inputs(90 * RAMP)
+    [stored] = at_any_scale(samples)
+    assert torch.equal(Preprocessing().pixels(stored.read()), 90 * RAMP)
+    assert stored.digest() == sample.digest()

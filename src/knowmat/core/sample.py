@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ class Content:
         columns: the names of a table row's entries.
         label: the true class, where only reading reveals it.
         raw: whether a tensor is known to need no preprocessing, even if it looks like an image.
+            With `pixels`: that its scale is meant.
         rate: set for a sound, whose `data` is (samples,): how many make a second.
         arguments: set for a model's several inputs, as a batch of one. `data` is the first.
     """
@@ -83,6 +85,16 @@ class Sample:
             else:
                 hasher.update(repr(leaf).encode())
         return hasher.hexdigest()
+
+
+def at_any_scale(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples as folders of format 1 took them: float images may run to 255."""
+    return [replace(sample, read=partial(_at_any_scale, sample.read)) for sample in samples]
+
+
+def _at_any_scale(read: Callable[[], Content]) -> Content:
+    content = read()
+    return replace(content, raw=content.raw or content.pixels)
 
 
 def settled_labels(given: Sequence[object]) -> list[Label | None]:

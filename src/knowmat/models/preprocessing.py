@@ -46,7 +46,7 @@ class Preprocessing:
         if isinstance(data, Image.Image):
             planes = self._scaled(data.convert("L") if self.channels == 1 else data, name)
         elif isinstance(data, Tensor) and content.pixels:
-            planes = self._from_array(data, name)
+            planes = self._from_array(data, name, content.raw)
         else:
             raise InvalidInput(
                 f"{name} is not an image. Give image files, or name an array's axes with --layout."
@@ -83,7 +83,7 @@ class Preprocessing:
     def _normalises(self) -> bool:
         return set(self.mean) != {0.0} or set(self.std) != {1.0}
 
-    def _from_array(self, data: Tensor, name: str) -> Tensor:
+    def _from_array(self, data: Tensor, name: str, any_scale: bool) -> Tensor:
         floats = data.is_floating_point()
         if floats and self._normalises and (data.min() < -1e-3 or data.max() > 1.001):
             raise InvalidInput(
@@ -91,7 +91,7 @@ class Preprocessing:
                 "float images are pixels in [0, 1]. Rescale it, or, if it is already normalised, "
                 "pass --layout raw (layout='raw' in Python)."
             )
-        if floats and _runs_to_255(data):
+        if floats and not any_scale and _runs_to_255(data):
             raise InvalidInput(
                 f"{name} has values up to {float(data.max()):.3g}, so it seems to run from 0 to "
                 "255, but float images are pixels in [0, 1]. Divide it by 255, or, if the model "
@@ -146,11 +146,11 @@ class Preprocessing:
 
 
 def _runs_to_255(image: Tensor) -> bool:
-    """However dark it is. Resizing overshoots a little, and normalising gives values up to 3."""
+    """However dark it is. Small fractions are something else: normalised pixels, or depths."""
     low, high = float(image.min()), float(image.max())
-    if not 1.001 < high < 300 or low < -0.15 * high:
+    if not 1.001 < high < 300 or low < -0.15 * high:  # Resizing overshoots a little.
         return False
-    return high > 3 or (low >= 0 and bool((image == image.round()).all()))
+    return high > 10 or (low >= 0 and bool((image == image.round()).all()))
 
 
 def _per_channel(values: tuple[float, ...], image: Tensor) -> Tensor:
