@@ -89,6 +89,16 @@ def test_the_first_visible_sheet_of_numbers_is_read_unless_another_is_chosen(boo
         read(sheet="Val")
 
 
+def test_a_hidden_first_sheet_keeps_the_names_that_stores_have_for_it(tmp_path):
+    pytest.importorskip("openpyxl")
+    with pd.ExcelWriter(tmp_path / "b.xlsx", engine="openpyxl") as book:
+        for title, value in {"Old": 5, "New": 7}.items():
+            pd.DataFrame({"a": [value]}).to_excel(book, sheet_name=title, index=False)
+        book.sheets["Old"].sheet_state = "hidden"
+    [sample] = open_inputs(tmp_path / "b.xlsx", sheet="Old")
+    assert (sample.name, sample.read().data.tolist()) == ("b.xlsx[0]", [5])
+
+
 @pytest.mark.parametrize("flags", ["--features b", "--ignore a"])
 def test_the_command_takes_the_choices(book, flags, capsys, monkeypatch):
     monkeypatch.chdir(book.parent)

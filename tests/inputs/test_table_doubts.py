@@ -89,7 +89,7 @@ def test_a_numeric_header_is_asked_about(table, tmp_path, top):
 
 def test_a_first_row_that_is_only_evenly_spaced_is_kept_with_a_warning(table):
     with pytest.warns(RuntimeWarning, match="may be a header"):
-        assert len(table("1,2,3,4\n5,1,9,2\n3,3,0,7\n")[0]) == 3
+        assert len(table("2,4,6,8\n5,1,9,2\n3,3,0,7\n")[0]) == 3
 
 
 def test_spaces_divide_cells_or_thousands_but_are_never_guessed(table):

@@ -20,7 +20,7 @@ TWO = [[1, 2], [3, 4]]
     [
         "id,a,b\n# 1,1,2\n# 2,3,4\n",
         "name;a;b\nann;1;2\n# 1 fan;3;4\n",
-        "label,a,b\n# of cats,1,2\ndog,3,4\n",
+        "id,a,b\nx,1,2\ny,3,4\n# version, 2\n",
         ",a,b\n# x,1,2\n# y,3,4\n",
         "# by Ann, Bob, Cy\n# version, 2\nid,a,b\n# 1,1,2\n# a note, with, commas\n#\n2,3,4\n",
         "Rooms\n\n# of beds,b,label\n1,2,0\n3,4,1\n",
@@ -32,21 +32,36 @@ def test_a_hash_starts_an_id_a_header_or_a_comment(table, content):
     assert table(content)[0] == TWO
 
 
-def test_a_row_that_is_commented_out_is_said_to_be_left_out(table):
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a,b\n1,2\n# 9,9\n3,4\n",
+        "label,a,b\n0,1,2\n# 1,9,9\n1,3,4\n",
+        "label,a,b\n0,1,2\n# 2,9,9\n1,3,4\n",
+        "label,a,b\ncat,1,2\n# dog,9,9\ndog,3,4\n",
+    ],
+)
+def test_a_row_that_is_commented_out_is_said_to_be_left_out(table, content):
     with pytest.warns(RuntimeWarning, match="Line 3 .* left out as a comment"):
-        assert table("a,b\n1,2\n# 9,9\n3,4\n")[0] == TWO
+        assert table(content)[0] == TWO
+
+
+def test_a_label_of_its_own_may_start_with_a_hash(table):
+    with pytest.warns(RuntimeWarning, match="Line 2 .* # in its label"):
+        assert table("label,a,b\n# of cats,1,2\ndog,3,4\n") == (TWO, ["# of cats", "dog"])
 
 
 @pytest.mark.parametrize("form", ["csv", "frame"])
 @pytest.mark.parametrize(
     ("ids", "last", "said"),
     [
-        (["BP", "Eni", "Total"], [5, 9], "is no sum"),
-        (["1", "2", "Total"], [4, 7], "is no sum"),
-        (["1", "2", "Total"], [2, 3], "is no sum"),
+        (["BP", "Eni", "Total"], [5, 9], "named as a summary"),
+        (["1", "2", "Total"], [4, 7], "named as a summary"),
+        (["1", "2", "Total"], [2, 3], "named as a summary"),
         (["1", "2", ""], [4, 6], "is the sum"),
         (["1", "2", "3b"], [4, 6], "is the sum"),
-        (["1", "2", "Mean"], [4, 6], "is the sum"),
+        (["1", "2", "Mean"], [4, 6], "named as a summary"),
+        (["1", "2", "Sum"], [12, 155], "named as a summary"),
     ],
 )
 def test_a_row_stays_unless_its_name_and_its_numbers_make_it_a_total(table, form, ids, last, said):
@@ -59,9 +74,22 @@ def test_a_row_stays_unless_its_name_and_its_numbers_make_it_a_total(table, form
     assert rows == [*TWO, last]
 
 
-def test_summary_words_among_the_samples_are_kept(table):
-    rows = table("id,a\n1,5\nsum,7\ncount,9\nmean,0.001\n2,0.002\n")[0]
+def test_summary_words_among_the_samples_are_kept_and_said(table):
+    with pytest.warns(RuntimeWarning, match=r"Line 3 .*2 more.* 'sum'"):
+        rows = table("id,a\n1,5\nsum,7\ncount,9\nmean,0.001\n2,0.002\n")[0]
     assert rows == [[5], [7], [9], [0.001], [0.002]]
+
+
+@pytest.mark.parametrize("name", ["Total Recall", "Sum 41"])
+def test_a_longer_name_does_not_make_a_total_of_one_row(table, name):
+    with pytest.warns(RuntimeWarning, match="Line 3 .* read as a sample"):
+        assert table(f"name,a,b\nfoo,1,2\n{name},1,2\nbar,5,6\n")[0] == [[1, 2], [1, 2], [5, 6]]
+
+
+@pytest.mark.parametrize("last", ["Average,3,21", "Sum,8,64", "sd,1,12", "Mean,2.7,21.3"])
+def test_a_rounded_summary_is_a_summary(table, last):
+    with pytest.warns(RuntimeWarning, match="Line 5 .* is left out"):
+        assert len(table(f"id,a,b\n1,1.5,10\n2,2.5,21\n3,4.1,33\n{last}\n")[0]) == 3
 
 
 @pytest.mark.parametrize(
@@ -81,7 +109,7 @@ def test_a_summary_that_its_numbers_confirm_is_left_out(table, content):
 
 
 @given(
-    rows=st.lists(st.tuples(*[st.floats(1, 1000)] * 3), min_size=2, max_size=30),
+    rows=st.lists(st.tuples(*[st.floats(2, 1000)] * 3), min_size=2, max_size=30),
     digits=st.integers(1, 4),
     error=st.sampled_from([0, 0.2]),
 )
@@ -98,6 +126,11 @@ def test_a_rounded_total_is_told_from_a_wrong_one(table, rows, digits, error):
         "0,1,2\n5,3,8\n4,4,1\n",
         "0,1\n0.5,2\n3,4\n",
         "0\n0.5\n0.25\n",
+        "0,1,2,0\n.5,.1,.7,1\n.3,.9,.2,0\n",
+        "0,0,1,2\n1,5,3,8\n0,4,4,1\n",
+        "0,0\n.5,1\n.3,0\n",
+        "1,2,3\n47,117,192\n251,195,103\n",
+        "1,2,1,2\n47,117,192,3\n251,195,103,9\n",
         "1,2,4\n.5,.1,.7\n.3,.9,.2\n.6,.4,.8\n",
     ],
 )
@@ -109,6 +142,17 @@ def test_a_first_row_that_counts_is_asked_about(table, content):
     assert table(content, header=False)[0] == rows
 
 
+@pytest.mark.parametrize("content", ["1,2,3\n4,5,6\n", "0,0,0\n5,3,8\n", "0,1,1,0\n1,0,0,1\n"])
+def test_other_small_numbers_are_a_sample(table, content):
+    assert table(content)[0] == np.loadtxt(content.splitlines(), delimiter=",").tolist()
+
+
+@pytest.mark.parametrize("index", [[0, 1], [0.5, 1.5], ["x", "y"]])
+def test_an_empty_first_cell_above_an_index_starts_the_header(table, index):
+    with warnings.catch_warnings(action="ignore"):
+        assert table(pd.DataFrame(TWO, index, [1, 2]).to_csv())[0] == TWO
+
+
 @pytest.mark.parametrize("rows", [[[5], [3]], [[5, 3, 8], [4, 4, 1]]])
 def test_unnamed_columns_beside_an_index_are_the_header(table, rows):
     assert table(pd.DataFrame(rows).to_csv())[0] == rows
@@ -116,8 +160,8 @@ def test_unnamed_columns_beside_an_index_are_the_header(table, rows):
 
 @pytest.mark.parametrize("first", ["target", "y"])
 def test_a_class_does_not_make_a_header_of_its_row(table, first):
-    content = f"1,2,{first}\n3,4,n\n7,5,{first}\n"
-    assert table(content, label=3) == ([*TWO, [7, 5]], [first, "n", first])
+    content = f"2,2,{first}\n3,4,n\n7,5,{first}\n"
+    assert table(content, label=3) == ([[2, 2], [3, 4], [7, 5]], [first, "n", first])
 
 
 @pytest.mark.parametrize(
@@ -141,9 +185,17 @@ def test_cells_never_slip_into_another_row_or_column(table, content, message):
     [
         "id,a,b\nsp|P1|X,1,2\nsp|P2|Y,3,4\n",
         "id;a;b\nLee, Bo;1;2\nKim, Jo;3;4\n",
+        "id,a,b\n1;2,1,2\n3;4,3,4\n",
+        "id,a,b\nx|1|2,1,2\ny|3|4,3,4\n",
+        "a,b,label\n1,2,0|1\n3,4,1|1\n",
         "a,\tb\n1,\t2\n3,\t4\n",
         "a,b,label\n1,2,0\n3,4\n",
     ],
 )
 def test_punctuation_is_not_taken_for_the_delimiter(table, content):
     assert table(content)[0] == TWO
+
+
+def test_a_footer_with_commas_does_not_outweigh_one_row(tmp_path):
+    (tmp_path / "t.csv").write_text("a;b\n1,5;2,5\nPrinted May 3, 2024, page 1\n")
+    assert open_inputs(tmp_path / "t.csv")[0].read().data.tolist() == [1.5, 2.5]

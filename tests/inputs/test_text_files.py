@@ -80,8 +80,9 @@ def test_western_names_are_read_as_windows_1252(table, word):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_the_encoding_of_ids_does_not_matter(table):
-    assert table("id;a\nИван;1\n".encode("cp1251"))[0] == [[1]]
+@pytest.mark.parametrize(("word", "encoding"), [("Иван", "cp1251"), ("山田、青木", "shift_jis")])
+def test_the_encoding_of_ids_does_not_matter(table, word, encoding):
+    assert table(f"id;a\n{word};1\n".encode(encoding))[0] == [[1]]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,16 @@ def test_names_read_as_the_plain_list(tmp_path, file, content):
     assert read_names(tmp_path / file) == NAMES
 
 
-@pytest.mark.parametrize("names", [("1 star", "2 stars"), ("1:1", "2:1"), ("[PAD]", "[UNK]")])
+@pytest.mark.parametrize("text", ["0,3d printer\n2,fox\n1,b12", "b12,1\nfox,2\n3d printer,0"])
+def test_digits_in_a_name_do_not_hide_its_index(tmp_path, text):
+    (tmp_path / "n.txt").write_text(text)
+    assert read_names(tmp_path / "n.txt") == ("3d printer", "b12", "fox")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("1 star", "2 stars"), ("1:1", "2:1"), ("[PAD]", "[UNK]"), ("stage:2", "stage:1", "stage:3")],
+)
 def test_names_that_only_look_like_another_form_are_kept(tmp_path, names):
     (tmp_path / "n.txt").write_text("\n".join(names))
     assert read_names(tmp_path / "n.txt") == names
@@ -117,6 +127,8 @@ def test_names_that_only_look_like_another_form_are_kept(tmp_path, names):
         ("n.json", b'["cat", null]', "does not list"),
         ("n.json", b'"cat"', "does not list"),
         ("n.json", b'[{"id": 0, "name": "cat"}]', "does not list"),
+        ("n.txt", b"2 dog\n1 cat\n3 fox\n", "out of order"),
+        ("n.txt", b"0,cat\n5,fox\n2,dog\n", "with gaps"),
         ("n.txt", b"1 dog\n0 cat\n", "out of order"),
         ("n.txt", "кот\nпёс\n".encode("cp1251"), "Save it as UTF-8"),
     ],

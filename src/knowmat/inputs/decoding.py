@@ -13,7 +13,7 @@ from knowmat.core.sample import unreadable
 
 MAX_FILE_BYTES = 1_000_000_000
 UNICODE = ("utf_8", "utf_16")
-WINDOWS = "cp1252"
+WESTERN = (*UNICODE, "cp1252", "latin_1")  # Latin-1 has the five bytes that Windows-1252 lacks.
 NAME_IT = "Name its encoding with --encoding (encoding= in Python), or save it as UTF-8."
 
 _ACCENTED = "àáâãäåæçèéêëìíîïñòóôõöøùúûüßœ"

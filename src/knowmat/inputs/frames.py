@@ -16,10 +16,11 @@ from knowmat.core.errors import InvalidInput, KnowmatError, warn
 from knowmat.core.sample import Content, Sample, settled_labels, unreadable
 from knowmat.inputs.decoding import MAX_FILE_BYTES, check_size
 from knowmat.inputs.reading import Reading
-from knowmat.inputs.tables.cells import looks_numeric, trimmed
+from knowmat.inputs.tables.cells import looks_numeric, plain
 from knowmat.inputs.tables.columns import features_and_label
 from knowmat.inputs.tables.delimited import from_csv
-from knowmat.inputs.tables.rows import Row, from_rows
+from knowmat.inputs.tables.header import Row
+from knowmat.inputs.tables.rows import from_rows
 from knowmat.inputs.tables.totals import SUMMED_COLUMNS, summary_rows
 
 DESCRIPTION = "other tables (.csv.gz, .parquet, .xlsx)"
@@ -59,7 +60,7 @@ def from_frame(
     """A sample for each row, by position. The index is left out. A bad row fails alone."""
     if not len(frame):
         raise InvalidInput(f"There are no rows in {place}. Give one sample a row.")
-    header = ["".join(trimmed([str(column)])) for column in frame.columns]
+    header = [plain(str(column)) for column in frame.columns]
     columns = [frame.iloc[:, i] for i in range(len(header))]
     # The first rows, and for each column the first that is filled.
     shown = sorted({*range(min(len(frame), _SNIFFED_ROWS)), *frame.notna().to_numpy().argmax(0)})
@@ -132,8 +133,9 @@ def _from_workbook(book: Any, path: Path, name: str, reading: Reading) -> list[S
             f"{path} has {len(others) + 1} sheets, and only {title!r} is read. Choose it, or "
             f"{' or '.join(others[:8])}, with --sheet (sheet= in Python)."
         )
-    # Several sheets can then go into one store.
-    return from_rows(rows(title), path, name if title == usual else f"{name}/{title}", reading)
+    # Several sheets can then go into one store. Stores of format 1 hold the first, hidden or not.
+    unnamed = title in (usual, next(filter(rows, titles), None))
+    return from_rows(rows(title), path, name if unnamed else f"{name}/{title}", reading)
 
 
 def _chosen_sheet(path: Path, titles: list[str], chosen: str) -> str:

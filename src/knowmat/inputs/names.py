@@ -10,25 +10,24 @@ from typing import Any
 from knowmat.core.errors import InvalidInput
 from knowmat.inputs.decoding import (
     UNICODE,
-    WINDOWS,
+    WESTERN,
     check_western,
     decoded,
     encoding_of,
     file_bytes,
 )
+from knowmat.inputs.tables.cells import looks_numeric
 from knowmat.inputs.texts import as_seen
 
 _SAVE_IT = "Save it as UTF-8."
-_INDEXED = (
-    re.compile(r"(?P<index>[0-9]{1,9}) *[,;:=\t]\s*(?P<name>\D.*)"),
-    re.compile(r"(?P<name>.*\D)[,;:=\t]\s*(?P<index>[0-9]{1,9})"),
-)
+_INDEX_FIRST = re.compile(r"(?P<index>[0-9]{1,9}) *[,;:=\t]\s*(?P<name>.+)")
+_INDEX_LAST = re.compile(r"(?P<name>.+)[,;:=\t]\s*(?P<index>[0-9]{1,9})")
 
 
 def from_file(path: Path) -> list[str]:
     """The names, in the order of the outputs."""
     data = file_bytes(path)
-    encoding = encoding_of(data, (*UNICODE, WINDOWS))
+    encoding = encoding_of(data, WESTERN)
     text = decoded(data, path, encoding, _SAVE_IT).strip()
     if path.suffix.lower() == ".json" or re.fullmatch(
         r"""\[\s*["'[].*]|{\s*["'\d].*}""", text, re.S
@@ -36,28 +35,38 @@ def from_file(path: Path) -> list[str]:
         names = _from_literal(text, path)
     else:
         names = _from_lines([as_seen(line).strip() for line in text.split("\n") if text], path)
-    if encoding == WINDOWS:
+    if encoding not in UNICODE:
         check_western(names, path, _SAVE_IT)
     return [as_seen(name) for name in names]
 
 
 def _from_lines(lines: list[str], path: Path) -> list[str]:
     """One name a line. Where each has an index, that gives the order, and a header may go first."""
-    for pattern in _INDEXED:
-        found = [pattern.fullmatch(line) for line in lines]
-        rows = found[1:] if len(found) > 2 and not found[0] else found
-        if len(rows) > 1 and all(rows):
-            names = {int(row["index"]): _unquoted(row["name"]) for row in filter(None, rows)}
-            first = min(*names, 1)
-            if sorted(names) == list(range(first, first + len(rows))):
-                return [names[index] for index in sorted(names)]
     counts = [int(lead[1]) for line in lines if (lead := re.match(r"([0-9]{1,9})[.)]? ", line))]
-    if counts != sorted(counts) == list(range(len(lines))):
+    misnumbered = len(counts) == len(lines) and _is_count(counts) and counts != sorted(counts)
+    for pattern in (_INDEX_FIRST, _INDEX_LAST):
+        found = [pattern.fullmatch(line) for line in lines]
+        body = found[1:] if len(found) > 2 and not found[0] else found
+        rows = sorted((int(row["index"]), _unquoted(row["name"])) for row in filter(None, body))
+        names = [name for _, name in rows]
+        # The lines "1:1" and "2:1" are names as they stand, and so are "stage:2" and "stage:1".
+        repeats = pattern is _INDEX_LAST and len(set(names)) < 0.9 * len(names)
+        if len(rows) < 2 or not all(body) or repeats or all(map(looks_numeric, names)):
+            continue
+        if _is_count([index for index, _ in rows]):
+            return names
+        misnumbered |= pattern is _INDEX_FIRST
+    if misnumbered:
         raise InvalidInput(
-            f"The lines of {path} are numbered, and out of order. Sort them, or write each as "
-            "'0: name'."
+            f"The lines of {path} are numbered, but out of order or with gaps. Write one for each "
+            "output, as '0: name'."
         )
     return list(map(_unquoted, lines)) if path.suffix.lower() in (".csv", ".tsv") else lines
+
+
+def _is_count(indices: list[int]) -> bool:
+    first = min([*indices, 1])
+    return sorted(indices) == list(range(first, first + len(indices)))
 
 
 def _unquoted(cell: str) -> str:

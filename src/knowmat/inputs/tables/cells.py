@@ -2,36 +2,37 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from knowmat.core.sample import Label
+from knowmat.core.sample import Label, settled_labels
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "nan", "null", "NULL", "None", "?")
 TRUTH = {"true": 1.0, "false": 0.0}
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{0} '’]\d{{3}})+"
 # By decimal mark. The other mark may then group thousands.
-_NUMBER = {
+NUMBERS = {
     mark: re.compile(
         rf"[+-]?(?:(?:\d+|{_GROUPED.format(other)})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][+-]?\d+)?"
     )
-    for mark, other in ((".", ","), (",", "."))
+    for mark, other in ((",", "."), (".", ","))
 }
 
 
-def trimmed(cells: Sequence[str]) -> list[str]:
-    """The cells in plain characters, without the empty ones at the end."""
-    plain = [_plain(cell) for cell in cells]
-    while plain and not plain[-1]:
-        plain.pop()
-    return plain
-
-
-def _plain(cell: str) -> str:
-    plain = " ".join(unicodedata.normalize("NFKC", cell).split())
+def plain(cell: str) -> str:
+    """The cell in plain characters."""
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
     # Normalising also turns raised, lowered and circled digits into plain ones: 10² into 102.
     if not cell.isascii() and any(c.isnumeric() and not c.isdecimal() for c in cell):
-        return cell.strip() if readings(plain) else plain
-    return plain
+        return cell.strip() if readings(text) else text
+    return text
+
+
+def trimmed(cells: Iterable[str]) -> list[str]:
+    """The cells in plain characters, without the empty ones at the end."""
+    texts = list(map(plain, cells))
+    while texts and not texts[-1]:
+        texts.pop()
+    return texts
 
 
 def looks_numeric(cell: str) -> bool:
@@ -49,17 +50,15 @@ def readings(cell: str) -> dict[str, float]:
     cell = cell.replace("−", "-")
     return {
         mark: float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(",", "."))
-        for mark, pattern in _NUMBER.items()
+        for mark, pattern in NUMBERS.items()
         if pattern.fullmatch(cell)
     }
 
 
-def decimal_mark(cells: list[str], delimiter: str) -> str:
-    """The mark that settles "1,234" and "1.234": the one that the other cells use."""
+def decimal_mark(cells: Iterable[str], otherwise: str) -> str:
+    """The mark that settles "1,234" and "1.234": the one that the other cells use, if only one."""
     marks = {mark for found in map(readings, cells) if len(found) == 1 for mark in found}
-    if not marks and delimiter != ";" and not any("," in cell for cell in cells):
-        return "."
-    return marks.pop() if len(marks) == 1 else ""
+    return "" if len(marks) > 1 else min(marks, default=otherwise)
 
 
 def values(cell: str, decimal: str) -> set[float]:
@@ -75,8 +74,16 @@ def number(cell: str, decimal: str) -> float | None:
     return options.pop() if len(options) == 1 else None
 
 
-def label_value(cell: str, decimal: str) -> Label | None:
-    """The number in the cell, or else its text."""
+def labels_of(cells: list[str], decimal: str) -> list[Label | None]:
+    """The number in each cell of a label column, or else its text."""
+    decimal = decimal_mark(set(cells), decimal) or decimal
+    meanings = {cell: _label(cell, decimal) for cell in set(cells)}
+    if any(isinstance(meaning, str) for meaning in meanings.values()):
+        meanings["None"] = "None"  # A class, as beside "Mild" and "Severe".
+    return settled_labels([meanings[cell] for cell in cells])
+
+
+def _label(cell: str, decimal: str) -> Label | None:
     if re.fullmatch(r"[+-]?\d{1,30}", cell):
         return int(cell)
     value = number(cell, decimal) if readings(cell) else None

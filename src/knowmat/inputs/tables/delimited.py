@@ -7,41 +7,40 @@ from pathlib import Path
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Sample
-from knowmat.inputs.decoding import UNICODE, WINDOWS, decoded, encoding_of
+from knowmat.inputs.decoding import UNICODE, WESTERN, check_western, decoded, encoding_of
 from knowmat.inputs.reading import Reading
-from knowmat.inputs.tables.cells import looks_numeric, readings, trimmed
-from knowmat.inputs.tables.header import find_header, is_marked
-from knowmat.inputs.tables.rows import Row, from_rows
+from knowmat.inputs.tables.cells import NUMBERS, looks_numeric, plain, readings, trimmed
+from knowmat.inputs.tables.header import Row, find_header, is_marked
+from knowmat.inputs.tables.rows import from_rows
 
-_DELIMITERS = "\t;|,"  # The comma comes last: beside any other, it is part of a number.
-_PIECE = re.compile(rf'(?:"[^"]*"|[^{_DELIMITERS}])+')
+_NUMBER = "−?(?:{})".format("|".join(pattern.pattern for pattern in NUMBERS.values()))
+_CELL = rf'\s*(?:{_NUMBER}|"{_NUMBER}")[^\S\t]*'
+# A number that fills a cell, with the mark after it or before it. Quoted text is passed over.
+_DELIMITED = re.compile(rf'^({_CELL})(?=([,;|\t]))|([,;|\t])({_CELL})(?=\3|$)|"[^"]*"')
+_PROSE = re.compile(r"# [^;|\t]*, [\d.]+")
 
 
 def from_csv(data: bytes, path: Path, name: str, reading: Reading) -> list[Sample]:
-    encoding = reading.encoding or encoding_of(data, (*UNICODE, WINDOWS))
+    encoding = reading.encoding or encoding_of(data, WESTERN)
     lines = decoded(data, path, encoding).split("\n")
-    delimiter = _delimiter(lines[:200]) or _space_or_comma(path, lines[:200])
-    guessed = encoding == WINDOWS and not reading.encoding
-    return from_rows(_rows(path, lines, delimiter), path, name, reading, delimiter, guessed)
+    if not any(", " in line for line in lines[:100] if not line.startswith("# ")):
+        lines = ["" if _PROSE.fullmatch(line) else line for line in lines]  # As "# version, 2".
+    delimiter = _delimiter(lines[:100]) or _space_or_comma(path, lines[:100])
+    samples = from_rows(_rows(path, lines, delimiter), path, name, reading, delimiter)
+    if samples and not reading.encoding and encoding not in UNICODE:
+        used = {*(samples[0].columns or ()), *(sample.label for sample in samples)}
+        cells = (c for _, row in _rows(path, lines, delimiter) for c in row if not c.isascii())
+        check_western((c for c in cells if {plain(c), plain(c).removeprefix("# ")} & used), path)
+    return samples
 
 
 def _delimiter(lines: list[str]) -> str | None:
-    """The delimiter of a typical row of numbers. A title or a ragged row would stop the sniffer."""
-    shapes = [shape for shape in map(_shape, lines) if "0" in shape][-20:]
-    shapes.sort(key=lambda shape: shape.count("0"))
+    """The sniffer sees a mark for each digit beside it. Titles and decimal commas mislead it."""
+    found = (cell for line in lines for cell in _DELIMITED.findall(line[:5000].rstrip()))
+    marks = "".join((a + b) * (1 + len((x + y).strip(' "'))) for x, a, b, y in found)
     sniffer = csv.Sniffer()
-    sniffer.preferred = list(_DELIMITERS)
-    try:
-        return sniffer.sniff(shapes[len(shapes) * 2 // 3], _DELIMITERS).delimiter
-    except (csv.Error, IndexError):
-        return None
-
-
-def _shape(line: str) -> str:
-    """The line with 0 for each number, and x for each run of words and their punctuation."""
-    line = re.sub(r"(?<=[,;|])\t+", "", line.rstrip())
-    shape = _PIECE.sub(lambda piece: "0" if looks_numeric(piece[0].strip(' "')) else "x", line)
-    return re.sub(r"x[^0]*x", "x", shape)
+    sniffer.preferred = []
+    return sniffer.sniff(2 * marks + ",").delimiter if marks else None  # The comma wins a tie.
 
 
 def _space_or_comma(path: Path, lines: list[str]) -> str:

@@ -6,11 +6,11 @@ from itertools import pairwise
 from math import isclose
 
 from knowmat.core.errors import InvalidInput, warn
-from knowmat.inputs.tables.cells import is_value, looks_numeric, readings, trimmed
+from knowmat.inputs.tables.cells import is_value, looks_numeric, plain, readings, trimmed
 from knowmat.inputs.tables.columns import IDS, LABELS
 
-Head = list[tuple[int, list[str]]]
-"""A table's first rows, each with its line number."""
+Row = tuple[int, list[str]]
+"""A line number and the cells there."""
 
 _SAY_WHICH = "Say which with --header or --no-header (header= in Python)."
 
@@ -20,7 +20,7 @@ def is_marked(cells: list[str]) -> bool:
     return bool(cells) and (cells[0].startswith("# ") or cells == ["#"])
 
 
-def find_header(head: Head, stated: bool | None) -> tuple[list[str] | None, int, int]:
+def find_header(head: list[Row], stated: bool | None) -> tuple[list[str] | None, int, int]:
     """The header if there is one, the line where the data start, and the table's width.
 
     `stated` is the user's word on whether there is one.
@@ -32,12 +32,12 @@ def find_header(head: Head, stated: bool | None) -> tuple[list[str] | None, int,
     return _find([row for row in head if not is_marked(row[1]) or len(row[1]) == width], stated)
 
 
-def _width(head: Head) -> int:
+def _width(head: list[Row]) -> int:
     widths = Counter(len(cells) for _, cells in head if any(map(looks_numeric, cells)))
     return max(widths, key=lambda n: (widths[n], n), default=0)
 
 
-def _find(head: Head, stated: bool | None) -> tuple[list[str] | None, int, int]:
+def _find(head: list[Row], stated: bool | None) -> tuple[list[str] | None, int, int]:
     if not (width := _width(head)):
         return None, 0, 0
     used = sum(any(i < len(row) and row[i] for _, row in head) for i in range(width))
@@ -76,25 +76,40 @@ def _is_wordy(cells: list[str]) -> bool:
     return 2 * sum(map(is_value, cells)) < sum(map(bool, cells))
 
 
-def _counts(cells: list[str]) -> int:
-    """How many numbers a row has, if they are 0, 1, 2, ... as pandas heads unnamed columns."""
-    numbers = [cell for cell in cells if looks_numeric(cell)]
-    return len(numbers) if numbers == [str(i) for i in range(len(numbers))] else 0
+def _is_fraction(cell: str) -> bool:
+    return bool(re.search("[.,]", cell) and readings(cell))
 
 
 def _is_from_pandas(rows: list[list[str]]) -> bool:
-    """Whether the first row counts the columns, and cannot well be a sample."""
+    """Whether the first row has no name for an index, or counts where a sample hardly would."""
     cells, *below = rows
-    if not below or not (count := _counts(cells)):
-        return False
-    has_index = not cells[0] and all(row[0] for row in below)
-    fractions = all(any(re.search("[.,]", c) and readings(c) for c in row) for row in below)
-    return has_index or count > 8 or (count > 1 and fractions)
+    numbers = list(filter(looks_numeric, cells))
+    count = len(numbers) if numbers == [str(i) for i in range(len(numbers))] else 0
+    # Above fractions, the empty cell may as well be a missing value.
+    has_index = not cells[0] and all(
+        row[0] and (_may_count(numbers) or not _is_fraction(row[0])) for row in below
+    )
+    fractions = all(any(map(_is_fraction, row)) for row in below)
+    return bool(below) and (has_index or count > 8 or (count > 1 and fractions))
+
+
+def _may_count(numbers: list[str]) -> bool:
+    """Whether they go up by one from 0 or 1, perhaps anew, as pandas heads joined tables."""
+    starts = sum(
+        cell in ("0", "1") and (old, cell) != ("0", "1") for old, cell in pairwise(numbers)
+    )
+    steps = _steps(numbers)
+    counts = numbers[:1] in (["0"], ["1"]) and 1 + steps + starts == len(numbers)
+    return numbers == ["0", "0"] or (counts and steps >= max(starts, 1))
+
+
+def _steps(numbers: list[str]) -> int:
+    return sum(a.isdecimal() and b == str(int(a[:9]) + 1) for a, b in pairwise(numbers))
 
 
 def repeats_header(header: list[str], cells: list[str], place: str) -> bool:
     """Whether a row is the header again, as where files were joined end to end."""
-    if "".join(trimmed(cells[:1])) not in header:
+    if plain(cells[0]) not in header:
         return False
     cells = trimmed(cells)
     if cells != header and sorted(cells) == sorted(header) and not all(map(readings, cells)):
@@ -107,7 +122,7 @@ def repeats_header(header: list[str], cells: list[str], place: str) -> bool:
 
 def doubt_first_row(place: str, rows: list[list[str]]) -> None:
     """Ask about a first row that may be a header: a count, wavelengths, years or times."""
-    if len(rows) > 1 and (_is_wordy(rows[0]) or _may_count(rows)):
+    if len(rows) > 1 and (_is_wordy(rows[0]) or _may_be_numbered(rows)):
         raise InvalidInput(
             f"{place} ({', '.join(filter(None, rows[0][:4]))[:60]}) may be a header or a sample. "
             f"{_SAY_WHICH}"
@@ -133,13 +148,15 @@ def doubt_first_row(place: str, rows: list[list[str]]) -> None:
         warn(f"{message} It is read as a sample.")
 
 
-def _may_count(rows: list[list[str]]) -> bool:
-    """Whether the first row is 0, 1, 2, ..., or other rising whole numbers over fractions alone."""
-    first, *below = ([cell for cell in row if looks_numeric(cell)] for row in rows)
-    if _counts(first) >= min(2, max(1, *map(len, below))):
-        return True
-    whole = len(first) > 1 and all(re.fullmatch("[0-9]{1,3}", cell) for cell in first)
-    fractions = len(below) > 2 and all(re.search("[.,]", cell) for row in below for cell in row)
+def _may_be_numbered(rows: list[list[str]]) -> bool:
+    """Whether the first row counts, or has other rising whole numbers over fractions alone."""
+    first, *below = (list(filter(looks_numeric, row)) for row in rows)
+    if len(first) < 2:
+        return first == ["0"] and max(map(len, below)) < 2
+    if _may_count(first):  # But 1,2,3 above 4,5,6 is one of its kind.
+        return first[0] == "0" or not all(_steps(row) == len(first) - 1 for row in below)
+    whole = all(re.fullmatch("[0-9]{1,3}", cell) for cell in first)
+    fractions = len(below) > 2 and all(_is_fraction(cell) for row in below for cell in row)
     return whole and fractions and all(int(a) < int(b) for a, b in pairwise(first))
 
 

@@ -11,25 +11,19 @@ from pathlib import Path
 import torch
 
 from knowmat.core.errors import InvalidInput, warn
-from knowmat.core.sample import Content, Label, Sample, settled_labels
-from knowmat.inputs.decoding import check_western
+from knowmat.core.sample import Content, Sample
 from knowmat.inputs.reading import Reading
-from knowmat.inputs.tables.cells import (
-    decimal_mark,
-    is_value,
-    label_value,
-    looks_numeric,
-    number,
-    readings,
-    trimmed,
-    values,
-)
+from knowmat.inputs.tables import cells as cell_text
+from knowmat.inputs.tables.cells import is_value, looks_numeric, plain, trimmed
 from knowmat.inputs.tables.columns import features_and_label
-from knowmat.inputs.tables.header import doubt_first_row, find_header, is_marked, repeats_header
-from knowmat.inputs.tables.totals import SUMMED_COLUMNS, summary_rows
-
-Row = tuple[int, list[str]]
-"""A line number and the cells there."""
+from knowmat.inputs.tables.header import (
+    Row,
+    doubt_first_row,
+    find_header,
+    is_marked,
+    repeats_header,
+)
+from knowmat.inputs.tables.totals import SUMMED_COLUMNS, and_more, summary_rows
 
 _SNIFFED_CELLS = 20_000
 _JOINT = "\0"  # A row is kept as one string, in a tenth of the memory of its cells.
@@ -46,7 +40,7 @@ class _Table:
         features: the positions of the cells that go to the model.
         columns: their names, where there is a header.
         label: the position of the label.
-        classes: its values, if they are few.
+        classes: its values in the first rows.
     """
 
     path: Path
@@ -60,25 +54,15 @@ class _Table:
 
 
 def from_rows(
-    given: Iterable[Row],
-    path: Path,
-    name: str,
-    reading: Reading,
-    delimiter: str = ",",
-    guessed: bool = False,
+    given: Iterable[Row], path: Path, name: str, reading: Reading, delimiter: str = ","
 ) -> list[Sample]:
-    """A sample for each row of numbers. A bad row fails alone, when it is read.
-
-    `guessed` says that the text was only taken to be Windows-1252.
-    """
+    """A sample for each row of numbers. A bad row fails alone, when it is read."""
     filled = (row for row in given if any(map(str.strip, row[1])))
     top = list(islice(filled, 20))
     widest = max((len(cells) for _, cells in top), default=1)
     top += islice(filled, max(0, _SNIFFED_CELLS // widest - 20))
     head = [(line, trimmed(cells)) for line, cells in top]
     header, first, width = find_header(head, reading.header)
-    if header and guessed:
-        check_western(dict(top)[first - 1], path)
     rows = [
         cells + [""] * (width - len(cells))
         for line, cells in head
@@ -92,80 +76,60 @@ def from_rows(
         doubt_first_row(f"Line {first} of {path}", rows)
     columns = [[row[i] for row in rows] for i in range(width)]
     features, label = features_and_label(path, header, columns, reading)
-    decimal = decimal_mark([cell for i in features for cell in columns[i]], delimiter)
+    numbers = [cell for i in features for cell in columns[i]]
+    has_commas = delimiter == ";" or any("," in cell for cell in numbers)
+    decimal = cell_text.decimal_mark(numbers, "" if has_commas else ".")
     names = tuple(header[i] or f"column {i + 1}" for i in features) if header else None
     [(written, _)] = Counter(len(cells) for line, cells in top if line >= first).most_common(1)
     classes = frozenset(() if label is None else columns[label])
-    few = classes if len(classes) <= 20 else frozenset()
-    table = _Table(path, decimal, width, written, features, names, label, few)
+    table = _Table(path, decimal, width, written, features, names, label, classes)
 
-    summed = [i for i in features if set(columns[i]) != {"0"}] or list(features)
-    summed = summed[:SUMMED_COLUMNS]
+    summed = ([i for i in features if set(columns[i]) != {"0"}] or features)[:SUMMED_COLUMNS]
     marks = [i for i in range(width) if i not in features or i == 0]
-    body = _without_comments(table, (row for row in chain(top, filled) if row[0] >= first))
-    records, kept = _body(path, body, header, sorted({*summed, *marks}))
+    records, whole = [], {i: list[str]() for i in (*summed, *marks)}
+    for line, raw in _without_comments(table, chain(top, filled), first):
+        if not (header and repeats_header(header, raw, f"Line {line} of {path}")):
+            records.append((line, _JOINT.join(raw)))
+            for i, cells in whole.items():
+                cells.append(plain(raw[i]) if i < len(raw) else "")
     if not records:
         raise InvalidInput(f"Every row of {path} is a comment. Take the # from the samples.")
-    if label is not None and guessed:
-        split = (text.split(_JOINT) for _, text in records if not text.isascii())
-        check_western((cells[label] for cells in split if label < len(cells)), path)
+    labels = [""] * len(records) if label is None else whole[label]
     summaries = summary_rows(
-        [kept[i] for i in marks],
-        [] if label is None else kept[label],
-        [kept[i] for i in summed],
-        partial(number, decimal=decimal),
+        [whole[i] for i in marks],
+        labels,
+        [whole[i] for i in summed],
+        partial(cell_text.number, decimal=decimal),
         lambda row: f"Line {records[row][0]} of {path}",
     )
-    chosen = [row for row in range(len(records)) if row not in summaries]
-    cells = [kept[label][row] if label is not None else "" for row in chosen]
+    kept = [row for row in range(len(records)) if row not in summaries]
+    known = cell_text.labels_of([labels[row] for row in kept], decimal)
     return [
-        Sample(f"{name}[{n}]", partial(_read, table, *records[row]), known, columns=names)
-        for n, (row, known) in enumerate(zip(chosen, _labels(cells, table), strict=True))
+        Sample(f"{name}[{n}]", partial(_read, table, *records[row]), known[n], columns=names)
+        for n, row in enumerate(kept)
     ]
 
 
-def _without_comments(table: _Table, rows: Iterator[Row]) -> Iterator[Row]:
-    """A row that starts with "# " is a sample if that is its id or label, and it has features."""
-    doubtful = []
-    for line, raw in rows:
-        if not is_marked(raw) or (
-            0 not in table.features
-            and len(raw) > max(table.features)
-            and any(is_value(raw[i].strip()) for i in table.features)
-        ):
-            yield line, raw
-        elif any(map(looks_numeric, trimmed(raw))):
-            doubtful.append(line)
-    if doubtful:
-        more = f", as are {len(doubtful) - 1:,} more" if len(doubtful) > 1 else ""
-        warn(
-            f"Line {doubtful[0]} of {table.path} starts with #, and is left out as a comment{more}."
-        )
-
-
-def _body(
-    path: Path, rows: Iterator[Row], header: list[str] | None, wanted: list[int]
-) -> tuple[list[tuple[int, str]], dict[int, list[str]]]:
-    """The line number and text of each row of data, and the whole of the `wanted` columns."""
-    records = []
-    columns: dict[int, list[str]] = {i: [] for i in wanted}
-    for line, raw in rows:
-        if header and repeats_header(header, raw, f"Line {line} of {path}"):
-            continue
-        records.append((line, _JOINT.join(raw)))
-        for i, cells in columns.items():
-            cells.append("".join(trimmed(raw[i : i + 1])))
-    return records, columns
-
-
-def _labels(cells: list[str], table: _Table) -> list[Label | None]:
-    distinct = list(set(cells))
-    shown = {mark for found in map(readings, distinct) if len(found) == 1 for mark in found}
-    decimal = shown.pop() if len(shown) == 1 else table.decimal
-    meanings = {cell: label_value(cell, decimal) for cell in distinct}
-    if "None" in meanings and any(isinstance(meaning, str) for meaning in meanings.values()):
-        meanings["None"] = "None"  # A class, as beside "Mild" and "Severe".
-    return settled_labels([meanings[cell] for cell in cells])
+def _without_comments(table: _Table, rows: Iterable[Row], first: int) -> Iterator[Row]:
+    """A row that starts with "# " is a sample if that is its id, or a label of its own."""
+    left, kept = [], []
+    numbered = any(map(looks_numeric, table.classes))
+    for line, raw in (row for row in rows if row[0] >= first):
+        if is_marked(raw):
+            rest = plain(raw[0][2:])
+            is_class = rest in table.classes or (numbered and looks_numeric(rest))
+            whole = 0 not in table.features and len(raw) > max(table.features)
+            has_features = whole and any(is_value(plain(raw[i])) for i in table.features)
+            if not has_features or (table.label == 0 and is_class):
+                if any(map(looks_numeric, trimmed(raw))):
+                    left.append(line)
+                continue
+            if table.label == 0:
+                kept.append(line)
+        yield line, raw
+    for lines, fate in ((left, "left out as a comment"), (kept, "a sample, with # in its label")):
+        if lines:
+            warn(f"Line {lines[0]} of {table.path}{and_more(lines)} starts with #, and is {fate}.")
 
 
 def _read(table: _Table, line: int, text: str) -> Content:
@@ -187,7 +151,7 @@ def _read(table: _Table, line: int, text: str) -> Content:
     row = []
     for n, position in enumerate(table.features):
         cell = cells[position]
-        options = values(cell, table.decimal)
+        options = cell_text.values(cell, table.decimal)
         if len(options) != 1 or not math.isfinite(min(options)):
             column = repr(table.columns[n]) if table.columns else position + 1
             problem = "is not a finite number. Fill it in, in plain digits"
@@ -199,7 +163,7 @@ def _read(table: _Table, line: int, text: str) -> Content:
             raise InvalidInput(f"{place}, column {column}: {cell[:40]!r} {problem}.")
         row.append(options.pop())
     unlabelled = table.label is not None and len(raw) <= table.label < table.written
-    if unlabelled and (not table.classes or cells[len(raw) - 1] in table.classes):
+    if unlabelled and (len(table.classes) > 20 or cells[len(raw) - 1] in table.classes):
         raise InvalidInput(
             f"{place} has {len(raw)} cells where the others have {table.width}, so its label may "
             "stand in a feature's place. Add the missing cell, even if it is empty."

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,15 +11,14 @@ import numpy as np
 from knowmat.core.errors import warn
 
 SUMMED_COLUMNS = 8
-Statistic = Callable[[np.ndarray], Any]
 
 _TOTAL = re.compile(
-    r"\b((sub|sous)?tota(ls?|le|ux|al)|sums?|summ[ae]|somm[ae]|s[uo]ma|(zwischen|gesamt)summe"
-    r"|(ins)?gesamt|razem|celkem|toplam|итого|всего)\b|^(all|overall|Σ)$"
+    r"\b(grand |sub[ -]?|sous[ -]?)?(tota(ls?|le|ux|al)|sums?|summ[ae]|somm[ae]|s[uo]ma"
+    r"|(zwischen|gesamt)summe|(ins)?gesamt|razem|celkem|toplam|итого|всего)\b:?|^(all|overall|Σ)$"
     r"|[合小总總総][计計]|합계",
     re.IGNORECASE,
 )
-_STATISTICS: dict[str, tuple[Statistic, ...]] = {
+_STATISTICS: dict[str, tuple[Callable[[np.ndarray], Any], ...]] = {
     "mean|average|avg|mittelwert|durchschnitt|moyenne|m[eé]dia|promedio|среднее|平均": (np.mean,),
     "median": (np.median,),
     r"std|sd|stdev|std\.? dev|standard deviation": (np.std, partial(np.std, ddof=1)),
@@ -40,7 +39,7 @@ def summary_rows(
     number: Callable[[Any], float | None],
     place: Callable[[int], str],
 ) -> set[int]:
-    """The positions of the rows to leave out. A warning names them.
+    """The positions of the rows to leave out. Warnings name them, and those that look like them.
 
     Args:
         marks: columns where a summary would be named: all but the features, and the first.
@@ -48,76 +47,67 @@ def summary_rows(
         columns: a few of the features. `number` reads one of their cells.
         place: names a row, by its position.
     """
-    classes = {cell for cell, n in Counter(labels).items() if n > 1 and "total" not in cell.lower()}
+    classes = {cell for cell, n in Counter(labels).items() if n > 1}
     names = {
         row: cell
         for cells in marks
         for row, cell in enumerate(cells)
-        if (_TOTAL.search(cell) or _STATISTIC.fullmatch(cell)) and cell not in classes
+        if (_TOTAL.search(cell) or _STATISTIC.fullmatch(cell))
+        and (cell not in classes or "total" in cell.lower())
     }
     column = cache(lambda i: np.array([number(cell) for cell in columns[i]], float))
-    count = len(columns[0])
-    is_sample, start = np.ones(count, bool), 0
+    last = len(columns[0]) - 1
+    is_sample, start = np.ones(last + 1, bool), 0
 
     def fits(row: int, span: slice, name: str) -> bool:
-        """Whether the row is what its name says of the samples in `span`."""
-        pairs = (
-            (column(i)[row], column(i)[span][is_sample[span]])
-            for i in range(len(columns))
-            if number(columns[i][row]) is not None
-        )
-        return _sums_up(pairs, name)
+        """Whether the row is what its name says of the samples in `span`. No name says "sum"."""
+        named = _STATISTIC.fullmatch(name)
+        statistics = list(_STATISTICS.values())[(named.lastindex or 1) - 1] if named else (np.sum,)
+        enough, shown = 1 if _TOTAL.fullmatch(name) else 2, False
+        for i, cells in enumerate(columns):
+            if (value := number(cells[row])) is None:
+                continue
+            terms = column(i)[span][is_sample[span] & np.isfinite(column(i)[span])]
+            if len(terms) < enough:
+                return False
+            if any(_rounds_to(float(statistic(terms)), value, terms) for statistic in statistics):
+                shown |= bool(name or np.count_nonzero(terms) > 1)
+            elif named or not name or not _rounds_to(terms.mean(), value, terms):
+                return False  # A row of totals may have the mean of a rate among its sums.
+        return shown
 
     for row, name in sorted(names.items()):
         spans = [slice(start, row), slice(0, row)] if row else [slice(1, None)]
         # A workbook that no spreadsheet has opened holds no values for its formulas.
         bare = _TOTAL.search(name) and all(number(cells[row]) is None for cells in columns)
-        if (bare and row == count - 1) or any(fits(row, span, name) for span in spans):
+        if (bare and row == last) or any(fits(row, span, name) for span in spans):
             is_sample[row], start = False, row + 1
-    found, last = np.flatnonzero(~is_sample).tolist(), count - 1
-    if found:
-        more = f", as are {len(found) - 1:,} more" if len(found) > 1 else ""
+    if found := np.flatnonzero(~is_sample).tolist():
         warn(
-            f"{place(found[0])} is a total or another summary, and is left out{more}. If it is a "
-            "sample, rename it."
+            f"{place(found[0])}{and_more(found)} is a total or another summary, and is left out. "
+            "If it is a sample, rename it."
         )
-    kept = "It is read as a sample. If it is no sample, delete it."
-    if (
-        is_sample[last]
-        and "total" in names.get(last, "").lower()
-        and names[last] not in labels[:-1]
-    ):
-        warn(f"{place(last)} is named {names[last][:40]!r}, but is no sum of those above. {kept}")
+    advice = "It is read as a sample. If it is no sample, delete it."
+    if kept := sorted(row for row in names if is_sample[row] and names[row] not in classes):
+        warn(
+            f"{place(kept[0])}{and_more(kept)} is named as a summary, {names[kept[0]][:40]!r}, "
+            f"but its numbers do not show that. {advice}"
+        )
     elif is_sample[last] and len(columns) > 1 and fits(last, slice(0, last), ""):
-        warn(f"{place(last)} is the sum of the rows above. {kept}")
+        warn(f"{place(last)} is the sum of the rows above. {advice}")
     return set(found)
 
 
-def _sums_up(pairs: Iterable[tuple[float, np.ndarray]], name: str) -> bool:
-    """Whether each number is the named statistic of its terms. With no name, that is the sum."""
-    statistics: tuple[Statistic, ...] = (np.sum,)
-    if named := _STATISTIC.fullmatch(name):
-        statistics = list(_STATISTICS.values())[(named.lastindex or 1) - 1]
-    shown = False
-    for value, terms in pairs:
-        terms = terms[np.isfinite(terms)]
-        if len(terms) < (2 if named else 1):
-            return False
-        if any(_rounds_to(float(statistic(terms)), value, terms) for statistic in statistics):
-            # Under a vaguer name, a row that matches one term may only repeat it.
-            enough = 1 if "total" in name.lower() else 2
-            shown |= (len(terms) if name else int(np.count_nonzero(terms))) >= enough
-        elif named or not name or not _rounds_to(terms.mean(), value, terms):
-            return False  # A row of totals may have the mean of a rate among its sums.
-    return shown
+def and_more(rows: Sequence[int]) -> str:
+    """For a message that names the first of these."""
+    return f" (and {len(rows) - 1:,} more)" if len(rows) > 1 else ""
 
 
 def _rounds_to(exact: float, value: float, terms: np.ndarray) -> bool:
     """Whether they differ only by a spreadsheet's rounding, of the value and of the terms."""
-    slack = _last_place(value) / 2
-    if (place := min(map(_last_place, terms[:20]))) < 1:
-        slack = min(slack, max(5 * place, 0.05, 1e-4 * abs(exact))) + place / 2 * len(terms) ** 0.5
-    return abs(value - exact) <= max(min(slack, 0.03 * abs(exact)), 1e-6 * abs(exact), 1e-12)
+    place = min(map(_last_place, terms[:20]))
+    drift = min(place / 2 * len(terms) ** 0.5, 0.03 * abs(exact)) if place < 1 else 0
+    return abs(value - exact) <= _last_place(value) / 2 + drift + 1e-6 * abs(exact) + 1e-12
 
 
 def _last_place(value: float) -> float:
