@@ -3,7 +3,6 @@
 import csv
 import json
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -76,7 +75,7 @@ def test_a_half_finished_store_opens_whole_and_resumes(name, capsys):
 
 @pytest.mark.parametrize("path", ["stores/sigmoid", "files/sigmoid.safetensors"])
 def test_show_names_the_slope(path, capsys):
-    with suppress(SystemExit):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["show", path])
     shown = capsys.readouterr().out
     assert "rule paper" in shown and "f(z)/z" in shown

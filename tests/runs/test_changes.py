@@ -95,15 +95,15 @@ def test_a_finished_row_that_was_emptied_is_reported(run):
 
 
 def test_failures_of_inputs_that_are_left_out_can_be_cleared(run):
-    with pytest.raises(km.KnowmatError):
+    with pytest.raises(km.KnowmatError, match=r"inputs failed(.|\n)*t\.csv\[1\]"):
         run("1,2,0 3,,1 5,,2")
     assert len(run("1,2,0").failures) == 2
-    with pytest.raises(km.KnowmatError):
+    with pytest.raises(km.KnowmatError, match=r"inputs failed(.|\n)*t\.csv\[1\]"):
         run("1,2,0 3,,1", clear_failures=True)
     assert list(km.open_store("out").failures) == ["t.csv[1]"]
     store = run("1,2,0", clear_failures=True)
     assert (store.failures, store.pending) == ({}, 0)
-    with pytest.raises(km.KnowmatError):
+    with pytest.raises(km.KnowmatError, match=r"inputs failed(.|\n)*t\.csv\[1\]"):
         run("1,2,0 3,,1")
     assert list(km.open_store("out").failures) == ["t.csv[1]"]
 

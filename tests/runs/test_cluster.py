@@ -18,6 +18,7 @@ import knowmat as km
 from knowmat.runs import cost
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
+from knowmat.runs.task_folder import TaskFolder
 from tests.stores import assert_same, model_and_images
 
 distributed = pytest.importorskip("distributed")
@@ -99,7 +100,7 @@ def test_a_study_runs_stages_of_closures_with_one_setup(cluster, tmp_path):
             warnings.warn("steep", stacklevel=1)
         return state["pid"], state["device"], len(state["calls"]), weight / (1 / n)
 
-    with Run(tmp_path, "test", {}, RunOptions("cpu", scheduler=cluster.client)) as run:
+    with Run(TaskFolder(tmp_path, "test", {}), RunOptions("cpu", scheduler=cluster.client)) as run:
         with pytest.warns(UserWarning, match="steep"):
             first = run.map("first", work, {"zero": 0, "one": 1}, setup)
         second = run.map("second", work, {"two": 2}, setup)
@@ -132,7 +133,7 @@ def test_workers_start_a_cluster_on_the_loopback_and_stop_it():
         worker = distributed.get_worker()
         return os.getpid(), worker.address, worker.scheduler.address
 
-    with Run(None, "test", {}, RunOptions(workers=1)) as run:
+    with Run(TaskFolder(None, "test", {}), RunOptions(workers=1)) as run:
         pid, *addresses = run.map("only", work, {"a": None})["a"]
     assert all(address.startswith("tcp://127.0.0.1:") for address in addresses)
     with pytest.raises(ProcessLookupError):

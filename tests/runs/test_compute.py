@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import knowmat as km
-from knowmat.runs import cost, recipe, writer
+from knowmat.runs import cost, recipe, store_keeper
 from knowmat.store import tensor_file
 from tests.stores import assert_same, flip, result_files, snapshot, with_version
 from tests.support import autograd_matrix, randomised, relative
@@ -147,7 +147,7 @@ def test_the_estimate_is_printed_first_and_is_close(tmp_path, capsys, monkeypatc
 
 
 def test_what_cannot_fit_is_refused_with_the_ways_out(x, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "free_disk", lambda folder: 100_000)
+    monkeypatch.setattr(store_keeper, "free_disk", lambda folder: 100_000)
     with pytest.raises(km.TooLarge, match=r"10 matrices.*100 kB.*--classes.*--group.*--half"):
         km.compute(network(), x, tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -14,6 +14,7 @@ from torch import nn
 import knowmat as km
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
+from knowmat.runs.task_folder import TaskFolder
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
@@ -80,7 +81,7 @@ def test_a_scheduler_blames_no_task_that_waited_and_forgives_one_death(tmp_path)
     with (
         dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         own_cluster(allowed_failures=1) as cluster,
-        Run(None, "test", {}, RunOptions(scheduler=cluster.scheduler_address)) as run,
+        Run(TaskFolder(None, "test", {}), RunOptions(scheduler=cluster.scheduler_address)) as run,
     ):
         found = dict(run.map("all", work, {str(n): n for n in range(5)}))
     assert found == {"0": 0, "2": 2, "3": 3, "4": 4} and list(run.failures) == ["all: 1"]
@@ -91,7 +92,7 @@ def test_a_model_that_kills_workers_as_it_loads_ends_the_run():
         os.kill(os.getpid(), signal.SIGKILL)
 
     with (
-        Run(None, "test", {}, RunOptions(workers=1)) as run,
+        Run(TaskFolder(None, "test", {}), RunOptions(workers=1)) as run,
         pytest.raises(km.KnowmatError, match="dying before they begin a task"),
     ):
         run.map("all", max, {"a": 1, "b": 2}, setup)
@@ -104,7 +105,7 @@ def lose_every_worker(options, flag, folder):
             os.kill(os.getpid(), signal.SIGKILL)
         return n
 
-    with Run(folder, "test", {}, options) as run:
+    with Run(TaskFolder(folder, "test", {}), options) as run:
         run.map("first", work, {"0": 0})
         run.map("second", work, {"0": 0, "1": 1, "2": 2})
 
@@ -112,7 +113,7 @@ def lose_every_worker(options, flag, folder):
 def test_workers_that_cannot_start_again_end_the_run_and_it_resumes(no_restart, tmp_path):
     with pytest.raises(km.KnowmatError, match="did not start again"):
         lose_every_worker(RunOptions(workers=1), no_restart, tmp_path / "out")
-    with Run(tmp_path / "out", "test", {}) as run:
+    with Run(TaskFolder(tmp_path / "out", "test", {})) as run:
         assert dict(run.map("first", lambda *_: "again", {"0": 0})) == {"0": 0}
 
 

@@ -16,7 +16,7 @@ import knowmat as km
 from knowmat.models.source import Source
 from knowmat.runs.operations import change_since, record
 from knowmat.runs.same_model import Witness
-from knowmat.runs.writer import _on_worker
+from knowmat.runs.store_keeper import _on_worker
 from tests.stores import snapshot
 
 NET = """

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import knowmat as km
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run, Unfinished
+from knowmat.runs.task_folder import TaskFolder
 from knowmat.runs.values import pack, unpack
 from tests.stores import flip, snapshot, with_version
 
@@ -26,7 +27,7 @@ def squares(folder, where=None, settings=None, bad=()):
             raise ValueError(f"no {n}")
         return {"square": n * n, "vector": torch.full((n,), state)}
 
-    with Run(folder, "squares", settings or {"seed": 0}, where) as run:
+    with Run(TaskFolder(folder, "squares", settings or {"seed": 0}), where) as run:
         return run, run.map("first", work, TASKS, setup=lambda device: 0.5), calls
 
 
@@ -46,7 +47,7 @@ def test_values_come_back_as_they_were(value):
 def test_tensors_arrays_and_nan_come_back(tmp_path, kept):
     tensors = [torch.ones(3, dtype=torch.bool), torch.randn(4, 3).T, torch.tensor(2.0).bfloat16()]
     value = tensors, np.arange(6.0)[::-2], np.float32(1.5), math.nan, torch.zeros(0, 2)
-    with Run(tmp_path if kept else None, "kinds", {}) as run:
+    with Run(TaskFolder(tmp_path if kept else None, "kinds", {})) as run:
         back = run.map("only", lambda state, _: value, {"a": None})["a"]
     expected = (tensors, np.array([5.0, 3, 1]), 1.5, *value[3:])
     torch.testing.assert_close(back, expected, rtol=0, atol=0, equal_nan=True)
@@ -106,7 +107,7 @@ def test_the_last_shard_has_all_results_and_all_failures(tmp_path):
 def test_stages_share_a_setup_and_a_finished_run_needs_none(tmp_path):
     loads = []
     for _ in range(2):
-        with Run(tmp_path, "stages", {}) as run:
+        with Run(TaskFolder(tmp_path, "stages", {})) as run:
             first = run.map("first", lambda state, n: n + 1, TASKS, loads.append)
             second = run.map("second", lambda state, n: 2 * n, first, loads.append)
         assert list(second.values()) == [2, 4, 6, 8, 10, 12, 14]

@@ -100,7 +100,7 @@ def test_checkpoints_make_a_trajectory(tmp_path, capsys):
         state = {key: start[key].lerp(end[key], share).float() for key in start}
         torch.save(state, tmp_path / f"epoch{step}" / "net.pt")
         flags += ["--weights", str(tmp_path / f"epoch{step}" / "net.pt")]
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(
             [
                 "study",
@@ -123,7 +123,7 @@ def test_checkpoints_make_a_trajectory(tmp_path, capsys):
 def test_compare_prints_for_one_image_and_writes_nothing(tmp_path, capsys, monkeypatch):
     files(tmp_path, 1)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["compare", "net.py:build", "net.py:build", "pictures/0.png"])
     assert "net.py:build #1 – net.py:build #2   0 " in capsys.readouterr().out
     assert sorted(path.name for path in tmp_path.iterdir()) == ["net.py", "pictures"]

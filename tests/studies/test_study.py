@@ -105,7 +105,7 @@ def test_shards_and_dask_give_what_one_process_gives(tmp_path):
 def test_a_broken_image_is_named_and_the_rest_finish(tmp_path, capsys):
     model, pictures = files(tmp_path, 4)
     (pictures / "2.png").write_bytes((pictures / "2.png").read_bytes()[:60])
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         main(["study", "architectures", model, model, str(pictures), "-o", str(tmp_path / "out")])
     assert "2.png" in capsys.readouterr().err
     assert {row["input"] for row in table(tmp_path / "out")} == {"0.png", "1.png", "3.png"}

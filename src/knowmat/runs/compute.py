@@ -23,8 +23,10 @@ from knowmat.models.source import Source
 from knowmat.runs.options import RunOptions
 from knowmat.runs.recipe import Recipe
 from knowmat.runs.rereading import warn_of_lost_rows
+from knowmat.runs.resume import warn_of_repeats
+from knowmat.runs.runner import Run
+from knowmat.runs.store_keeper import StoreKeeper, counted
 from knowmat.runs.tasks import tasks_failed
-from knowmat.runs.writer import StoreWriter, counted
 from knowmat.store.folder import Store
 
 
@@ -178,16 +180,21 @@ def fill_store(
         say(f"Passed over {files} that cannot be input: {some}")
     samples = inputs.samples[: None if count is None else whole(count, "count", 1)]
     class_names = () if names is None else read_names(names)
-    writer = StoreWriter(
+    keeper = StoreKeeper(
         source, samples, out, recipe, options, class_names=class_names, clears=clear_failures
     )
-    warn_of_lost_rows(writer.index, inputs.samples, writer.finished)
-    todo = writer.remaining()
-    failures: dict[str, str] = {}
-    if todo:
-        failures = writer.run(writer.plan(todo))
-    else:
-        writer.claim()
-    share = [sample.name for sample in writer.share.values()]
-    computed = len(todo) - len(failures)
-    return Outcome(Store(writer.folder), share, computed, writer.changes.unreadable | failures)
+    warn_of_lost_rows(keeper.index, inputs.samples, keeper.finished)
+    keeper.check()
+    tasks, share = dict(enumerate(keeper.samples)), [sample.name for sample in keeper.share]
+    with Run(keeper, options) as run:
+        todo = run.lacking("matrices", list(tasks))
+        warn_of_repeats(keeper.folder, keeper.samples, (tasks[at] for at in todo), keeper.finished)
+        if (done := len(share) - len(todo)) and options.progress:
+            say(f"Resuming: {done:,} of {len(share):,} inputs are already done.")
+        if todo:
+            job = keeper.plan(todo)
+            run.map("matrices", job, tasks, keeper.setup(), job.per_task)
+        else:
+            keeper.begin()
+    computed = len(todo) - len(run.failures)
+    return Outcome(Store(keeper.folder), share, computed, keeper.changes.unreadable | run.failures)

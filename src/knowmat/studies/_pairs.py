@@ -32,6 +32,7 @@ from knowmat.models.source import Source
 from knowmat.report.blocks import Block, Points
 from knowmat.runs.runner import LazyMapping, Run
 from knowmat.runs.same_model import another_model
+from knowmat.runs.task_folder import TaskFolder
 from knowmat.runs.tasks import tasks_failed
 from knowmat.store.manifest import format_of
 from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
@@ -106,7 +107,7 @@ def measured_pairs(
     with study.running(settings), study.open_run(folder, "attacked pairs", {}, chosen) as run:
         planned = {source: _plan(study, source, chosen) for source in study.sources}
         for source, tasks in planned.items():
-            _check_unrecorded(run, source.load(), tasks, rtol)
+            _check_unrecorded(run.keeper, source.load(), tasks, rtol)
         rows = [
             row
             for source, tasks in planned.items()
@@ -149,28 +150,28 @@ def _plan(study: Study, source: Source, chosen: Mapping[str, Attack]) -> dict[st
 
 
 def _check_unrecorded(
-    run: Run, model: LoadedModel, tasks: Mapping[str, _Task], rtol: float
+    keeper: TaskFolder, model: LoadedModel, tasks: Mapping[str, _Task], rtol: float
 ) -> None:
     """Format 1 kept no operations, so its pairs are checked by the numbers that it did keep."""
     own = {task.name: task.attack for task in tasks.values() if is_users(task.attack)}
-    names = [name for name in own if not run.finished_note(attack_note(name, own[name]))]
-    if not names and is_recorded(run, model):
+    names = [name for name in own if not keeper.noted(attack_note(name, own[name]))]
+    if not names and is_recorded(keeper, model):
         return
-    attacked = run.finished(f"{model.name}: attack", tasks)
-    measured = run.finished(f"{model.name}: {_Measure(rtol, 'paper').stage}", attacked)
+    attacked = keeper.finished(f"{model.name}: attack", tasks)
+    measured = keeper.finished(f"{model.name}: {_Measure(rtol, 'paper').stage}", attacked)
     for key, kept in measured.items():
         x = model.prepare(tasks[key].sample).x
         clean, moved = (logits_now(model, y.to(x)) for y in (x, attacked[key]["adversarial"]))
         allowed = max(1e-3, 16 * torch.finfo(x.dtype).eps) * (clean.norm() + moved.norm())
         if abs((moved - clean).norm() - kept["d_logits"]) > allowed:
             how = f"it gave {tasks[key].sample.name!r}, or its attacked copy, other outputs"
-            raise another_model(run.folder, model.name, how)
+            raise another_model(keeper.folder, model.name, how)
     for name in names:
         keys = (key for key in attacked if tasks[key].name == name and attacked[key]["linf"])
         tried = list(islice(keys, _CHECKED_PAIRS))
         if tried and all(_moves_otherwise(model, tasks[key], attacked[key]) for key in tried):
             how = f"it moved {tasks[tried[0]].sample.name!r} by another amount"
-            raise another_attack(run.folder, name, how)
+            raise another_attack(keeper.folder, name, how)
 
 
 def _moves_otherwise(model: LoadedModel, task: _Task, kept: Row) -> bool:

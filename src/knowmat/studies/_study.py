@@ -26,9 +26,10 @@ from knowmat.models.source import Source
 from knowmat.report.blocks import Block, computed
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
+from knowmat.runs.task_folder import TaskFolder
 from knowmat.runs.tasks import Setup, Work
 from knowmat.store import format_1
-from knowmat.store.manifest import Manifest, format_of
+from knowmat.store.manifest import format_of
 from knowmat.studies._keys import seed_from, task_key
 from knowmat.studies._models import sources
 from knowmat.studies._result import Result, plain
@@ -167,10 +168,9 @@ class Study:
         with self.open_run(self.out, self.name, identity, attacks or {}, self.version) as self._run:
             yield
             self.wait()
+            self._run.keeper.claim()
             if self.version > 1:  # A finished folder of format 1 is left as it is.
-                self._run.keep_notes()
-        if self.out is not None:
-            Manifest(self.name, identity, self.version).claim(self.out)
+                self._run.keeper.keep_notes()
 
     @contextmanager
     def open_run(
@@ -180,13 +180,17 @@ class Study:
         settings: Mapping[str, Any],
         attacks: Mapping[str, Attack],
         version: int | None = None,
-    ) -> Iterator[Run]:
+    ) -> Iterator[Run[TaskFolder]]:
         """A `Run` in `folder`, whose kept results come from these models and attacks."""
-        with Run(folder, kind, settings, self.run_options, version) as run:
-            shapes = [check_model(run, source.load(), self._shuffled) for source in self.sources]
+        with Run(TaskFolder(folder, kind, settings, version), self.run_options) as run:
+            shapes = [
+                check_model(run.keeper, source.load(), self._shuffled) for source in self.sources
+            ]
             for name, attack in attacks.items():
                 if folder is not None and is_users(attack):
-                    check_attack(run, name, attack, next(filter(None, shapes), _TRAINED_SHAPES))
+                    check_attack(
+                        run.keeper, name, attack, next(filter(None, shapes), _TRAINED_SHAPES)
+                    )
             yield run
 
     def map(
@@ -214,8 +218,8 @@ class Study:
 
     def unchecked(self, stage: str, tasks: Mapping[str, Any]) -> Iterator[Any]:
         """The results that `map` would reuse, if no record of operations vouches for them."""
-        if not all(is_recorded(self._run, source.load()) for source in self.sources):
-            yield from self._run.finished(stage, self._keys(tasks, None)).values()
+        if not all(is_recorded(self._run.keeper, source.load()) for source in self.sources):
+            yield from self._run.keeper.finished(stage, self._keys(tasks, None)).values()
 
     def note_failure(self, run: Run, keys: Sequence[str], name: str) -> None:
         """Report the first of the tasks `keys` that failed, if any did, under a readable name."""

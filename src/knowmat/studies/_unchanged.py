@@ -17,8 +17,8 @@ from knowmat.core.seeding import seeded
 from knowmat.models import LoadedModel, Prepared
 from knowmat.models.pixels import Attack, require_eval
 from knowmat.runs.operations import Operations, change_since, record, scattered
-from knowmat.runs.runner import Run
 from knowmat.runs.same_model import ELSEWHERE, Witness, another_model, check_same_model
+from knowmat.runs.task_folder import TaskFolder
 from knowmat.studies._attack_list import describe
 from knowmat.studies._attack_values import Values, differences
 from knowmat.studies._models import logits
@@ -34,7 +34,7 @@ def logits_now(model: LoadedModel, x: Tensor) -> Tensor:
         return logits(model.module, x)
 
 
-def check_model(run: Run, model: LoadedModel, samples: Sequence[Sample]) -> Shapes | None:
+def check_model(keeper: TaskFolder, model: LoadedModel, samples: Sequence[Sample]) -> Shapes | None:
     """Keep the model's logits and operations on one input, or compare with those that are kept."""
 
     def in_eval_mode(x: Tensor) -> Tensor:
@@ -49,45 +49,49 @@ def check_model(run: Run, model: LoadedModel, samples: Sequence[Sample]) -> Shap
     if not now:  # Every task will fail, and say why.
         return None
     name = _note_name(model)
-    if kept := run.note(name, now):
+    if not (kept := keeper.noted(name)):
+        keeper.note(name, now)
+    else:
         x = kept["input"].to(now["input"])
         check_same_model(
-            run.folder, model.name, "an earlier input", x, kept["logits"], in_eval_mode
+            keeper.folder, model.name, "an earlier input", x, kept["logits"], in_eval_mode
         )
-    if run.folder is not None:
-        _check_operations(run, model, now["input"], samples)
+    if keeper.folder is not None:
+        _check_operations(keeper, model, now["input"], samples)
     return tuple(now["input"].shape), now["logits"].shape[1], now["input"].dtype == torch.float64
 
 
-def is_recorded(run: Run, model: LoadedModel) -> bool:
+def is_recorded(keeper: TaskFolder, model: LoadedModel) -> bool:
     """Whether the model's operations are kept. Format 1 did not keep them."""
-    return bool(run.finished_note(f"operations {_note_name(model)}"))
+    return bool(keeper.noted(f"operations {_note_name(model)}"))
 
 
 def _note_name(model: LoadedModel) -> str:
     return digest([model.name, model.fingerprint, model.preprocessing.as_json()])
 
 
-def _check_operations(run: Run, model: LoadedModel, x: Tensor, samples: Sequence[Sample]) -> None:
+def _check_operations(
+    keeper: TaskFolder, model: LoadedModel, x: Tensor, samples: Sequence[Sample]
+) -> None:
     def inputs() -> Iterator[tuple[str, Tensor]]:
         for sample in islice(samples, _BRANCHING):
             if isinstance(prepared := attempt(model.prepare, sample), Prepared):
                 yield digest_tensors(prepared.x), prepared.x
 
     name, run_model = f"operations {_note_name(model)}", partial(logits_now, model)
-    if not (kept := run.finished_note(name)):
+    if not (kept := keeper.noted(name)):
         witness = Witness.of(model, x)
         tried = () if witness.operations.is_whole else inputs()
         found = {key: attempt(run_model, x) for key, x in tried}
-        run.note(name, (witness, {k: v for k, v in found.items() if isinstance(v, Tensor)}))
+        keeper.note(name, (witness, {k: v for k, v in found.items() if isinstance(v, Tensor)}))
         return
     change = Witness.from_plain(kept[0]).change(model)
     if change and change.is_in_the_code:
-        raise another_model(run.folder, model.name, change.text)
+        raise another_model(keeper.folder, model.name, change.text)
     for key, other in inputs() if kept[1] else ():
         if key in kept[1]:
             old = kept[1][key]
-            check_same_model(run.folder, model.name, "an earlier input", other, old, run_model)
+            check_same_model(keeper.folder, model.name, "an earlier input", other, old, run_model)
 
 
 def is_users(attack: Attack) -> bool:
@@ -99,30 +103,30 @@ def attack_note(name: str, attack: Attack) -> str:
     return f"attack {digest([name, describe(attack)])}"
 
 
-def check_attack(run: Run, name: str, attack: Attack, shapes: Shapes) -> None:
+def check_attack(keeper: TaskFolder, name: str, attack: Attack, shapes: Shapes) -> None:
     """Keep the values that a user's attack reads and its operations, or compare with those kept.
 
     It meets two stand-ins for the model, on the CPU, so that its steps depend on nothing but its
     code: one that it never fools, and one that any change fools.
     """
     note, values = attack_note(name, attack), Values(attack)
-    kept = run.finished_note(note)
+    kept = keeper.noted(note)
     shapes = kept["shapes"] if kept else shapes
     trials = [partial(_attack_steps, attack, shapes, lead) for lead in (0, 4)]
     steps = [trial() for trial in trials]
     updated = [*values.updated, *values.changed_by(Values(attack))]
     if not kept:
         now = {"shapes": shapes, "steps": steps, "values": values.found, "updated": updated}
-        run.note(note, now)
+        keeper.note(note, now)
         return
     for place in differences(kept["values"], values.found):
         if not any(place[: len(part)] == part for part in (*updated, *kept["updated"])):
             old, new = (found.get(place, "not read") for found in (kept["values"], values.found))
-            raise another_attack(run.folder, name, f"{''.join(place)}: was {old}, now {new}")
+            raise another_attack(keeper.folder, name, f"{''.join(place)}: was {old}, now {new}")
     for plain, first, trial in zip(kept["steps"], steps, trials, strict=True):
         change = change_since(Operations.of(plain), trial, first)
         if change and change.is_in_the_code:
-            raise another_attack(run.folder, name, change.text)
+            raise another_attack(keeper.folder, name, change.text)
 
 
 def another_attack(folder: object, name: str, how: str) -> StoreError:

@@ -1,4 +1,4 @@
-"""The steps of `compute`: checking a store, planning what it lacks, and running that."""
+"""The keeper of `compute`: a store of matrices, which the tasks write themselves."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from knowmat.core.about import MANIFEST_NAME
-from knowmat.core.atomic import WriteFailed, remove_abandoned
+from knowmat.core.atomic import WriteFailed
 from knowmat.core.attempts import Failure
 from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
-from knowmat.core.progress import Progress, duration, say
+from knowmat.core.progress import duration, say
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.labels import own_labels, with_names
@@ -22,21 +22,23 @@ from knowmat.runs import resume
 from knowmat.runs.cost import Cost, estimate_cost
 from knowmat.runs.matrix_job import MatrixJob, Written
 from knowmat.runs.options import RunOptions
-from knowmat.runs.pool import Pool
 from knowmat.runs.recipe import WAYS_OUT, Recipe
 from knowmat.runs.rereading import reread
+from knowmat.runs.runner import Keeper
 from knowmat.runs.same_model import Witness
 from knowmat.runs.tasks import Setup
 from knowmat.store import format_1
-from knowmat.store.index import FILES, Index
+from knowmat.store.index import FILES, Index, Item
 from knowmat.store.manifest import format_of
 from knowmat.store.matrix_file import free_disk
 
 _WITNESS = "operations.safetensors"
 
 
-class StoreWriter:
-    """The steps of `fill_store`. `share` holds this shard's inputs, by position among them all."""
+class StoreKeeper(Keeper):
+    """A task's name is its input's position. `share` holds this shard's inputs."""
+
+    folder: Path
 
     def __init__(
         self,
@@ -57,34 +59,47 @@ class StoreWriter:
         rule = format_1.rule_in(version, recipe.rule)
         self.recipe = _recipe_for(self.model, replace(recipe, rule=rule))
         self.samples = own_labels(self.model, samples)
-        self.share = dict(options.share(list(enumerate(self.samples))))
-        self.manifest = resume.manifest_of(self.model, self.recipe, version)
+        self.share = options.share(self.samples)
         self.recipe.check_inside(self.folder)
-        self.manifest.check(self.folder)
+        super().__init__(self.folder, resume.manifest_of(self.model, self.recipe, version), FILES)
         if rule != recipe.rule and options.progress:
             say(format_1.resuming(self.folder, rule))
         self.index = Index(self.folder, self.manifest.identity).read()
         self.finished = self.index.finished()
-        self.changes = reread(self.index, self.share.values(), self.finished)
+        self.changes = reread(self.index, self.share, self.finished)
         self.kept = Witness.read(self.folder / _WITNESS, self.manifest.identity)
         self.witness: Witness | None = None
 
-    def remaining(self) -> dict[int, Sample]:
-        """This shard's unfinished inputs, once the finished ones are known to be of this run."""
+    def status(self, stage: str, name: int) -> bool:
+        return self.samples[name].name in self.finished
+
+    def label(self, stage: str, name: int) -> str:
+        return self.samples[name].name
+
+    def put(self, stage: str, task: list[int], outcome: Written | Failure) -> dict[int, str]:
+        names = {at: self.samples[at].name for at in task}
+        if isinstance(outcome, Failure):
+            outcome = Written({}, dict.fromkeys(names.values(), outcome.reason))
+        for file, items in outcome.files.items():
+            self.index.add(file, items)
+            self.finished |= {item.name: item for item in items}
+        if failures := outcome.failures:
+            self.index.note(failures=failures)
+        return {at: failures[name] for at, name in names.items() if name in failures}
+
+    def get(self, stage: str, name: int) -> Item:
+        return self.finished[self.samples[name].name]
+
+    def check(self) -> None:
+        """Refuse a store whose finished inputs had other columns, or another model."""
         resume.check_columns(self.index, self.samples)
         if self.finished:
             given = self.model, self.recipe, self.samples, self.options.progress
             self.witness = resume.StoredModel(self.index, *given).check(self.kept)
-        remove_abandoned(self.folder / FILES)
-        todo = {at: sample for at, sample in self.share.items() if sample.name not in self.finished}
-        resume.warn_of_repeats(self.folder, self.samples, todo.values(), self.finished)
-        done = len(self.share) - len(todo)
-        if done and self.options.progress:
-            say(f"Resuming: {done:,} of {len(self.share):,} inputs are already done.")
-        return todo
 
-    def claim(self) -> None:
-        self.manifest.claim(self.folder)
+    def begin(self) -> None:
+        """Claim the folder, which workers need, and bring its index up to date."""
+        self.claim()
         if self.witness is not None and self.witness is not self.kept:
             with contextlib.suppress(WriteFailed):  # A finished store may be read-only.
                 self.witness.write(self.folder / _WITNESS, self.manifest.identity)
@@ -98,46 +113,30 @@ class StoreWriter:
             if kept != self.index.failures:
                 self.index.clear_failures(kept, planned=len(named | self.finished.keys()))
 
-    def plan(self, todo: dict[int, Sample]) -> MatrixJob:
+    def plan(self, todo: Sequence[int]) -> MatrixJob:
         """Check that the results fit, claim the folder, and size the tasks."""
         cost = estimate_cost(self.model, self.recipe, self.samples)
         lacking = sum(sample.name not in self.finished for sample in self.samples)
         _check_cost(cost, self.folder, len(todo), lacking, self.options)
         self.witness = self.witness or Witness.of(self.model, cost.sample.inputs)
-        self.claim()
+        self.begin()
         defaults = self.source.defaults(images=cost.sample.x.ndim == 4)
         if defaults and self.options.progress:
             say(defaults)
         self.index.note(planned=len(self.finished) + lacking)
         if self.recipe.group is not None and not cost.matrix.about.columns.inputs:
             resume.keep_probe(self.folder, cost.matrix)
-        run = self.manifest.identity
-        return MatrixJob(self.folder, run, self.recipe, todo, cost.batch_shape, cost.per_task)
+        run, samples = self.manifest.identity, {at: self.samples[at] for at in todo}
+        return MatrixJob(self.folder, run, self.recipe, samples, cost.batch_shape, cost.per_task)
 
-    def run(self, job: MatrixJob) -> dict[str, str]:
-        """Compute the job's matrices. Returns name -> reason for the inputs that failed."""
-        positions, step = list(job.samples), job.per_task
-        tasks = (positions[first : first + step] for first in range(0, len(positions), step))
+    def setup(self) -> Setup:
+        """How the process that carries out the tasks gets the model."""
+        if not self.options.uses_dask:
+            return lambda device: self.model
         # A worker has the names that the model brings, and is sent any others.
         names = () if self.model.class_names is self.own_names else self.model.class_names
         known = self.model.fingerprint, self.witness
-        on_worker = partial(_on_worker, self.source, *known, self.folder, names)
-        setup: Setup = on_worker if self.options.uses_dask else lambda device: self.model
-        failures: dict[str, str] = {}
-        with (
-            contextlib.closing(Pool(self.options)) as pool,
-            Progress("matrices", len(positions), self.options.progress) as progress,
-        ):
-            for task, written in pool.run(job, ((task, task) for task in tasks), setup):
-                if isinstance(written, Failure):
-                    written = Written({}, {job.samples[at].name: written.reason for at in task})
-                for name, items in written.files.items():
-                    self.index.add(name, items)
-                if written.failures:
-                    self.index.note(failures=written.failures)
-                    failures |= written.failures
-                progress.advance(len(task))
-        return failures
+        return partial(_on_worker, self.source, *known, self.folder, names)
 
 
 def _recipe_for(model: LoadedModel, recipe: Recipe) -> Recipe:
