@@ -68,10 +68,20 @@ def test_any_spelling_of_a_mask_on_either_side(tagger, left, real, right, back):
         (lambda ids, attention_mask: tagger(ids), added[:, None, None]),
         (lambda ids, src_key_padding_mask: tagger(ids), ~kept),
     ]
-    if not (left and right) and left != 1:
-        spellings += [(lambda ids, mask: tagger(ids), side) for side in (kept, ~kept)]
-        spellings += [(lambda ids, pad_mask: tagger(ids), side) for side in (kept, ~kept)]
-        spellings += [(lambda *both: tagger(both[0]), side) for side in (kept.long(), ~kept)]
+    causal = torch.ones(ids.shape[1], ids.shape[1]).tril().bool()
+    spellings += [
+        (lambda ids, attention_mask: tagger(ids), kept[:, None] & causal),
+        (lambda ids, attention_mask: tagger(ids), (kept[:, None] & kept[..., None])[:, None]),
+        (lambda ids, mask: tagger(ids), ~(kept & causal)),
+        (lambda ids, mask: tagger(ids), added),
+    ]
+    for side in kept, ~kept:
+        spellings += [
+            (lambda ids, mask: tagger(ids), side),
+            (lambda ids, pad_mask: tagger(ids), side.long()),
+            (lambda ids, input_masks: tagger(ids), side[..., None]),
+            (lambda ids, x_mask: tagger(ids), side[:, None]),
+        ]
     for model, mask in spellings:
         assert_close(km.matrix(model, (ids, mask), at=-back).logits, expected)
 
@@ -91,8 +101,15 @@ def test_other_masks_and_positions_from_the_start_change_nothing(tagger):
     ids, last = IDS[1:], tagger(IDS)[1, 4]
     causal = torch.ones(5, 5).tril().bool()
     assert_close(km.matrix(lambda ids, mask: tagger(ids), (ids, causal), at=-1).logits, last)
-    assert_close(km.matrix(lambda ids, loss_mask: tagger(ids), (ids, ids > 0), at=-1).logits, last)
+    types = (ids == 0).long()
+    assert_close(km.matrix(lambda ids, types: tagger(ids), (ids, types), at=-1).logits, last)
     assert_close(km.matrix(lambda ids, mask: tagger(ids), (ids, ids > 0), at=4).logits, last)
+
+
+def test_a_target_language_is_no_decoder(tagger):
+    inputs = SHORT | {"tgt_lang": torch.tensor([[2]])}
+    found = km.matrix(lambda input_ids, **others: tagger(input_ids), inputs, at=-1)
+    assert_close(found.logits, tagger(IDS)[1, 2])
 
 
 def test_a_decoder_goes_by_its_own_mask():
@@ -102,6 +119,7 @@ def test_a_decoder_goes_by_its_own_mask():
     written, mask = IDS[:1], torch.tensor([[1, 1, 1, 1, 0]])
     for more, place in (
         ({"decoder_input_ids": written}, 4),
+        ({"decoder_input_ids": written[:, :1]}, 0),
         ({"decoder_input_ids": written, "decoder_attention_mask": mask}, 3),
         ({"labels": written.masked_fill(mask == 0, -100)}, 3),
     ):
@@ -114,5 +132,21 @@ def test_doubtful_positions_are_refused(lm, tagger):
         km.matrix(lm, SHORT, at=-4)
     with pytest.raises(km.InvalidInput, match="without its padding"):
         km.matrix(lm, SHORT | {"logits_to_keep": 1}, at=-1)
+
+
+@pytest.mark.parametrize(
+    ("x", "mask"),
+    [
+        ([5, 6, 7, 8, 9], [0, 0, 1, 1, 1]),
+        ([3, 0, 0, 0, 0], [1, 0, 0, 0, 0]),
+        ([3, 4, 5, 6, 9], [0, 0, 0, 0, 1]),
+        ([3, 9, 5, 9, 6], [0, 1, 0, 1, 0]),
+        ([0.3, 0.9, 0.5, 0.1, 0.6], [1, 0, 0, 0, 0]),
+    ],
+)
+def test_a_mask_whose_side_is_in_doubt_is_refused(tagger, x, mask):
+    def model(x, mask):
+        return x[..., None] * 2 if x.is_floating_point() else tagger(x)
+
     with pytest.raises(km.InvalidInput, match="which side"):
-        km.matrix(lambda ids, mask: tagger(ids), (IDS[:1], IDS[:1] > 6), at=-1)
+        km.matrix(model, (torch.tensor([x]), torch.tensor([mask]).bool()), at=-1)

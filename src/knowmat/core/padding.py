@@ -13,12 +13,11 @@ from knowmat.core.given import Given, Key
 from knowmat.core.outputs import Model, Position, at_position
 
 # Some names of masks say what is marked, in PyTorch and in transformers. Others go both ways.
-_MARKS_PADDING = re.compile(r".*key_padding_mask")
-_MARKS_REAL = re.compile(r"(decoder_)?attention_mask")
-_MARKS_EITHER = re.compile(
-    r"(.*_)?(attention|attn|pad|padding|src|tgt|seq|input|token)_mask|masks?"
-)
-_OF_THE_DECODER = ("decoder_", "dec_", "tgt", "trg")
+_MARKS_PADDING = re.compile(r".*key_padding_masks?")
+_MARKS_REAL = re.compile(r"(decoder_)?attention_masks?")
+_MASK = re.compile(r".*masks?", re.IGNORECASE)
+_OF_THE_DECODER = re.compile(r"(decoder_|dec_|tgt|trg).*")
+_DECODERS_TOKENS = re.compile(r"(decoder|dec|tgt|trg)(_in|_inputs?)?(_ids|_embeds|_tokens)?")
 _IGNORED_LABEL = -100
 
 
@@ -69,29 +68,35 @@ class Padding:
 
 def padding_of(model: Model, given: Given) -> Padding | None:
     """That of the sequence which the output follows: the decoder's, if there is one."""
-    tensors, config = _named(model, given), getattr(model, "config", None)
-    if any(name.startswith(_OF_THE_DECODER) for name in tensors.values()):
-        tensors = {key: name for key, name in tensors.items() if name.startswith(_OF_THE_DECODER)}
-    elif "labels" in tensors and getattr(config, "is_encoder_decoder", False):
-        return Padding("labels", given.leaves["labels"] != _IGNORED_LABEL)
-    # A square mask of who may attend to whom is no batch of masks.
-    counts = 1, len(given.leaves[next(iter(tensors))]) if tensors else 1
-    masks = {k: n for k, n in tensors.items() if len(torch.atleast_2d(given.leaves[k])) in counts}
-    for key, name in masks.items():
-        if _MARKS_REAL.fullmatch(name) or _MARKS_PADDING.fullmatch(name):
-            mask = given.leaves[key]
-            if (real := _marked(mask if _MARKS_REAL.fullmatch(name) else mask == 0)) is not None:
-                # With a cache, the mask also covers the tokens before these.
-                ids = [given.leaves[k] for k, n in tensors.items() if n.endswith("input_ids")]
-                real = real[:, -ids[0].shape[-1] :] if ids else real
-                return None if real.all() else Padding(name, real)
-    for key, name in masks.items():
-        is_mask = bool(_MARKS_EITHER.fullmatch(name))
-        if is_mask or (isinstance(key, int) and "mask" not in name and key not in given.tensors):
-            others = [given.tensors[k] for k in tensors if k != key and k in given.tensors]
-            if found := _by_its_sides(name, given.leaves[key], others, is_mask):
-                return found
-    return None
+    named, config = _named(model, given), getattr(model, "config", None)
+    if not named:
+        return None
+    samples = len(named[0][1])
+    decoders = [(name, t) for name, t in named if _OF_THE_DECODER.fullmatch(name)]
+    if any(_is_sequence(name, t, samples) for name, t in decoders):
+        named = decoders
+    elif "labels" in dict(named) and getattr(config, "is_encoder_decoder", False):
+        return Padding("labels", dict(named)["labels"] != _IGNORED_LABEL)
+    inputs = [t for name, t in named if not _MASK.fullmatch(name)]
+    found = ((name, _by_position(t, samples)) for name, t in named if _MASK.fullmatch(name))
+    masks = [(name, rows) for name, rows in found if rows is not None]
+    for name, rows in masks:
+        if _MARKS_PADDING.fullmatch(name) or _MARKS_REAL.fullmatch(name):
+            is_added = rows.is_floating_point() and rows.max() <= 0
+            real = rows == 0 if is_added or _MARKS_PADDING.fullmatch(name) else rows != 0
+            # With a cache, the mask also covers the tokens before these.
+            ids = [t for other, t in named if other.endswith("input_ids")]
+            real = real[:, -ids[0].shape[-1] :] if ids else real
+            return None if real.all() else Padding(name, real)
+    sides = [
+        Padding(name, _real_side(rows, inputs))
+        for name, rows in masks
+        if len(rows.unique()) == 2 and not rows.all()
+    ]
+    reals = [None if side.real is None else side.real.tolist() for side in sides]
+    if any(real != reals[0] for real in reals):
+        return Padding(sides[0].name, None)
+    return sides[0] if sides else None
 
 
 def real_positions(logits: Tensor, at: Position | None, padding: Padding | None) -> list[Any]:
@@ -115,7 +120,7 @@ def at_positions(logits: Tensor, places: list[Any]) -> Tensor:
     return torch.stack([at_position(*pair) for pair in zip(logits, places, strict=True)])
 
 
-def _named(model: Model, given: Given) -> dict[Key, str]:
+def _named(model: Model, given: Given) -> list[tuple[str, Tensor]]:
     """The tensors among the inputs, each with its keyword or the name of its parameter."""
     try:
         signature = inspect.signature(model.forward if isinstance(model, nn.Module) else model)
@@ -123,37 +128,56 @@ def _named(model: Model, given: Given) -> dict[Key, str]:
     except (TypeError, ValueError):
         names = []
     by_position: dict[Key, str] = dict(enumerate(names))
-    return {
-        key: by_position.get(key, str(key).rpartition(".")[2])
+    return [
+        (by_position.get(key, str(key).rpartition(".")[2]), leaf)
         for key, leaf in given.leaves.items()
         if isinstance(leaf, Tensor) and leaf.ndim and leaf.numel()
-    }
+    ]
 
 
-def _marked(mask: Tensor) -> Tensor | None:
-    """(samples, positions): the ones, or the zeros of a mask that is added to scores."""
-    marked = mask == 0 if mask.is_floating_point() and mask.max() <= 0 else mask != 0
-    if marked.ndim == 4:  # Up to the last key that the last query sees.
-        return marked[:, 0, -1].flip(1).cumsum(1).flip(1) > 0
-    return marked.reshape(-1, marked.shape[-1]) if marked.ndim < 3 else None
+def _is_sequence(name: str, tensor: Tensor, samples: int) -> bool:
+    """Unlike one number or vector for each sample. Only its name shows a sequence of one token."""
+    is_vectors = tensor.is_floating_point() and not _MASK.fullmatch(name)
+    entries = tensor.numel() // (tensor.shape[-1] if is_vectors else 1)
+    return entries > samples or bool(_DECODERS_TOKENS.fullmatch(name))
 
 
-def _by_its_sides(name: str, mask: Tensor, inputs: list[Tensor], is_mask: bool) -> Padding | None:
-    """For a mask whose name does not say what it marks. Padding repeats one token or vector."""
-    rows = _marked(mask.flatten(1) if mask[0].numel() in mask.shape[1:] else mask)
-    if rows is None or not (is_mask or ((mask == 0) | (mask == 1)).all()):
+def _by_position(mask: Tensor, samples: int) -> Tensor | None:
+    """(samples, positions). Of queries and keys, a position is real if it may attend to itself."""
+    mask = torch.atleast_2d(mask)
+    if mask.ndim == 2:
+        if len(mask) in (1, samples):
+            return mask
+        mask = mask[None]
+        if mask.shape[1] != mask.shape[2]:
+            return None
+    mask = mask[:, 0] if mask.ndim == 4 else mask
+    if mask.ndim != 3:
         return None
-    steps = (rows[:, 1:] != rows[:, :-1]).sum(1)
-    if steps.max() != 1:  # Padding is all on one side.
+    mask = mask[:: len(mask) // samples or 1]  # PyTorch stacks each sample's heads.
+    if mask.shape[1] == mask.shape[2]:
+        return mask.diagonal(0, 1, 2)
+    return mask[..., 0] if mask.shape[2] == 1 else mask[:, -1]
+
+
+def _real_side(rows: Tensor, inputs: list[Tensor]) -> Tensor | None:
+    """For a mask whose name does not say what it marks. None unless exactly one side fits."""
+    samples, length = rows.shape
+    batches = [x[None] if x.shape[0] == length != samples == 1 else x for x in inputs]
+    x = next((x for x in batches if len(x) == samples and length in x.shape[1:]), None)
+    if x is None:
         return None
-    usual = ~rows if "pad" in name else rows
-    sequences = [x if mask.ndim > 1 else x[None] for x in inputs]
-    sequence = next((x for x in sequences if x.shape[:2] == rows.shape), None)
-    row = int(steps.argmax())
-    for real in (usual, ~usual):
-        rest = None if sequence is None else sequence[row, ~real[row].to(sequence.device)]
-        # One position always repeats itself, so it counts only where padding is expected.
-        is_expected = real[row, 0] or (is_mask and real is usual)
-        if rest is not None and (len(rest) > 1 or is_expected) and (rest == rest[0]).all():
-            return Padding(name, real)
-    return Padding(name, usual if usual[row, 0] else None) if is_mask else None
+    x = x.movedim(x.shape.index(length, 1), 1).to(rows.device)
+    fitting = [real for real in (rows != 0, rows == 0) if all(map(_is_padded, x, real))]
+    if len(fitting) != 1:
+        return None
+    # One position always repeats itself, and a mask may as well mark a single token of note.
+    real = fitting[0]
+    is_usual = not x.is_floating_point() and (rows[~real] <= 0).all()
+    return real if is_usual or (~real).sum() > 1 or not x[~real].any() else None
+
+
+def _is_padded(sample: Tensor, real: Tensor) -> bool:
+    """Whether the real positions are one run, and the others repeat one token or vector."""
+    run, rest = real.nonzero(), sample[~real]
+    return bool(len(run) and run[-1] - run[0] == len(run) - 1 and (rest == rest[:1]).all())
