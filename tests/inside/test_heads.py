@@ -123,3 +123,32 @@ def test_chunks_that_cannot_be_told_from_heads_are_refused():
     M = km.matrix(lambda x: in_chunks(x, x, x).mean(1), torch.randn(1, 2, 12, 4), [0])
     with pytest.raises(km.UnsupportedOperation, match="chunks"):
         M.heads()
+
+
+JOINS = {
+    "transposed": lambda h, w: h.transpose(2, 3).reshape(1, 4, -1) @ w,
+    "reshaped": lambda h, w: h.reshape(1, 4, -1) @ w,
+    "summed": lambda h, w: sum(h.unbind(1)) @ w[:2],
+    "projected one by one": lambda h, w: sum(h[:, n] @ w[2 * n : 2 * n + 2] for n in range(3)),
+    "one projection for all": lambda h, w: h @ w[:2],
+    "one dropped": lambda h, w: h[:, 1:].transpose(1, 2).flatten(2) @ w[:4],
+    "one returned": lambda h, w: torch.cat(
+        [h[:, 2], h[:, :2].transpose(1, 2).flatten(2) @ w[:4]], 2
+    ),
+}
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_the_usual_layout_stands_however_heads_are_joined(join):
+    x, (first, last) = torch.randn(1, 4, 6).double(), torch.randn(2, 6, 6).double()
+
+    def heads(x):
+        return attend(*[(x @ first).unflatten(2, (3, 2)).transpose(1, 2)] * 3)
+
+    def rest(h):
+        return JOINS[join](h, last).sin().sum()[None]
+
+    mixed = heads(x).requires_grad_()
+    (slope,) = torch.autograd.grad(rest(mixed), mixed)
+    found = km.matrix(lambda x: rest(heads(x)), x, rule="tangent").heads()
+    assert_close(found, {"attention": (slope * mixed).sum(3)})

@@ -80,7 +80,7 @@ def head_maps(trace: Trace) -> dict[str, HeadMap]:
     found = {}
     for name, group in zip(names, groups.values(), strict=True):
         (first, own), arrived = group[0], [(p, a) for p, a in group if a is not None]
-        if own is not None and (len(group) > 1 or not _is_cut_short(first, own)):
+        if own is not None and (len(group) > 1 or not _keeps_layout(quiver, first, own)):
             found[name] = _by_arrival(arrived)
         elif first.is_usual:
             found[name] = _by_layout(first, quiver, device)
@@ -92,11 +92,28 @@ def head_maps(trace: Trace) -> dict[str, HeadMap]:
     return found
 
 
-def _is_cut_short(product: Heads, arrival: _Arrival) -> bool:
-    """Whether the heads are the usual ones, and only some positions go on to the projection."""
-    kept = arrival.firsts[arrival.firsts >= 0]
-    has_usual_heads = product.is_usual and len(kept.unique()) == product.layout[1]
-    return has_usual_heads and len(kept) < arrival.firsts.numel()
+def _keeps_layout(quiver: Quiver, product: Heads, arrival: _Arrival) -> bool:
+    """A usual layout stands, unless the projection shows that it holds windows or folded heads."""
+    if not product.is_usual:
+        return False
+    windows, heads, queries, _ = product.layout
+    firsts, arrives = arrival.firsts, arrival.firsts >= 0
+    count = len(firsts[arrives].unique())
+    pairs = sum(len(own[own >= 0].unique()) for own in firsts)  # Of a matrix and a head.
+    if not arrives.any(1).all() or pairs > max(len(firsts), count):
+        return True
+    if count < heads:  # Heads that share a projection are stacked just as windows are.
+        return windows * queries == _rows_before(quiver, product.vertex or 0)
+    return count == heads and not arrives.all()
+
+
+def _rows_before(quiver: Quiver, vertex: int) -> int | None:
+    """How many positions the last weight layer before `vertex` has."""
+    for edge in reversed(quiver.edges):
+        shape = edge.arrow.target
+        if edge.target < vertex and (axis := _axis_read(edge.arrow, len(shape))) is not None:
+            return math.prod(shape) // shape[axis]
+    return None
 
 
 def _by_arrival(products: Sequence[tuple[Heads, _Arrival]]) -> HeadMap:
@@ -129,9 +146,9 @@ def _queries(quiver: Quiver, product: Heads) -> int:
 
 def _arrival(quiver: Quiver, product: Heads, device: torch.device) -> _Arrival | None:
     """None unless the heads then lie side by side along one axis, and the positions on others."""
-    if not product.vertex:
+    if not product.vertex or not (found := _followed(quiver, product.vertex, device)):
         return None
-    vertex, labels, reader = _followed(quiver, product.vertex, device)
+    vertex, labels, reader = found
     places = labels.new_full((quiver.size(product.vertex) + 1,), -1)
     places[labels.flatten()] = torch.arange(labels.numel(), device=device)
     queries, width = _queries(quiver, product), product.layout[3]
@@ -152,7 +169,8 @@ def _arrival(quiver: Quiver, product: Heads, device: torch.device) -> _Arrival |
     # With no projection, an axis of the width alone may be one head's or each head's own.
     has_more_axes = sum(n > 1 for n in labels.shape) > (queries > 1) + (width > 1)
     is_apart = size == width and matrices > 1 and read != axis and has_more_axes
-    if len(axes) > 1 or is_flattened or is_apart:
+    is_torn = (rows != rows[..., :1])[places >= 0].any()
+    if is_torn or is_flattened or is_apart:
         return None
     return _Arrival(vertex, features, rows, (count, size))
 
@@ -164,22 +182,35 @@ def _axis_read(arrow: Arrow | None, rank: int) -> int | None:
     return 1 if isinstance(arrow, Conv) else None
 
 
-def _followed(quiver: Quiver, start: int, device: torch.device) -> tuple[int, Tensor, Arrow | None]:
+def _followed(
+    quiver: Quiver, start: int, device: torch.device
+) -> tuple[int, Tensor, Arrow | None] | None:
     """The first vertex where the units of `start` are mixed, their numbers there, and by what.
 
-    The numbers are from 1, with 0 for any other unit.
+    The numbers are from 1, with 0 for any other unit. None if the units are added to one another,
+    or if some go on by another way.
     """
     numbers = torch.arange(1, quiver.size(start) + 1, device=device)
     held = {start: numbers.view(1, *quiver.shapes[start])}
-    for vertex in range(start + 1, quiver.output + 1):
-        for edge in quiver.incoming[vertex]:
-            if edge.source not in held:
-                continue
-            if (moved := _moved(edge.arrow, held[edge.source])) is None:
-                return edge.source, held[edge.source][0], edge.arrow
+    found, missing = None, numbers
+    for edge in quiver.edges:
+        if edge.source not in held:
+            continue
+        if (moved := _moved(edge.arrow, held[edge.source])) is not None:
+            before = held.get(edge.target, moved)
+            if ((before != moved) & (before * moved > 0)).any():
+                return None
             if moved.any():
-                held[vertex] = moved.maximum(held[vertex]) if vertex in held else moved
-    return max(held), held[max(held)][0], None
+                held[edge.target] = moved.maximum(before)
+        elif found is None:
+            found = edge.source, held[edge.source][0], edge.arrow
+            if not len(missing := numbers[~torch.isin(numbers, found[1])]):
+                return found
+        elif torch.isin(held[edge.source], missing).any():
+            return None
+    if found and quiver.output in held and torch.isin(held[quiver.output], missing).any():
+        return None
+    return found or (max(held), held[max(held)][0], None)
 
 
 def _moved(arrow: Arrow, labels: Tensor) -> Tensor | None:
