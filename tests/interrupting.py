@@ -16,7 +16,7 @@ _ELSEWHERE = ("threading.py", "_base.py", "thread.py", "weakref.py", "_weakrefse
 _BORROWERS = (
     "contextlib.py", "grad_mode.py", "autocast_mode.py", "_python_dispatch.py", "overrides.py",
     "_fuser.py", "_contextlib.py", "random.py", "decorators.py", "pytorch.py", "modules.py",
-    "record.py", "_record.py", "interrupts.py",
+    "record.py", "one_pass.py", "_record.py", "interrupts.py",
 )  # fmt: skip
 
 

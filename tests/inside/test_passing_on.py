@@ -149,3 +149,37 @@ def test_the_matrix_and_its_quiver_are_those_without_the_module():
     )
     assert_close(passing.dense(), plain.dense())
     assert passing.quiver().shapes == plain.quiver().shapes
+
+
+NOTICING = {
+    "is": lambda m, h: h if m(h) is h else 2 * h,
+    "transposed in place": lambda m, h: (m(h).transpose_(1, 2), h.sin())[1],
+}
+
+
+@pytest.mark.parametrize("name", NOTICING)
+def test_a_model_that_would_notice_a_hook_keeps_its_function(name):
+    model = randomised(Around(nn.Identity(), NOTICING[name])).double()
+    x = torch.randn(1, 3, 4).double()
+    M = km.matrix(model, x, rule="tangent")
+    assert M.logits.equal(model(x))
+    assert_close(M.dense(), autograd_matrix(model, x))
+    assert M.through("module:input")["module:input"].any()
+    with pytest.raises(km.UnsupportedOperation, match="'module:input'"):
+        M.through("module")
+
+
+def test_a_part_of_a_model_follows_a_hook_too():
+    model, x = randomised(Around(nn.Identity(), beside)).double(), torch.randn(1, 3, 4).double()
+    value, slope = by_hook(model, "module", lambda: model(x))
+    part = km.matrix(model, x, rule="tangent").between("first")
+    assert_close(part.through("module")["module"], slope * value)
+
+
+@pytest.mark.parametrize("symmetry", [km.symmetry.permute, km.symmetry.teleport])
+def test_a_symmetrys_result_takes_the_alias_as_no_step(symmetry):
+    layers = nn.Linear(4, 6), nn.Tanh(), nn.Identity(), nn.Linear(6, 2)
+    model, x = randomised(nn.Sequential(*layers)).double(), torch.randn(1, 4).double()
+    M = km.matrix(symmetry(model, x), x)
+    (found,) = M.through(next(name for name in M.layers if name.endswith("2"))).values()
+    assert_close(found.flatten(1).sum(1), model(x)[0] - model[3].bias)

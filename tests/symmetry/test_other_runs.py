@@ -109,8 +109,11 @@ def test_the_refusal_names_the_layer_and_outlasts_copies_and_other_symmetries(na
     for other in (new, copy.deepcopy(new), fold(new, x), ALL["deepen"](new, x), rescale(new, x)):
         with pytest.raises(km.UnsupportedOperation, match=r"`linear` with '(model.)*spare.weight'"):
             other(noise(5, 3))
+    inner = getattr(new, "model", new)
+    with pytest.raises(km.UnsupportedOperation, match=r"`linear` with 'spare.weight'"):
+        inner.spare_logits(x)
     with pytest.raises(km.UnsupportedOperation, match="not used on the symmetry's example"):
-        getattr(new, "model", new).spare_logits(x)
+        inner.spare(hidden(inner, inner.first(x)))
 
 
 def test_another_rank_with_the_same_calls_is_refused():
@@ -234,3 +237,39 @@ def test_a_released_wrapper_refuses_batch_statistics_that_would_change_it():
         with pytest.raises(km.TrainingMode):
             twins[name].train()(x)
     torch.testing.assert_close(twins["deepen"].train()(x), twins["permute"].train()(x))
+
+
+class Embedder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head, self.text = nn.Linear(3, 6), nn.Linear(6, 2), nn.Linear(3, 2)
+        self.prototypes = nn.Parameter(torch.randn(6, 2))
+
+    def body(self, x):
+        return self.first(x).relu()
+
+    def forward(self, x):
+        return self.head(self.body(x))
+
+    def embed(self, x):
+        return self.body(x) @ self.prototypes
+
+    def chances(self, x):
+        return self.head(self.body(x)).softmax(1)
+
+    def encode_text(self, x):
+        return self.text(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("symmetry", [permute, rescale, widen])
+def test_other_methods_give_the_originals_output_or_refuse(symmetry):
+    model, x = randomised(Embedder()).double(), torch.randn(2, 3).double()
+    twin = symmetry(model, x)
+    for result in twin, pickle.loads(pickle.dumps(twin)):
+        with pytest.raises(km.UnsupportedOperation, match="another path"):
+            result.embed(x)
+        assert relative(result.chances(x), model.chances(x)) < 1e-12
+        assert result.encode_text(x).equal(model.encode_text(x))
+    del twin.forward
+    assert relative(torch.jit.script(twin)(x), model(x)) < 1e-12

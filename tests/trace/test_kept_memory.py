@@ -3,23 +3,25 @@
 import copy
 import ctypes
 import functools
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import xxhash
 from torch import nn
 from torch.testing import assert_close
 
 import knowmat as km
-from knowmat.trace import outside
+from knowmat.trace import record
 from tests.support import autograd_matrix, randomised
 from tests.trace.test_unseen import address, kernel
 
 
 @pytest.fixture(autouse=True)
 def _nothing_checked_yet():
-    outside._passed.clear()
+    record._passed.clear()
 
 
 class Net(nn.Module):
@@ -30,7 +32,7 @@ class Net(nn.Module):
         self.first, self.last, self.norm = nn.Linear(4, 4), nn.Linear(4, 2), nn.BatchNorm1d(4)
         self.register_buffer("buffer", torch.zeros(1, 4))
         self.wide, self.raw = torch.zeros(3, 4), torch.zeros(16, dtype=torch.uint8)
-        self.array, self.branch, self.calls = np.zeros((1, 4), "float32"), branch, []
+        self.array, self.branch, self.calls = np.zeros((1, 4), "float32"), branch, deque()
         self.eval()
 
     def forward(self, x):
@@ -142,7 +144,7 @@ def test_ordinary_uses_of_kept_memory_give_autograds_matrix(name):
     model = Net(READERS[name])
     model.buffer.normal_(), model.wide.normal_()
     for x in 0.1 * torch.randn(6, 1, 4):
-        outside._passed.clear()
+        record._passed.clear()
         assert_close(km.matrix(model, x).dense(), autograd_matrix(copy.deepcopy(model), x))
 
 
@@ -151,29 +153,63 @@ def test_the_check_runs_once_and_stops_at_the_last_read(name):
     model = Net(READERS[name])
     for x in torch.randn(3, 1, 4):
         km.matrix(model, x)
-    assert model.calls == ["start", "end", "start", *["start", "end"] * 2]
+    assert list(model.calls) == ["start", "end", "start", "start", *["start", "end"] * 2]
 
 
 def test_a_model_with_only_parameters_and_numbers_is_never_checked():
     model = Net(lambda net, z: net.norm(z) * torch.tensor(0.5))
     km.matrix(model, torch.randn(1, 4))
     km.matrix(model.requires_grad_(False), torch.randn(1, 4))
-    assert model.calls == ["start", "end"] * 2
+    assert list(model.calls) == ["start", "end"] * 2
 
 
 def test_held_inputs_may_change_without_another_check():
     net = Net(READERS["a buffer"])
     for x, held in torch.randn(3, 2, 1, 4):
         km.matrix(lambda a, b: net(a * b), (x, held), hold=[1])
-    assert net.calls.count("start") == 3 + 1
+    assert net.calls.count("start") == 3 + 2
 
 
-def test_a_hook_keeps_the_activations_of_the_users_input():
-    model, x, kept = randomised(Net(READERS["a buffer"])), torch.randn(1, 4), {}
-    expected = model.first(x)
-    model.first.register_forward_hook(lambda _, args, output: kept.update(z=output))
+@pytest.mark.parametrize("frozen", [False, True])
+def test_hooks_and_caches_keep_only_the_users_input(frozen):
+    def caching(net, z):
+        net.cache["z"] = kept["z"] = z
+        net.cache["all"].append(z)
+        return 0 if frozen else net.buffer
+
+    model, x, kept, seen = randomised(Net(caching)), torch.randn(1, 4), {}, []
+    model.cache, z = {"all": []}, model.first(x)
+    model.first.requires_grad_(not frozen)
+    model.first.register_forward_hook(lambda _, args, output: seen.append(output))
+    model.last.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
     km.matrix(model, x)
-    assert_close(kept["z"], expected)
+    assert model.calls.count("start") == 3
+    assert_close((seen, model.cache, kept), ([z, z.relu()], {"all": [z], "z": z}, {"z": z}))
+
+
+def test_a_hook_that_prints_ends_with_the_users_input():
+    model, x, kept = randomised(Net(lambda net, z: 0)), torch.randn(1, 4), {}
+    model.first.register_forward_pre_hook(lambda _, args: kept.update(x=args[0], text=str(args[0])))
+    km.matrix(model, x)
+    assert_close(kept["x"], x)
+
+
+def test_a_large_tensor_is_hashed_whole_only_by_the_check(monkeypatch):
+    big, x, sizes = torch.zeros(100_001, 4), torch.randn(1, 4), []
+    with pytest.raises(km.UnsupportedOperation, match="register_rule"):
+        km.matrix(lambda x: (kernel(x, big[777]), x + big.sum(0))[1], x)
+
+    def model(x):
+        return x + big.sum(0)
+
+    km.matrix(model, x)
+    monkeypatch.setattr(
+        xxhash,
+        "xxh3_64_intdigest",
+        lambda data, digest=xxhash.xxh3_64_intdigest: (sizes.append(len(data)), digest(data))[1],
+    )
+    km.matrix(model, x)
+    assert 0 < sum(sizes) < big.nbytes / 20
 
 
 def test_a_rule_lets_a_kernel_keep_its_buffer():

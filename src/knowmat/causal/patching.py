@@ -95,16 +95,14 @@ def _for_one_pair(
     output = at_corrupt.output
     outputs = Outputs.of(output, class_names_of(model, classes))
     chosen = choose(classes, output.numel(), output.flatten(), outputs)
-    patched = Traced(at_corrupt, chosen, "auto", None)
-    slopes = LayerReader(patched, len(chosen), layers)
-    sites, results = slopes.sites, slopes.found
+    slopes = LayerReader(Traced(at_corrupt, chosen, "auto", None), len(chosen), layers)
+    patched, sites, results = slopes.traced, slopes.sites, slopes.found
     # A head that ignores a token at one input has no slope there, whatever it does at the other.
     both_ends = rule.endswith("hybrid") and bool(at_corrupt.layers.attentions)
     at_clean = recorded(model, clean, rule, hold, at).trace
     rows = choose(chosen if both_ends else [0], at_clean.output.numel())
-    donor = Traced(at_clean, rows, "auto", None)
-    donor_slopes = LayerReader(donor, len(rows), layers)
-    donor_sites = donor_slopes.sites
+    donor_slopes = LayerReader(Traced(at_clean, rows, "auto", None), len(rows), layers)
+    donor, donor_sites = donor_slopes.traced, donor_slopes.sites
     for name, site in sites.items():
         other = donor_sites.get(name)
         if other is None or other.shape != site.shape or bool(other.vertex) != bool(site.vertex):

@@ -160,8 +160,8 @@ def full_precision(device: torch.device) -> Iterator[None]:
         # The older switches go first. Their getters raise unless they agree with the newer ones.
         with suppress(RuntimeError):
             if on_cuda and backends.cudnn.allow_tf32:
-                backends.cudnn.allow_tf32 = False
-                undo.callback(setattr, backends.cudnn, "allow_tf32", True)
+                torch._C._set_cudnn_allow_tf32(False)
+                undo.callback(torch._C._set_cudnn_allow_tf32, True)
         with suppress(RuntimeError):
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 torch.set_float32_matmul_precision("highest")
@@ -169,6 +169,11 @@ def full_precision(device: torch.device) -> Iterator[None]:
         now = [switch.fp32_precision for switch in switches]
         _set_precisions(switches, ["none" if own == "none" else "ieee" for own in now])
         yield
+
+
+def use_cudnn(enabled: bool) -> None:
+    """Unlike `torch.backends.cudnn.enabled = ...`, it works where the flags have been frozen."""
+    torch._C._set_cudnn_enabled(enabled)
 
 
 def _precision_switches(with_cudnn: bool) -> list[Any]:

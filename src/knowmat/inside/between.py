@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from knowmat.contract.traced import Traced
 from knowmat.core.errors import InvalidInput
+from knowmat.inside.again import ending_at, with_aliases, with_layers
 from knowmat.inside.sweep import all_rows
 from knowmat.quiver.parts import Stretch
 from knowmat.trace.freeze import Trace
@@ -12,10 +13,12 @@ from knowmat.trace.layers import Site
 
 def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
     """None stands for the model's input, and for its output."""
+    names = [name for name in (start, end) if name is not None]
+    traced = with_layers(traced, names)
     whole = traced.trace
     first, last = (None if name is None else whole.layers.one(name) for name in (start, end))
     if last is not None and last.vertex is None:
-        return trace_between(_recorded_to(traced, last.mark), start, None)
+        return trace_between(ending_at(traced, last.mark), start, None)
     source = 0 if first is None else first.vertex
     target = whole.quiver.output if last is None else last.vertex
     stretch = None if source is None or target is None else Stretch.of(whole.quiver, source, target)
@@ -25,7 +28,11 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
             "layer first. Queries, keys and gates are frozen under the chord rule; "
             'rule="tangent" follows them all.'
         )
-    return _trace_of(traced, stretch, first, last)
+
+    def again(aliased: frozenset[int]) -> Trace:
+        return trace_between(with_aliases(traced, aliased), start, end)
+
+    return replace(_trace_of(traced, stretch, first, last), again=again)
 
 
 def _trace_of(traced: Traced, stretch: Stretch, first: Site | None, last: Site | None) -> Trace:
@@ -40,22 +47,4 @@ def _trace_of(traced: Traced, stretch: Stretch, first: Site | None, last: Site |
         if last is not None and last.view is not None:
             quiver, output = quiver.then(last.view), last.taken_from(output)
     layers = whole.layers.within(numbers)
-    return replace(
-        whole, quiver=quiver, x=x[0].clone(), output=output[0].clone(), layers=layers, again=None
-    )
-
-
-def _recorded_to(traced: Traced, mark: int) -> Traced:
-    """A layer that feeds only frozen values is not in the quiver. A pass that ends there has it."""
-    assert traced.trace.again is not None
-    with traced.computing():
-        again = traced.trace.again(end=mark)
-    found = Traced(again, [0], traced.backend, traced.max_memory)
-    # Only the first pass reads the model's output, which is one more step if that is a view.
-    unread = traced.trace.operations - again.operations
-    if found.fingerprint != traced.fingerprint or unread not in (0, 1):
-        raise InvalidInput(
-            "That layer needs a second pass, and the model no longer runs as it did when this "
-            "matrix was made. Call knowmat.matrix again."
-        )
-    return found
+    return replace(whole, quiver=quiver, x=x[0].clone(), output=output[0].clone(), layers=layers)

@@ -1,27 +1,26 @@
 """Readers of a sweep: the contributions of a traced model's layers, heads and biases."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from knowmat.contract.bias_terms import bias_terms
 from knowmat.contract.traced import Traced
+from knowmat.inside.again import with_layers
 from knowmat.inside.heads import head_maps
 from knowmat.inside.sweep import Reader, zeros_for
 from knowmat.quiver import Shape, View
-from knowmat.trace.layers import numbered
+from knowmat.trace.layers import Site, numbered
 
 
-class LayerReader(Reader):
-    """Finds {name: (rows, *shape of the layer's output)} for the layers that match `patterns`."""
+class SiteReader(Reader):
+    """Finds {name: (rows, *shape of the site)}, with every reader of each site's vertex."""
 
-    def __init__(self, traced: Traced, rows: int, patterns: Iterable[str]) -> None:
-        self.sites = traced.trace.layers.matching(patterns)
-        self.found = zeros_for(
-            traced, rows, {name: site.shape for name, site in self.sites.items()}
-        )
+    def __init__(self, traced: Traced, rows: int, sites: Mapping[str, Site]) -> None:
+        self.sites = sites
+        self.found = zeros_for(traced, rows, {name: site.shape for name, site in sites.items()})
         self._names: dict[int, list[str]] = {}
         for name, site in self.sites.items():
             if site.vertex is not None:
@@ -31,6 +30,16 @@ class LayerReader(Reader):
     def units(self, vertex: int, rows: slice, contributions: Tensor) -> None:
         for name in self._names.get(vertex, ()):
             self.found[name][rows] += self.sites[name].taken_from(contributions)
+
+
+class LayerReader(SiteReader):
+    """For the layers that match `patterns`, as forward hooks would see them."""
+
+    traced: Traced
+
+    def __init__(self, traced: Traced, rows: int, patterns: Sequence[str]) -> None:
+        self.traced = with_layers(traced, patterns)
+        super().__init__(traced, rows, self.traced.trace.layers.matching(patterns))
 
 
 class HeadReader(Reader):

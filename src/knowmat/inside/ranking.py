@@ -11,7 +11,7 @@ from torch import Tensor
 from knowmat.contract.traced import Traced
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.inside.depth import MapReader
-from knowmat.inside.layers import HeadReader, LayerReader
+from knowmat.inside.layers import HeadReader, SiteReader
 from knowmat.inside.sweep import Reader
 from knowmat.quiver import Conv, MatMul
 
@@ -35,7 +35,7 @@ class Ranking:
 class RankingReader(Reader):
     """Ranks along `axis` of what `reader` finds, or else each of its numbers."""
 
-    def __init__(self, kind: Kind, reader: HeadReader | LayerReader, axis: int | None) -> None:
+    def __init__(self, kind: Kind, reader: HeadReader | SiteReader, axis: int | None) -> None:
         self._kind, self._reader, self._axis = kind, reader, axis
         self.vertices = reader.vertices
 
@@ -65,10 +65,10 @@ def ranking_reader(traced: Traced, rows: int, maps: MapReader) -> RankingReader:
         name, grid = cuts[-1]
         channels_last = shape[2:] != grid and math.prod(shape[1:-1]) == math.prod(grid)
         return RankingReader(
-            "channel", LayerReader(traced, rows, [name]), -1 if channels_last else 2
+            "channel", SiteReader(traced, rows, layers.matching([name])), -1 if channels_last else 2
         )
     # The last layer before the last weights.
     edges = traced.trace.quiver.edges
     last = max((e.target for e in edges if isinstance(e.arrow, MatMul | Conv)), default=0)
     hidden = [name for name, vertex in layers.vertices.items() if 0 < vertex < last]
-    return RankingReader("unit", LayerReader(traced, rows, hidden[-1:]), None)
+    return RankingReader("unit", SiteReader(traced, rows, layers.matching(hidden[-1:])), None)

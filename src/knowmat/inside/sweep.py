@@ -18,9 +18,11 @@ class Reader:
 
     Attributes:
         vertices: where it wants the units' contributions.
+        traced: a recording of its own, if it reads one. It is then swept alone.
     """
 
     vertices: Collection[int] = ()
+    traced: Traced | None = None
 
     def units(self, vertex: int, rows: slice, contributions: Tensor) -> None:
         """Called at each of `vertices`."""
@@ -42,7 +44,7 @@ def sweep(traced: Traced, index: Tensor, *readers: Reader) -> dict[int, Tensor]:
             reader.slopes(vertex, rows, slopes)
 
     vertices = {vertex for reader in readers for vertex in reader.vertices}
-    return traced.contributions.sweep(
+    return (readers[0].traced or traced).contributions.sweep(
         index.to(traced.trace.x.device), vertices, on_units, on_slopes
     )
 

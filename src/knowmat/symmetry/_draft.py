@@ -27,7 +27,7 @@ from knowmat.symmetry._guard import (
     set_learning,
 )
 from knowmat.symmetry._operations import is_training
-from knowmat.symmetry._record import Weight, output_tensors, record, weights_of
+from knowmat.symmetry._record import output_tensors, record, weights_of
 
 _LARGE = 1 << 26
 
@@ -45,6 +45,7 @@ class Draft:
             gc.collect()  # A result and its guard refer to each other, so old ones linger.
         self.model = copied(getattr(model, "_orig_mod", model))  # Undoes torch.compile.
         self.weights = weights_of(self.model)
+        self._changed: set[str] = set()
         with torch.random.fork_rng(devices=[]):
             state = torch.get_rng_state()
             try:
@@ -78,6 +79,7 @@ class Draft:
     def write(self, name: str, value: Tensor) -> None:
         """Set a weight, to any shape. Modules that share it go on sharing it."""
         weight = self.weights[name]
+        self._changed.add(name)
         if value.shape == weight.shape:
             weight.copy_(value)
         else:
@@ -89,7 +91,7 @@ class Draft:
         From then on it refuses a pass of which `condition` does not hold.
         """
         if condition is not None:
-            add_condition(self.model, self.symmetry, condition)
+            add_condition(self.model, self.symmetry, condition, self._changed)
         # A wrong rule moves outputs by about their own size; rounding, even at depth, far less.
         eps = self.recording.eps
         tolerance = 1e-9 if eps < 1e-10 else eps ** (1 / 3)
@@ -120,8 +122,7 @@ class Draft:
 
     def _close_idle_layers(self) -> None:
         """A layer that the example does not reach has not followed the neurons around it."""
-        steps = self.recording.steps
-        read = self.recording.opaque | {w.name for step in steps for w in step.operands(Weight)}
+        read = self.recording.weights
         idle = [
             name for name, p in self.model.named_parameters() if p.ndim > 1 and name not in read
         ]

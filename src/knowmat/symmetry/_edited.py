@@ -14,6 +14,7 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry._neurons import on_axis
 from knowmat.symmetry._operations import batch_norm_arguments
 from knowmat.symmetry._record import Recording, leaves, name_of, replaced, results_of
+from knowmat.trace.marks import alias_of
 
 Operation = Callable[[Sequence[Tensor]], Any]
 """A step, as a function of its operands that depend on the input."""
@@ -145,6 +146,9 @@ class _Replay(TorchFunctionMode):
         operands = [t for t in leaves((args, kwargs)) if t in self.reached]
         if not operands:
             return func(*args, **kwargs)
+        if func is alias_of:
+            self.reached[alias := func(*args)] = None
+            return alias
 
         def operation(tensors: Sequence[Tensor]) -> Any:
             queue = iter(tensors)

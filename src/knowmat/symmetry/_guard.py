@@ -4,13 +4,15 @@ A symmetry is chosen from the one pass that the example takes. Another shape, ke
 take another, so each pass is recorded, and a new one must allow the change that was made.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
+from inspect import getattr_static
 from itertools import zip_longest
-from types import CodeType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, Protocol
 
 import torch
@@ -44,6 +46,7 @@ class Guard:
     Attributes:
         conditions: a symmetry's name and its condition, for each that was applied to the module.
         learning: the next passes are the example's, which others are compared with.
+        changed: the names of the weights that those symmetries wrote.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -52,6 +55,7 @@ class Guard:
         self.learning = True
         self.path: list[str] = []
         self.passed: set[int] = set()
+        self.changed: set[str] = set()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -65,28 +69,30 @@ class Guard:
         return vars(self) | {"passed": set()}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.call(self.__wrapped__, *args, **kwargs)
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`function` is the module's `forward`, or another of its methods."""
         if torch.jit.is_tracing():  # Sizes are tensors there, so an untraced pass is checked.
-            _in_a_thread(torch.no_grad()(self._run), *replaced(args, Tensor.clone), **kwargs)
-            return self._forward(nullcontext(), args, kwargs)
+            checked = partial(torch.no_grad()(self._run), function)
+            _in_a_thread(checked, *replaced(args, Tensor.clone), **kwargs)
+            return _guarded(function, nullcontext(), args, kwargs)
         run = torch.compiler.disable(self._run) if torch.compiler.is_compiling() else self._run
-        return run(*args, **kwargs)
+        return run(function, *args, **kwargs)
 
     @leaves_as_found
-    def _run(self, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         statistics = [(buffer, buffer.clone()) for buffer in _running_statistics(self.module)]
         recorder = Recorder(self.module, list(leaves((args, kwargs))), lenient=True)
         try:
-            output = self._recorded(recorder, args, kwargs)
-            _in_a_thread(self._check, recorder.recording(output), recorder.escaped)
+            output = _guarded(function, recorder, args, kwargs)
+            recording = recorder.recording(output)
+            if function == self.__wrapped__ or self.changed & recording.weights:
+                _in_a_thread(self._check, recording, recorder.escaped)
         except KnowmatError:
             for buffer, before in statistics:
                 buffer.copy_(before)
             raise
-        return output
-
-    def _recorded(self, recorder: Recorder, args: Any, kwargs: dict[str, Any]) -> Any:
-        try:
-            return self._forward(recorder, args, kwargs)
         except RuntimeError as error:
             widened = "widen" in dict(self.conditions) and recorder.steps and not self.learning
             if not widened or isinstance(error, torch.OutOfMemoryError):
@@ -96,14 +102,7 @@ class Guard:
                 "does so on another path than the example, where not every layer was widened. "
                 "Transform the original again with such an example."
             ) from error
-
-    def _forward(self, mode: AbstractContextManager[Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        token = _GUARDED.set(True)
-        try:
-            with mode:
-                return self.__wrapped__(*args, **kwargs)
-        finally:
-            _GUARDED.reset(token)
+        return output
 
     def _check(self, whole: Recording, escaped: list[Activation]) -> None:
         recording = _live(whole)
@@ -140,11 +139,42 @@ class Guard:
         )
 
 
-def add_condition(module: nn.Module, symmetry: str, condition: Condition) -> None:
+class Method:
+    """Stands in for a method that `forward` did not call on the example, such as `embed`."""
+
+    def __init__(self, guard: Guard, name: str) -> None:
+        self.guard, self.name = guard, name
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return MethodType(getattr(type(self.guard.module), self.name), self.guard.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = vars(self.guard.module)
+        if self.guard.learning:
+            own.pop(self.name, None)
+        elif (
+            own.get("forward") is self.guard and not _GUARDED.get() and list(leaves((args, kwargs)))
+        ):
+            return self.guard.call(self.__wrapped__, *args, **kwargs)
+        return self.__wrapped__(*args, **kwargs)
+
+
+def add_condition(
+    module: nn.Module, symmetry: str, condition: Condition, changed: Collection[str]
+) -> None:
     """Guard `module`, which learns the condition from its next pass."""
     if not isinstance(guard := vars(module).get("forward"), Guard):
         guard = module.forward = Guard(module)
+        for name in set(dir(type(module))) - set(dir(nn.Module)) - vars(module).keys():
+            method = getattr_static(module, name)
+            is_users = isinstance(method, FunctionType) and not str(method.__module__).startswith(
+                "torch."
+            )
+            if is_users and not name.startswith("__"):
+                vars(module)[name] = Method(guard, name)
     guard.conditions.append((symmetry, condition))
+    guard.changed.update(changed)
 
 
 def set_learning(model: nn.Module, learning: bool) -> None:
@@ -165,6 +195,17 @@ def _require_guard(module: nn.Module) -> None:
             f"{module} was not used on the symmetry's example, so it has not followed the neurons "
             "around it. Call it on the original, or transform a module whose forward uses it."
         )
+
+
+def _guarded(
+    function: Callable[..., Any], mode: AbstractContextManager[Any], args: Any, kwargs: Any
+) -> Any:
+    token = _GUARDED.set(True)
+    try:
+        with mode:
+            return function(*args, **kwargs)
+    finally:
+        _GUARDED.reset(token)
 
 
 def _in_a_thread(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

@@ -5,7 +5,7 @@ record above it: these calls are the same everywhere, and `Edited` can replace t
 gradients right.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, is_dataclass
 from itertools import chain
 from types import ModuleType
@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from knowmat.core import pytorch
 from knowmat.core.errors import UnsupportedOperation
-from knowmat.trace.marks import original_of
+from knowmat.trace.marks import alias_of
 
 _ESCAPES = {"bool", "item", "tolist", "numpy", "array", "dlpack", "float", "int", "index"} | {
     "equal", "allclose", "is_nonzero", "contains",
@@ -81,6 +81,11 @@ class Recording:
     outputs: list[Activation]
     opaque: set[str]
     """Weights that are read in some way that is not a step, and so must stay as they are."""
+
+    @property
+    def weights(self) -> set[str]:
+        """The names of all that are read."""
+        return self.opaque | {w.name for step in self.steps for w in step.operands(Weight)}
 
     @property
     def eps(self) -> float:
@@ -186,7 +191,6 @@ class Recorder(TorchFunctionMode):
 
     def recording(self, output: Any) -> Recording:
         tensors = output_tensors(output)
-        self._follow_aliases(tensors)
         outputs = [self.values[t] for t in tensors if t in self.values]
         returned = {self.weights[t].name for t in tensors if t in self.weights}
         return Recording(self.steps, outputs, self.opaque | returned)
@@ -194,12 +198,15 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name, tensors = name_of(func), list(leaves((args, kwargs)))
-        self._follow_aliases(tensors)
         outer, self.busy = self.busy, True
         try:
             result = func(*args, **kwargs)
         finally:
             self.busy = outer
+        if func is alias_of:
+            if args[0] in self.values:
+                self.values[result] = self.values[args[0]]
+            return result
         results = results_of(name, args, result)
         escapes = name in _ESCAPES and not results
         if not any(t in self.values for t in tensors):
@@ -222,11 +229,6 @@ class Recorder(TorchFunctionMode):
             self.steps.append(Step(len(self.steps), name, func, args, kwargs, outputs, same))
             self.values.update(dict(zip(results, outputs, strict=True)))
         return result
-
-    def _follow_aliases(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            if tensor not in self.values and (original := original_of(tensor)) in self.values:
-                self.values[tensor] = self.values[original]
 
     def _describe(self, tensor: Tensor) -> Any:
         return self.values.get(tensor) or self.weights.get(tensor) or debug_unwrap(tensor)

@@ -83,6 +83,7 @@ def layers_of(
             varying=mark.value is not None,
             vertex=None if mark.value is None else vertices.get(mark.value),
             view=mark.view,
+            is_shared=mark.is_shared,
         )
         for number, mark in enumerate(tape.marks)
     ]

@@ -42,7 +42,8 @@ class Trace(Pass):
         steepest: the layer with the largest chord slope near zero, and that slope.
         weights: the bytes of every tensor that existed before the pass and took part in it.
         layers: where the modules, attentions and biases are in the quiver.
-        again: records the same model at the same input once more, given `end=`.
+        again: records the same model at the same input once more, given `end=` or `aliased=`.
+        aliased: as in `record`.
         operations: how many the pass recorded.
     """
 
@@ -53,7 +54,8 @@ class Trace(Pass):
     steepest: tuple[Place, float] | None
     weights: list[Tensor]
     layers: Layers
-    again: Callable[..., "Trace"] | None
+    again: Callable[..., "Trace"]
+    aliased: frozenset[int]
     operations: int
 
 
@@ -65,10 +67,19 @@ def trace(
     differentiable: bool = False,
     end: int | None = None,
     batched: bool = False,
+    aliased: frozenset[int] = frozenset(),
 ) -> Trace:
-    """Record `model(x)` and freeze it. The last three arguments are those of `record`."""
+    """Record `model(x)` and freeze it. The last four arguments are those of `record`."""
     tangent = rule == "tangent"
-    tape = record(model, x, rule=rule, differentiable=differentiable, end=end, batched=batched)
+    tape = record(
+        model,
+        x,
+        rule=rule,
+        differentiable=differentiable,
+        end=end,
+        aliased=aliased,
+        batched=batched,
+    )
     given = x.detach().as_subclass(Tensor).clone()
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     with exact(x.device, grad=differentiable):
@@ -112,7 +123,8 @@ def trace(
         apart=tape.apart,
         operations=len(tape.calls),
         layers=layers_of(tape, found, vertices, places),
-        again=partial(trace, model, given, rule),
+        again=partial(trace, model, given, rule, end=end),
+        aliased=aliased,
     )
 
 

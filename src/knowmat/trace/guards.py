@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
-from knowmat.core.pytorch import Op, without_function_modes, without_modes
+from knowmat.core.pytorch import Op, use_cudnn, without_function_modes, without_modes
 from knowmat.trace.memory import Memory
 from knowmat.trace.tape import Place, leaves
 
@@ -103,11 +103,12 @@ class Guard(TorchFunctionMode):
             self._refuse(_updating(name))
         elif name.partition(".")[0] in _RECURRENT and args[0].is_cuda:
             # cuDNN runs all layers and steps as one operation that keeps no gate values.
-            enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+            enabled = torch.backends.cudnn.enabled
+            use_cudnn(False)
             try:
                 return func(*args, **kwargs)
             finally:
-                torch.backends.cudnn.enabled = enabled
+                use_cudnn(enabled)
         return func(*args, **kwargs)
 
     def _leaving(self, name: str, data: list[Any]) -> None:

@@ -47,7 +47,6 @@ def _without_inputs(frozen: Trace, given: Given, joined: "_Joined") -> Trace:
     weights = [data for data in frozen.weights if pytorch.storage_key(data) not in own]
 
     def again(**options: Any) -> Trace:
-        assert frozen.again is not None
         return _without_inputs(frozen.again(**options), given, joined)
 
     return replace(frozen, weights=weights, again=again)

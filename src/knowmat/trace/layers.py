@@ -26,6 +26,7 @@ class Site:
         varying: it depends on the model's input.
         vertex: None if it is not in the quiver, because it feeds only frozen values or nothing.
         view: the part of the vertex that it is, if not the vertex as it stands.
+        is_shared: unless its mark is aliased, the vertex may have readers that a hook would miss.
     """
 
     call: ModuleCall
@@ -35,6 +36,7 @@ class Site:
     varying: bool
     vertex: int | None
     view: View | None
+    is_shared: bool
 
     def taken_from(self, stack: Tensor) -> Tensor:
         """(R, *vertex's shape) -> (R, *shape)."""
@@ -83,6 +85,11 @@ class Layers:
 
     def output_of(self, call: ModuleCall | None) -> Site | None:
         return None if call is None else self._sites.get(self.name_of(call))
+
+    def passes_on(self, name: str) -> bool:
+        """Whether the layer returns its input, or a view of it."""
+        given = self._sites.get(name + _INPUT)
+        return given is not None and given.vertex == self._sites[name].vertex
 
     def matching(self, patterns: Iterable[str]) -> dict[str, Site]:
         """The sites that the patterns name. A pattern that names none is refused."""

@@ -1,21 +1,19 @@
 """Notes on the tape of what goes into each module and what comes out."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Container, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 from torch.nn.modules.lazy import LazyModuleMixin
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.overrides import handle_torch_function, has_torch_function
 
-from knowmat.core.pytorch import storage_key, without_modes
+from knowmat.core.pytorch import storage_key, use_cudnn, without_modes
 from knowmat.quiver import View
 from knowmat.trace.memory import Memory
 from knowmat.trace.modules import ModuleCall
 from knowmat.trace.tape import Mark, Value, leaves
-
-_originals = WeakIdKeyDictionary()
 
 
 class Marker:
@@ -23,15 +21,17 @@ class Marker:
 
     Args:
         keep: the number of a mark whose activations are wanted. `kept` is then its value.
+        aliased: the marks where the module's caller gets another tensor on the same memory. Then
+            its reads can be told from those of others, but the model may notice.
 
     Attributes:
         saved: each module's tables of attributes, and a copy from before the pass changed them.
     """
 
-    def __init__(self, memory: Memory, keep: int | None = None) -> None:
+    def __init__(self, memory: Memory, keep: int | None, aliased: Container[int]) -> None:
         self.marks: list[Mark] = []
         self.kept: Value | None = None
-        self._memory, self._keep = memory, keep
+        self._memory, self._keep, self._aliased = memory, keep, aliased
         self.saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._entered: dict[ModuleCall, tuple[int, tuple[Any, ...]]] = {}
 
@@ -45,7 +45,7 @@ class Marker:
     def entering(self, call: ModuleCall, arguments: tuple[Any, ...]) -> None:
         if isinstance(call.module, ScriptModule):
             # It may hold a recurrent layer, which the guard cannot see. The pass puts this back.
-            torch.backends.cudnn.enabled = False
+            use_cudnn(False)
         if not isinstance(call.module, LazyModuleMixin):  # Its first call makes it what it is.
             self.save(call.module)
         self._entered[call] = self._memory.storages_met, arguments
@@ -54,27 +54,26 @@ class Marker:
                 self._mark(call, tensor, is_input=True)
 
     def leaving(self, call: ModuleCall, output: Any) -> Any:
-        """Returns what the module's caller is to get.
-
-        A layer is what a forward hook would change. So where others may read the same numbers, as
-        they may with the input of an `Identity`, the caller gets its own tensor on that memory.
-        """
+        """Returns what the module's caller is to get."""
         since, arguments = self._entered.pop(call)
         with without_modes():
             if (tensor := _first_tensor(output)) is None:
                 return output
-            if self._is_shared(tensor, since, [output, arguments, vars(call.module).values()]):
-                source = self._memory.read(tensor, hold=False)
-                if source.varying:
-                    own = _alias(tensor)
-                    self._memory.set_apart(own, source)
-                    output = _with_first(output, own)
-                    tensor = _first_tensor(output)
-                    assert tensor is not None
-            self._mark(call, tensor, is_input=False)
+            is_shared = self._is_shared(
+                tensor, since, [output, arguments, vars(call.module).values()]
+            )
+        own = alias_of(tensor) if is_shared and len(self.marks) in self._aliased else tensor
+        with without_modes():
+            if own is not tensor and (source := self._memory.read(tensor, hold=False)).varying:
+                self._memory.set_apart(own, source)
+                output = _with_first(output, own)
+                tensor = _first_tensor(output)
+                assert tensor is not None
+            self._mark(call, tensor, False, is_shared)
         return output
 
     def _is_shared(self, tensor: Tensor, since: int, holders: list[Any]) -> bool:
+        """Whether others than the caller may read these numbers, as with an `Identity`'s input."""
         if not self._memory.varies(tensor) or tensor.is_neg():
             return False
         if not self._memory.is_unread(tensor, since):
@@ -83,7 +82,9 @@ class Marker:
             holders[0] = list(holders[0].values())
         return [storage_key(t) for t in leaves(holders, Tensor)].count(storage_key(tensor)) > 1
 
-    def _mark(self, call: ModuleCall, tensor: Tensor, is_input: bool) -> None:
+    def _mark(
+        self, call: ModuleCall, tensor: Tensor, is_input: bool, is_shared: bool = False
+    ) -> None:
         value = view = None
         if self._memory.varies(tensor):
             keep = len(self.marks) == self._keep
@@ -93,7 +94,7 @@ class Marker:
                 value = None
             elif value.call is not None and value.call.name == "view":
                 value, view = self._behind(tensor, value)
-        self.marks.append(Mark(call, is_input, tuple(tensor.shape), value, view))
+        self.marks.append(Mark(call, is_input, tuple(tensor.shape), value, view, is_shared))
 
     def _behind(self, tensor: Tensor, value: Value) -> tuple[Value, View | None]:
         """Later reads go straight to the storage, past a view. So note what they will read."""
@@ -105,19 +106,15 @@ class Marker:
         return source, view
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    """Another tensor on the same memory, so that writes to either still reach both."""
-    alias = torch.ops.aten.alias(tensor) if tensor.requires_grad else tensor.detach()
-    if type(tensor) is not Tensor:
-        alias = alias.as_subclass(type(tensor))
+def alias_of(tensor: Tensor) -> Tensor:
+    """Another tensor on the same memory. Function modes that follow tensors see this call."""
+    if has_torch_function((tensor,)):
+        return handle_torch_function(alias_of, (tensor,), tensor)
+    with without_modes():
+        alias = torch.ops.aten.alias(tensor) if tensor.requires_grad else tensor.detach()
+        alias = alias if type(tensor) is Tensor else alias.as_subclass(type(tensor))
     alias.__dict__ = tensor.__dict__
-    _originals[alias] = original_of(tensor)
     return alias
-
-
-def original_of(tensor: Tensor) -> Tensor:
-    """What a module really returned, for a watcher that did not see its alias being made."""
-    return _originals.get(tensor, tensor)
 
 
 def _with_first(item: Any, tensor: Tensor) -> Any:

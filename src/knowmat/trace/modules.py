@@ -71,11 +71,12 @@ class Watch:
     """Tells `watcher` of every module call in this thread, from `start` to `stop`.
 
     Attributes:
+        hooks: whether the modules' hooks run.
         arguments: what the model was called with.
     """
 
-    def __init__(self, watcher: Watcher) -> None:
-        self.watcher = watcher
+    def __init__(self, watcher: Watcher, hooks: bool) -> None:
+        self.watcher, self.hooks = watcher, hooks
         self.arguments: list[Any] = []
         self._before = _thread.watch, _thread.call
 
@@ -101,13 +102,16 @@ class Watch:
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if _thread.watch is None:
         return _Wrapping.original(module, *args, **kwargs)
-    watcher, parent = _thread.watch.watcher, _thread.call
+    watch, parent = _thread.watch, _thread.call
     root = _outermost(module) if parent is None else parent.root
     call = _thread.call = ModuleCall(module, root, parent)
     try:
-        watcher.entering(call, (*args, *kwargs.values()))
-        output = _Wrapping.original(module, *args, **kwargs)
-        return watcher.leaving(call, output)
+        watch.watcher.entering(call, (*args, *kwargs.values()))
+        if watch.hooks:
+            output = _Wrapping.original(module, *args, **kwargs)
+        else:
+            output = module.forward(*args, **kwargs)
+        return watch.watcher.leaving(call, output)
     finally:
         _thread.call = parent
 

@@ -2,10 +2,11 @@
 
 A compiled kernel can fill such memory from the input and leave no sign: after an earlier call on
 the same input, not even the numbers change. Only a pass on another input shows it. That pass stops
-after the last such read, and is not repeated while those reads and their numbers stay the same.
+after the last such read, and is not repeated while those reads and a sample of their numbers stay
+the same.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from knowmat.core.pytorch import storage_bytes, storage_key
 from knowmat.trace.tape import Place
 
 _LARGEST_PARAMETER = 1 << 20
-_passed: deque[int] = deque(maxlen=4096)
+_SAMPLED_BYTES = 1 << 14
 
 
 class Enough(Exception):
@@ -37,9 +38,14 @@ class _Read(NamedTuple):
 
 @dataclass(eq=False)
 class Outside:
-    """The reads of one pass. It raises `Enough` once it has `most` of them."""
+    """The reads of one pass. It raises `Enough` once it has `most` of them.
+
+    Attributes:
+        is_thorough: digest every byte that is read, as `compared` needs.
+    """
 
     most: int | None = None
+    is_thorough: bool = False
     reads: list[_Read] = field(default_factory=list)
     _storages: dict[int | None, int | None] = field(default_factory=dict)
     _frozen: list[Tensor] = field(default_factory=list)
@@ -65,7 +71,8 @@ class Outside:
             is_real = tensor.is_floating_point() or tensor.is_complex()
             if key in self._storages and is_real and tensor.numel():
                 where = key, self._storages[key], tensor.data_ptr(), _span(tensor)
-                self.reads.append(_Read(*where, _digest(tensor), Place.here(name)))
+                digest = _digest(tensor, self.is_thorough)
+                self.reads.append(_Read(*where, digest, Place.here(name)))
         if self.most is not None and len(self.reads) >= self.most:
             raise Enough
 
@@ -75,13 +82,14 @@ class Outside:
 
     def frozen(self) -> list[int]:
         """The digests of frozen parameters among trainable ones, which may serve as buffers."""
-        return [int(_digest(tensor)) for tensor in self._frozen] if self._has_trainable else []
+        return [int(_digest(t, True)) for t in self._frozen] if self._has_trainable else []
 
-    def key(self, arguments: Container[int | None]) -> int:
-        """What passes share that need one check. The model's own `arguments` may differ."""
+    def key(self, arguments: Container[int | None]) -> int | None:
+        """What passes share that need one check, if any. The model's `arguments` may differ."""
         structure = [(read.place.operation, read.place.line) for read in self.reads]
         numbers = [int(read.digest) for read in self.reads if read.storage not in arguments]
-        return hash((*structure, *numbers, *self.frozen()))
+        parts = *structure, *numbers, *self.frozen()
+        return hash(parts) if parts else None
 
     def compared(self, other: "Outside", branched: bool) -> tuple[Place | None, bool]:
         """The first read that got other numbers in `other`, and whether that made every read."""
@@ -101,14 +109,6 @@ class Outside:
         return named
 
 
-def has_passed(key: int) -> bool:
-    return key in _passed
-
-
-def note_passed(key: int) -> None:
-    _passed.append(key)
-
-
 def _span(tensor: Tensor) -> tuple[int, int]:
     """The first byte of its storage that the tensor views, and the end."""
     first, size = int(tensor.storage_offset()), tensor.element_size()
@@ -116,7 +116,9 @@ def _span(tensor: Tensor) -> tuple[int, int]:
     return first * size, (first + last + 1) * size
 
 
-def _digest(tensor: Tensor) -> int | Tensor:
+def _digest(tensor: Tensor, is_thorough: bool) -> int | Tensor:
     """On an accelerator it stays a tensor, so that the pass need not wait for it."""
     data = storage_bytes(tensor)[slice(*_span(tensor))]
+    if not is_thorough:  # An odd step visits every byte of a number in turn.
+        data = data[:: len(data) // _SAMPLED_BYTES | 1].contiguous()
     return xxhash.xxh3_64_intdigest(data.numpy().data) if data.is_cpu else data.sum()

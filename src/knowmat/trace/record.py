@@ -1,27 +1,25 @@
-"""Run a model once under the recorder, and leave it as it was found."""
+"""A recorded pass, checked on another input where work may have run out of sight."""
 
-from collections.abc import Container
+from collections import deque
+from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch import Tensor
 
 from knowmat.core import pytorch
-from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.interrupts import leaves_as_found, undone
-from knowmat.core.outputs import Model, logits_of
-from knowmat.trace import outside
+from knowmat.core.outputs import Model
 from knowmat.trace.crossing import bring_to
-from knowmat.trace.guards import Guard
-from knowmat.trace.marks import Marker
-from knowmat.trace.modules import Watch, call_model
+from knowmat.trace.one_pass import OnePass, one_pass
 from knowmat.trace.outside import Outside
 from knowmat.trace.recorder import Recorder
-from knowmat.trace.samples import Samples
-from knowmat.trace.tape import Place, Tape, Value
-from knowmat.trace.unseen import Unseen
+from knowmat.trace.tape import Place, Tape
+
+_passed: deque[int] = deque(maxlen=4096)
 
 
 @leaves_as_found
@@ -33,6 +31,7 @@ def record(
     hold: Container[str] = (),
     differentiable: bool = False,
     end: int | None = None,
+    aliased: Container[int] = (),
     batched: bool = False,
 ) -> Tape:
     """The tape of `model(x)`.
@@ -42,69 +41,68 @@ def record(
         hold: operations whose activations are kept, whether or not their rules need them.
         differentiable: keep the autograd history of the constants.
         end: the number of a mark, to take as the output in place of what the model returns.
+        aliased: the numbers of the marks where a module's caller gets a tensor of its own.
         batched: find out whether the samples along the first axis affect one another.
     """
     recorder = Recorder(rule, hold, differentiable)
-    first = _record(model, x, recorder, differentiable, end, batched and len(x) > 1)
-    tape, unseen = first.tape, recorder.memory.unseen
+    first = one_pass(model, x, recorder, end, aliased, batched and len(x) > 1)
+    if first.unrecorded or first.unseen.place is not None:
+        _leaving_no_trace(_settle, model, x, rule, first)
+        first.tape.apart = False
     with pytorch.without_modes():
-        frozen, key = unseen.outside.frozen(), None
-        if unseen.outside.reads or frozen:
-            key = unseen.outside.key(first.arguments)
-    if first.unrecorded or unseen.place is not None:
-        _settle(model, x, rule, unseen, first.unrecorded)
-        tape.apart = False
-    if key is not None and not outside.has_passed(key):
-        _check_outside(model, x, rule, tape, unseen.outside, frozen)
-        outside.note_passed(key)
+        key = first.unseen.outside.key(first.arguments)
+    if key is not None and key not in _passed:
+        _leaving_no_trace(_check_outside, model, x, rule, first)
+        _passed.append(key)
     if recorder.crosses_devices:
-        bring_to(tape, x.device)
-    return tape
+        bring_to(first.tape, x.device)
+    return first.tape
 
 
-def _settle(
-    model: Model, x: Tensor, rule: str | None, unseen: Unseen, unrecorded: list[Tensor]
-) -> None:
+def _settle(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
     """What came from out of sight is harmless only if a pass on another input gets the same."""
-    before, second = unseen.numbers(unseen.kept.values()), Recorder(rule, (), False)
+    unseen, unrecorded = first.unseen, first.unrecorded
+    before = unseen.numbers(unseen.kept.values())
     try:
-        again = _record(model, _moved(x), second, False).unrecorded
-    except Exception:
-        if not (unrecorded or unseen.changes()):
-            return  # The model takes no such input, and nothing is known to have come back.
+        second = one_pass(model, _moved(x), Recorder(rule))
+    except Exception:  # The model takes no such input.
+        is_harmless = not (unrecorded or unseen.changes())
     else:
+        again = second.unrecorded
         is_same = len(again) == len(unrecorded) and all(map(torch.equal, unrecorded, again))
-        if is_same and second.memory.unseen.numbers(unseen.kept.values()) == before:
-            return
-    raise _out_of_sight(unseen.place)
+        is_harmless = is_same and second.unseen.numbers(unseen.kept.values()) == before
+    if not is_harmless:
+        raise _out_of_sight(unseen.place)
+    # The sign may come from a hook, so hooks had to run. What they keep must belong to x.
+    modules = (mark.call.module for mark in first.tape.marks)
+    if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
+        one_pass(model, x, Recorder(rule))
 
 
-def _check_outside(
-    model: Model, x: Tensor, rule: str | None, tape: Tape, first: Outside, frozen: list[int]
-) -> None:
-    """Memory from before the pass must hold the same numbers in a pass on another input."""
+def _check_outside(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
+    """Memory from before the pass must hold the same numbers in a pass on another input.
+
+    There is no sign of harm, so hooks see none of this, and the last pass is on x.
+    """
+    outside = first.unseen.outside
+    frozen = outside.frozen()
 
     def rerun(given: Tensor) -> tuple[Outside, bool]:
-        recorder = Recorder(rule, (), False)
-        recorder.memory.unseen.outside.most = None if frozen else len(first.reads)
+        recorder = Recorder(rule)
+        recorder.memory.unseen.outside = Outside(None if frozen else len(outside.reads), True)
         with suppress(Exception):  # It has read enough, or the model takes no such input.
-            _record(model, given, recorder, False)
-        return recorder.memory.unseen.outside, tape.branched or recorder.branched
+            one_pass(model, given, recorder, hooks=False)
+        return recorder.memory.unseen.outside, first.tape.branched or recorder.branched
 
     # A small step keeps to the model's branch, and to the range of inputs that it accepts.
     for move in _moved, _nudged:
-        second, branched = rerun(move(x))
-        place, is_complete = first.compared(second, branched)
-        if first.frozen() != frozen:
-            raise _out_of_sight(place)
-        if place is not None:  # Unless the first pass differed only by filling a cache.
-            place, is_complete = rerun(x)[0].compared(second, branched)
-        if place is not None:
+        other, branched = rerun(move(x))
+        has_changed = outside.frozen() != frozen
+        place, is_complete = rerun(x)[0].compared(other, branched)
+        if has_changed or place is not None:
             raise _out_of_sight(place)
         if is_complete:
-            break
-    if any(mark.call.module._forward_hooks for mark in tape.marks):
-        rerun(x)  # So that what the user's hooks keep belongs to their own input.
+            return
 
 
 def _moved(x: Tensor) -> Tensor:
@@ -117,6 +115,30 @@ def _nudged(x: Tensor) -> Tensor:
     return x * (1 - max(1e-3, 4 * torch.finfo(x.dtype).eps)) + 1e-4 * (x == 0).to(x)
 
 
+def _leaving_no_trace(
+    check: Callable[..., None], model: Model, x: Tensor, rule: str | None, first: OnePass
+) -> None:
+    """The lists and dicts of the model's modules keep what `first` left there."""
+    saved: dict[int, tuple[Any, Any]] = {}
+    waiting = list(first.attributes)
+    while waiting:
+        if isinstance(item := waiting.pop(), list | dict) and id(item) not in saved:
+            saved[id(item)] = item, list(item) if isinstance(item, list) else dict(item)
+            waiting += _entries(item)
+
+    def put_back() -> None:
+        for container, before in saved.values():
+            if list(map(id, _entries(container))) != list(map(id, _entries(before))):
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(before)
+
+    undone(partial(check, model, x, rule, first), put_back)
+
+
+def _entries(container: list[Any] | dict[Any, Any]) -> list[Any]:
+    return list(container if isinstance(container, list) else container.values())
+
+
 def _out_of_sight(place: Place | None) -> UnsupportedOperation:
     sign = f" The first sign of it is {place}." if place else ""
     return UnsupportedOperation(
@@ -127,120 +149,3 @@ def _out_of_sight(place: Place | None) -> UnsupportedOperation:
         "such as a key-value cache, and these two passes have changed that state. Build it again, "
         "and pass it as copy.deepcopy(cache) inside the lambda."
     )
-
-
-class _Pass(NamedTuple):
-    """A tape, the tensors that no operation made, and the storages of the model's arguments."""
-
-    tape: Tape
-    unrecorded: list[Tensor]
-    arguments: set[int | None]
-
-
-def _record(
-    model: Model,
-    x: Tensor,
-    recorder: Recorder,
-    grad: bool,
-    end: int | None = None,
-    batched: bool = False,
-) -> _Pass:
-    memory = recorder.memory
-    marker = Marker(memory, end)
-    watch = Watch(marker)
-    _save_attributes(model, marker)
-
-    @leaves_as_found  # The modes must be gone before the model is put back.
-    def run() -> tuple[Value, bool]:
-        watch.start()
-        output = logits_of(_run_model(model, given, recorder))
-        if type(output) is not Tensor:
-            output = output.as_subclass(Tensor)
-        memory.meet(output)
-        memory.unseen.reading("return", [output])
-        apart = recorder.samples is not None and recorder.samples.are_in_order(output)
-        result = marker.kept or memory.read(output, hold=True)
-        result.held = result.tensor.clone()
-        return result, apart
-
-    def undo() -> None:
-        watch.stop()
-        _restore_attributes(marker)
-        memory.restore()
-        if torch.backends.cudnn.enabled != cudnn:
-            torch.backends.cudnn.enabled = cudnn
-
-    cudnn = torch.backends.cudnn.enabled
-    with (
-        torch.inference_mode(False),
-        torch.set_grad_enabled(grad),
-        pytorch.full_precision(x.device),
-    ):
-        # A copy, since the model may write to its input.
-        given = x.detach().as_subclass(Tensor).clone()
-        source = Value(tuple(x.shape), x.dtype, True)
-        memory.write(given, source)
-        recorder.samples = Samples(given) if batched else None
-        result, apart = undone(run, undo)
-    tape = Tape(
-        input=source,
-        output=result,
-        calls=recorder.calls,
-        weights=memory.weights,
-        branched=recorder.branched,
-        apart=apart,
-        straight_through=recorder.straight_through,
-        marks=marker.marks,
-    )
-    leaves = (leaf for _, leaf in pytorch.flatten_with_paths(watch.arguments)[0])
-    arguments = {pytorch.storage_key(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
-    watch.arguments.clear()
-    return _Pass(tape, memory.unrecorded_tensors(), arguments)
-
-
-def _run_model(model: Model, x: Tensor, recorder: Recorder) -> Any:
-    try:
-        with pytorch.eager(), Guard(recorder), recorder:
-            output = call_model(model, x)
-    except Exception as error:
-        if recorder.error is not None and recorder.error is not error:
-            raise recorder.error from None
-        if "TorchScript" in str(error):  # It hides what the recorder raised, Ctrl-C included.
-            said = str(error).rpartition("\nRuntimeError:")[2].strip()
-            if said.startswith("KeyboardInterrupt") or (not said and recorder.failure is None):
-                raise KeyboardInterrupt from None
-            if not said and recorder.failure:
-                error.add_note(recorder.failure)
-        if not isinstance(error, KnowmatError):
-            _explain(error, model, x)
-        raise
-    if recorder.error is not None:
-        raise recorder.error
-    return output
-
-
-def _save_attributes(model: Model, marker: Marker) -> None:
-    modules = list(model.modules()) if isinstance(model, nn.Module) else []
-    if any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules):
-        raise InvalidInput("The model has lazy layers with no weights yet. Run it once first.")
-    for module in modules:
-        marker.save(module)
-
-
-def _restore_attributes(marker: Marker) -> None:
-    """Undo assignments such as `self.state = ...`, and caches filled with gradients off."""
-    for table, before in marker.saved.values():
-        table.update(before)
-        for added in table.keys() - before.keys():
-            del table[added]
-
-
-def _explain(error: Exception, model: Model, x: Tensor) -> None:
-    weight = next(model.parameters(), None) if isinstance(model, nn.Module) else None
-    if weight is not None and (weight.dtype, weight.device) != (x.dtype, x.device):
-        raise InvalidInput(
-            f"The model failed on an input that is {x.dtype} on {x.device}, while its weights are "
-            f"{weight.dtype} on {weight.device}: {error}. Convert the input with "
-            f"x.to('{weight.device}', {weight.dtype})."
-        ) from error
-    error.add_note(f"Raised by the model itself, on an input of shape {tuple(x.shape)}.")

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
 from knowmat.trace.pairs import stored_pairs
 from knowmat.trace.samples import Samples
+from knowmat.trace.signature import Signature, signature_of
 from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
 
 # These read only the shape of `self`.
@@ -26,64 +26,6 @@ _IGNORE_SELF = {
     "copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty",
     "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size",
 }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class _Signature:
-    """An operator's arguments, and its out-of-place form."""
-
-    name: str
-    names: tuple[str, ...]
-    defaults: dict[str, Any]
-    written: tuple[str, ...]
-    outs: tuple[str, ...]
-    pointwise: bool
-    is_view: bool
-    reshapes_itself: bool
-    has_dynamic_shape: bool
-    may_train: bool
-    function: Callable[[dict[str, Any]], Any]
-
-
-@cache
-def _signature(op: Op) -> _Signature:
-    schema = pytorch.schema(op)
-    namespace, name = schema.name.split("::")
-    arguments = schema.arguments
-    written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
-    outs = tuple(a.name for a in arguments if a.is_out)
-    target: Any = op
-    if namespace == "aten" and (outs or (written and name.endswith("_"))):
-        name = name if name.endswith("__") else name.removesuffix("_")
-        target = getattr(torch.ops.aten, name, None)
-    positional = [a.name for a in arguments if not a.kwarg_only]
-    keywords = [a.name for a in arguments if a.kwarg_only and not a.is_out]
-
-    def function(args: dict[str, Any]) -> Any:
-        return target(*(args[n] for n in positional), **{n: args[n] for n in keywords})
-
-    is_aten = namespace == "aten"
-    return _Signature(
-        name=name if is_aten else schema.name,
-        names=tuple(a.name for a in arguments),
-        defaults={a.name: a.default_value for a in arguments},
-        written=written,
-        outs=outs,
-        pointwise=is_aten and target is not None and _is_pointwise(op, name),
-        is_view=op.is_view or (is_aten and name == "_unsafe_view"),
-        reshapes_itself=torch.Tag.inplace_view in op.tags,
-        has_dynamic_shape=torch.Tag.dynamic_output_shape in op.tags,
-        may_train="batch_norm" in name or torch.Tag.nondeterministic_seeded in op.tags,
-        function=function,
-    )
-
-
-def _is_pointwise(op: Op, name: str) -> bool:
-    """Some overloads of a pointwise operation lack the tag. But `max` and `min` also reduce."""
-    if name in ("max", "min"):
-        return torch.Tag.pointwise in op.tags
-    packet = getattr(torch.ops.aten, name)
-    return any(torch.Tag.pointwise in getattr(packet, o).tags for o in packet.overloads())
 
 
 class Recorder(DispatchMode):
@@ -100,7 +42,9 @@ class Recorder(DispatchMode):
         lookups: runs the operations that read an integer input, if there is one.
     """
 
-    def __init__(self, rule: str | None, hold: Container[str], differentiable: bool) -> None:
+    def __init__(
+        self, rule: str | None, hold: Container[str] = (), differentiable: bool = False
+    ) -> None:
         super().__init__()
         self.calls: list[Call] = []
         self.memory = Memory(self.calls, differentiable)
@@ -111,7 +55,7 @@ class Recorder(DispatchMode):
         self.failure: str | None = None
         self.lookups: Lookups | None = None
         self._rule, self._tangent = rule, rule == "tangent"
-        self._differentiable = differentiable
+        self.differentiable = differentiable
         self._hold = hold
         self._paused = False
         self._spelling: list[str] = []
@@ -151,7 +95,7 @@ class Recorder(DispatchMode):
         if pytorch.is_composite(op):
             with self:
                 return pytorch.run_composite(op, *args, **kwargs)
-        signature, memory = _signature(op), self.memory
+        signature, memory = signature_of(op), self.memory
         name = signature.name
         if signature.is_view:
             memory.meet(args[0], name)
@@ -232,7 +176,7 @@ class Recorder(DispatchMode):
 
     def _note_results(
         self,
-        signature: _Signature,
+        signature: Signature,
         named: dict[str, Any],
         twins: list[Any],
         fresh: list[Tensor],
@@ -310,7 +254,7 @@ class Recorder(DispatchMode):
         spell: Callable[[], Any]
         if custom := custom_rules.get(pytorch.schema(op).name):
             spell = partial(users, custom)
-        elif not self._differentiable and rules.stays_fused(
+        elif not self.differentiable and rules.stays_fused(
             call.name, named, self.memory.varies, self._rule
         ):
             call.stays_fused = True
@@ -321,7 +265,7 @@ class Recorder(DispatchMode):
             return []
         self._spelling.append(call.name)
         try:
-            with pytorch.with_autograd(self._differentiable), self:
+            with pytorch.with_autograd(self.differentiable), self:
                 outputs = spell()
         finally:
             self._spelling.pop()

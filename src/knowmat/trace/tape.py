@@ -142,14 +142,16 @@ class Call:
 class Mark:
     """A module's first input or its output: `value`, or the part of it that `view` takes.
 
-    `shape` is the tensor's. A constant has no `value`.
+    `shape` is the tensor's. A constant has no `value`. If `is_shared`, others than the module's
+    caller may read the output.
     """
 
     call: ModuleCall
     is_input: bool
     shape: Shape
     value: Value | None
-    view: View | None = None
+    view: View | None
+    is_shared: bool
 
 
 @dataclass(eq=False)
