@@ -149,15 +149,15 @@ def test_a_scripted_model_says_why_it_has_no_layers():
         km.matrix(model, torch.randn(3)).through("0")
 
 
-def test_many_layers_take_one_pass_and_one_pull(monkeypatch):
+def test_many_layers_take_one_more_pass_and_one_pull(monkeypatch):
     model, x = case("transformer")
     passes, pulls, steps = [], [], Quiver.pull_steps
     M = km.matrix(lambda x: passes.append(1) or model(x), x)
     monkeypatch.setattr(Quiver, "pull_steps", lambda *a, **k: pulls.append(1) or steps(*a, **k))
-    M.through(*M.layers)
-    assert len(pulls) == 1
-    M.heads(), M.biases(), M.heatmap(), M.between("h.0", "h.1")
-    assert len(passes) == 1
+    M.through(*M.layers)  # The dropouts among them pass on their inputs.
+    assert (len(passes), len(pulls)) == (2, 1)
+    M.heads(), M.biases(), M.heatmap(), M.through("h.*"), M.between("h.0", "h.1")
+    assert len(passes) == 2
 
 
 def test_a_wrong_activation_fails_the_check(monkeypatch):
