@@ -1,3 +1,5 @@
+import base64
+
 import torch
 from torch import nn
 
@@ -11,7 +13,8 @@ def test_a_notebook_cell_computes_three_rows_only(monkeypatch):
     monkeypatch.setattr(slope, "rows", lambda index, *a: asked.extend(index) or rows(index, *a))
     html = matrix._repr_html_()
     assert asked == list(matrix.logits.topk(3).indices)
-    assert html.count('class="map"') == 3
+    assert base64.b64encode(matrix.plot()._repr_png_()).decode() in html
+    assert "<script" not in html
     assert "500 × 49" in html
 
 

@@ -9,15 +9,18 @@ from matplotlib import pyplot
 from torch import nn
 
 import knowmat as km
-from knowmat.report.chart import column_charts, displacement_chart
-from knowmat.report.outputs import drawn_outputs
-from knowmat.report.plot import plot_displacement
-from knowmat.report.shown import shown_inputs
+from knowmat.core.records import Columns
+from knowmat.explain.outputs import drawn_outputs
+from knowmat.explain.sweep import inputs_explained
+from knowmat.inside.source import TracedInside
+from knowmat.report.charts import displacement_chart, input_charts
+from knowmat.report.inputs import shown_inputs
+from knowmat.report.matrix_plot import plot_displacement
 
 
 def matrix_chart(matrix, classes=None, against=None, names=None, labels=None, patch=None):
-    chosen = drawn_outputs(matrix, classes, against, names)
-    return column_charts(matrix, chosen, shown_inputs(matrix, labels)[:1], patch)[0]
+    chosen, inputs = drawn_outputs(matrix, classes, against, names), shown_inputs(matrix, labels)
+    return input_charts(inputs_explained(matrix, chosen, inputs, heat=False), patch)[0]
 
 
 def linear(*shape, outputs=6, **provenance):
@@ -36,10 +39,10 @@ def texts(figure):
 
 def test_a_map_sums_channels_and_subtracts_the_other_class():
     matrix, entries = linear(3, 5, 7)
-    (panel,) = matrix_chart(matrix, [4], against=1, names="a b c d e f".split()).panels  # noqa: SIM905
-    np.testing.assert_allclose(panel.values, (entries[4] - entries[1]).sum(0))
-    assert panel.title == "e − b"
-    assert panel.bias == pytest.approx(float(matrix.bias[4] - matrix.bias[1]))
+    chart = matrix_chart(matrix, [4], against=1, names=list("abcdef"))
+    np.testing.assert_allclose(chart.values[0], (entries[4] - entries[1]).sum(0))
+    assert [output.name for output in chart.outputs] == ["e − b"]
+    assert chart.outputs[0].bias == pytest.approx(float(matrix.bias[4] - matrix.bias[1]))
 
 
 @given(
@@ -49,7 +52,7 @@ def test_a_map_sums_channels_and_subtracts_the_other_class():
 def test_whatever_is_drawn_sums_to_the_logit(shape, patch):
     matrix, _ = linear(*shape)
     view = matrix_chart(matrix, patch=patch)
-    totals = [panel.values.sum() + panel.bias for panel in view.panels]
+    totals = [v.sum() + o.bias for v, o in zip(view.values, view.outputs, strict=True)]
     np.testing.assert_allclose(totals, matrix.logits.topk(3).values)
 
 
@@ -75,7 +78,7 @@ def test_the_picture_is_shown_without_its_normalisation():
 def test_tokens_and_names_stay_text():
     tokens = ["$\\frac{$", " b\n", "_c"]
     matrix, entries = linear(3, 4, tokens=tokens, class_names={"2": "$\\oops$ x"})
-    np.testing.assert_allclose(matrix_chart(matrix, [2]).panels[0].values, entries[2].sum(1))
+    np.testing.assert_allclose(matrix_chart(matrix, [2]).values[0], entries[2].sum(1))
     assert {"$\\frac{$", " b\\n", "_c", "$\\oops$ x"} <= set(texts(matrix.plot([2])))
 
 
@@ -101,7 +104,7 @@ def test_stored_group_sums_draw_as_the_whole_matrix_does(tmp_path, shape, group,
     whole = matrix_chart(km.matrix(model, x), labels=labels, patch=patch)
     summed = matrix_chart(stored)
     assert (summed.kind, summed.unit) == (whole.kind, whole.unit)
-    np.testing.assert_allclose(summed.panels[0].values, whole.panels[0].values, atol=1e-6)
+    np.testing.assert_allclose(summed.values[0], whole.values[0], atol=1e-6)
     assert f"contribution per {whole.unit}" in texts(stored.plot())
 
 
@@ -109,9 +112,10 @@ def test_a_displacements_columns_add_in_squares():
     columns = torch.zeros(2 * 3 * 4 + 1)
     columns[[5, 17, -1]] = torch.tensor([3.0, 4.0, 12.0])
     x = torch.rand(1, 2, 3, 4)
-    (panel,) = displacement_chart(columns, x, {}).panels
-    assert (panel.values[1, 1], panel.values.sum(), panel.title) == (5, 5, "Displacement 13")
-    assert "85% of its square is in the bias column" in texts(plot_displacement(columns, x))
+    (values,) = displacement_chart(columns, x, Columns()).values
+    assert (values[1, 1], values.sum()) == (5, 5)
+    words = texts(plot_displacement(columns, x, Columns()))
+    assert {"Displacement 13", "85% of its square is in the bias column"} <= set(words)
 
 
 def test_a_zero_matrix_draws_and_leaves_no_figure_open():
@@ -153,6 +157,34 @@ def test_a_figure_says_whether_it_shows_the_heat_map_or_the_columns(tmp_path):
     }
     for words, drawn in figures.items():
         assert all(words in figure.get_suptitle() for figure in drawn)
+
+
+@pytest.mark.parametrize(
+    ("columns", "has_room", "work", "heading"),
+    [
+        (False, True, [("maps", [2, 0])], "Heat map"),
+        (True, True, [("rows", [2, 0])], "input columns"),
+        (False, False, [("maps", [2, 0]), ("rows", [2, 0])], "needs more memory"),
+    ],
+)
+def test_a_figure_computes_only_what_it_draws(monkeypatch, columns, has_room, work, heading):
+    matrix, done = km.matrix(small_cnn(), torch.rand(1, 3, 8, 8)), []
+    real_maps, real_rows = TracedInside.maps, matrix.slope.rows
+
+    def maps(inside, index):
+        done.append(("maps", index.tolist()))
+        if not has_room:
+            raise km.TooLarge("No room.")
+        return real_maps(inside, index)
+
+    def rows(index, *rest):
+        done.append(("rows", index.tolist()))
+        real_rows(index, *rest)
+
+    monkeypatch.setattr(TracedInside, "maps", maps)
+    monkeypatch.setattr(matrix.slope, "rows", rows)
+    assert heading in matrix.plot([2], against=0, columns=columns).get_suptitle()
+    assert done == work
 
 
 @pytest.mark.parametrize(

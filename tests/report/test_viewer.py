@@ -61,6 +61,24 @@ def test_the_reader_picks_a_class_another_to_compare_a_depth_and_a_sample(page, 
     assert colours(page) == ["red", "red"]
 
 
+def test_each_comparison_has_its_own_bars(page, tmp_path):  # noqa: F811
+    layer = nn.Linear(22, 2).requires_grad_(False)
+    layer.weight[0], layer.weight[1] = torch.arange(1.0, 23), 0
+    layer.weight[1, 20:], layer.bias[:] = torch.tensor([20.5, 22]), torch.tensor([3.0, 1])
+    km.explain(layer, torch.ones(1, 22), target=0).save(tmp_path / "page.html")
+    page.goto((tmp_path / "page.html").as_uri())
+
+    def bars():
+        words = page.locator("#drawing .bars > :not(.track)").all_inner_texts()
+        return [" ".join(pair) for pair in zip(words[::2], words[1::2], strict=True)]
+
+    assert bars()[0] == "feature 21 +22.00"
+    assert bars()[19:] == ["feature 2 +3.00", "the other 2 +3.00", "bias +3.00"]
+    page.get_by_label("Compare with").select_option(label="class 1")
+    assert bars()[0] == "feature 19 +20.00"
+    assert bars()[19:] == ["feature 0 +1.00", "the other 2 +0.50", "bias +2.00"]
+
+
 @pytest.mark.parametrize("shape", [(1, 2, 3), (1, 2)])
 def test_users_text_stays_text(page, shape, tmp_path):  # noqa: F811
     model = nn.Sequential(nn.Linear(shape[-1], 3), nn.ReLU(), nn.Flatten(), nn.LazyLinear(2))
@@ -76,7 +94,6 @@ def test_users_text_stays_text(page, shape, tmp_path):  # noqa: F811
     assert "<b>x</b>" in page.inner_text("#drawing")
     page.goto("about:blank")
     page.set_content(found.matrix._repr_html_())
-    assert "</script>" in page.inner_text("body")
-    assert page.locator("img").count() == 0
+    assert page.locator("img").get_attribute("alt").startswith(MARKUP)  # The only one.
     found.save(tmp_path / "figure.svg")  # Matplotlib would read $a$ as mathematics.
     assert "$a$" in (tmp_path / "figure.svg").read_text("utf-8")

@@ -51,7 +51,7 @@ class Displacement:
 
     def plot(self) -> "Figure":
         """Draw where the matrix moved: the norm of each pixel's, token's or feature's columns."""
-        from knowmat.report.plot import plot_displacement
+        from knowmat.report.matrix_plot import plot_displacement
 
         return plot_displacement(self._columns, self._input, self._about)
 

@@ -315,7 +315,7 @@ class KnowledgeMatrix:
             groups: draw a bar for each of these sums of columns, given as to `grouped`.
             rate: the samples or frames in a second of a sound, whose last axis is then time.
         """
-        from knowmat.report.plot import plot_matrix
+        from knowmat.explain.matrices import plot_matrix
 
         return plot_matrix(
             self,
@@ -354,7 +354,7 @@ class KnowledgeMatrix:
 
     @leaves_as_found
     def _repr_html_(self) -> str:
-        from knowmat.report.notebook import matrix_html
+        from knowmat.explain.matrices import matrix_html
 
         return matrix_html(self)
 

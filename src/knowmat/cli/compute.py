@@ -66,9 +66,9 @@ def compute(
         raise InvalidInput("--patch is the side of the squares for --group patch. Give both.")
     chosen = options.parse_classes(classes)
 
+    from knowmat.explain.matrices import outcome_record, print_outcome
     from knowmat.inputs import open_inputs
     from knowmat.models.source import Source
-    from knowmat.report.terminal import outcome_record, print_outcome
     from knowmat.runs.compute import fill_store
     from knowmat.runs.options import RunOptions
     from knowmat.runs.recipe import Recipe

@@ -19,8 +19,8 @@ def demo(
 ) -> None:
     """Compute and draw the matrix of a pretrained ResNet-18 at a photograph."""
     from knowmat.explain.demo import timed_demo
+    from knowmat.explain.matrices import matrix_record, matrix_text
     from knowmat.report.files import check_figure_path, save_figure
-    from knowmat.report.terminal import matrix_record, matrix_text
 
     check_figure_path(out)
     matrix, seconds = timed_demo(say)

@@ -24,7 +24,7 @@ from knowmat.explain.result import Explained
 from knowmat.inputs.output_names import read_names
 from knowmat.models import LoadedModel
 from knowmat.models.labels import own_labels, with_names
-from knowmat.report.shown import Labels
+from knowmat.report.inputs import Labels
 
 _TOP = "top5"  # The outputs that have a row, beside those that were asked about.
 

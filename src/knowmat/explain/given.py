@@ -21,7 +21,7 @@ from knowmat.explain.hearing import full_scale, is_recording, sound_sample
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.hf_models import with_processor
-from knowmat.report.shown import Labels, shown_inputs
+from knowmat.report.inputs import Labels, shown_inputs
 
 
 def loaded_model(

@@ -12,8 +12,8 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.text import json_values
 from knowmat.explain.sweep import explanation_of
 from knowmat.report import files
-from knowmat.report.explanation import explanation_record, explanation_text
 from knowmat.report.explanation_plot import plot_explanation
+from knowmat.report.explanation_text import explanation_record, explanation_text
 from knowmat.report.viewer import page_html
 
 

@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import Progress
 from knowmat.core.text import printable
+from knowmat.explain.matrices import matrix_record, matrix_text, plot_matrix
+from knowmat.explain.outputs import drawn_outputs, outputs
 from knowmat.explain.sweep import explanation_of
-from knowmat.report.outputs import drawn_outputs
-from knowmat.report.plot import plot_matrix
 from knowmat.report.record import Explanation
-from knowmat.report.terminal import listing, matrix_record, matrix_text
+from knowmat.report.terminal import listing
 from knowmat.report.viewer import page_html
 from knowmat.store.folder import open_store
 from knowmat.store.format_1 import PAPER_SLOPE, is_paper
@@ -92,7 +92,8 @@ class Selection:
                 matrix_text(self._matrices[n], classes or "top5", against) for n in self._shown
             ]
         else:
-            parts = [listing(self._matrices, self._shown)]
+            matrices = ((name, self._matrices[name]) for name in self._shown)
+            parts = [listing((name, m, outputs(m, "top1")[0]) for name, m in matrices)]
         parts += self._notes
         if store is not None and len(self.chosen) == len(store):
             counts = (("failed", len(store.failures)), ("pending", store.pending))

@@ -1,13 +1,17 @@
-"""From a matrix to the `Explanation` of some of its rows, in one sweep."""
+"""From a matrix to the `Explanation` of some of its rows. Only those are read or computed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.api.slope import Held
+from knowmat.core.errors import TooLarge
 from knowmat.core.given import Key, main_parts
+from knowmat.explain.outputs import output_name, outputs
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.source import Overview
-from knowmat.report.record import Explanation
+from knowmat.report.inputs import Input, shown_inputs
+from knowmat.report.record import Explanation, Output
+
+_NO_ROOM = "The heat map needs more memory than there is to spare"
 
 
 def explanation_of(
@@ -17,22 +21,64 @@ def explanation_of(
     others: Iterable[int] = (),
     is_fresh: bool = False,
 ) -> Explanation:
-    """Reads or computes only the rows named here. `is_fresh` is as in `Traced.computing`."""
+    """All that there is to show, from one sweep. `is_fresh` is as in `Traced.computing`."""
     classes = list(dict.fromkeys([target, *others, *([] if against is None else [against])]))
-    index = matrix.positions(classes)
+    index, about = matrix.positions(classes), matrix.about
     found = matrix.inside.overview(index, is_fresh) if matrix.inside else Overview((), {})
     logits = matrix.logits[index]
     if found.slopes is None:
-        rows = matrix.rows_at(index, effective=True)
-        slopes, bias = rows[:, :-1], rows[:, -1]
+        rows = matrix.rows_at(index)
+        columns, bias = rows[:, :-1], rows[:, -1]
     else:
-        slopes, bias = found.slopes, sum(found.biases.values(), 0 * logits)
-    held = matrix.replaced(
-        slope=Held(slopes, matrix.residual), logits=logits, bias=bias, classes=classes, inside=None
+        columns, bias = found.slopes * matrix.x, sum(found.biases.values(), 0 * logits)
+    names = about.outputs.named()
+    numbers = zip(classes, logits.tolist(), bias.tolist(), strict=True)
+    own = [Output(i, output_name(i, names.get(i)), logit, b) for i, logit, b in numbers]
+    explained = own if about.readout.answer is not None else own[:1]
+    if against is not None:
+        explained = [own[0].less(own[classes.index(against)])]
+    top = matrix.classes[int(matrix.logits.argmax())]
+    return Explanation(
+        about,
+        matrix.rule,
+        matrix.residual,
+        shown_inputs(matrix),
+        own,
+        explained,
+        columns,
+        _by_key(matrix, found.maps),
+        _why_not_saved(matrix),
+        found.biases,
+        found.ranking,
+        output_name(top, names.get(top)),
     )
-    inputs = main_parts(matrix.about.columns.given(matrix.input.shape))
-    maps: dict[Key | None, DepthMaps] = {
-        part.key: own for part, own in zip(inputs, found.maps, strict=False)
-    }
-    top_class = matrix.classes[int(matrix.logits.argmax())]
-    return Explanation(held, against, maps, found.biases, found.ranking, top_class)
+
+
+def inputs_explained(
+    matrix: KnowledgeMatrix, chosen: list[Output], inputs: list[Input], heat: bool
+) -> Explanation:
+    """The least that charts of `inputs` need: heat maps if wanted, and rows only for the rest."""
+    wanted = [*(output.index for output in chosen), chosen[0].against]
+    classes = [index for index in dict.fromkeys(wanted) if index is not None]
+    index, maps = matrix.positions(classes), _by_key(matrix, ())
+    why_no_maps = _why_not_saved(matrix) if heat else ""
+    if heat and matrix.inside and any(input.key is not None for input in inputs):
+        try:
+            maps = _by_key(matrix, matrix.inside.maps(index))
+        except TooLarge:
+            why_no_maps = _NO_ROOM
+    needs_rows = not all(input.has_heat_map(maps) for input in inputs)
+    columns = matrix.rows_at(index)[:, :-1] if needs_rows else None
+    own, facts = outputs(matrix, classes), (matrix.about, matrix.rule, matrix.residual)
+    return Explanation(*facts, inputs, own, chosen, columns, maps, why_no_maps)
+
+
+def _by_key(matrix: KnowledgeMatrix, maps: Sequence[DepthMaps]) -> dict[Key | None, DepthMaps]:
+    parts = main_parts(matrix.about.columns.given(matrix.input.shape))
+    return {part.key: own for part, own in zip(parts, maps, strict=False)}
+
+
+def _why_not_saved(matrix: KnowledgeMatrix) -> str:
+    if matrix.inside or matrix.input.ndim <= 2:
+        return ""
+    return "For the heat map, save with inside=True or compute with --inside"

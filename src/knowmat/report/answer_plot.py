@@ -5,9 +5,9 @@ from matplotlib.figure import Figure
 
 from knowmat.core.text import visible
 from knowmat.report import breakdown, drawing
-from knowmat.report.chart import Chart, colour_limit
-from knowmat.report.drawing import PLAIN, TITLE
-from knowmat.report.explanation import input_charts, with_tokens_named
+from knowmat.report.charts import input_charts
+from knowmat.report.description import Chart, colour_limit
+from knowmat.report.drawing import BAR_AT_LEFT, PLAIN, TITLE
 from knowmat.report.record import Explanation
 
 _ROW_HEIGHT = 0.26  # Inches.
@@ -15,8 +15,8 @@ _SOUND_WIDTH = 45  # In tokens.
 
 
 def plot_answer(explanation: Explanation) -> Figure:
-    charts = [with_tokens_named(chart) for _, chart in input_charts(explanation, of_answer=True)]
-    names = [visible(panel.title, 20) for panel in charts[0].panels]
+    charts = input_charts(explanation)
+    names = [visible(output.name, 20) for output in explanation.explained]
     has_sound = any(chart.strip is not None for chart in charts)
     heights = [0.9 if has_sound else 0.001, max(1.0, _ROW_HEIGHT * len(names))]
     figure = drawing.NotebookFigure((12, sum(heights) + 2.7), layout="constrained", dpi=130)
@@ -26,20 +26,20 @@ def plot_answer(explanation: Explanation) -> Figure:
     widths = [_width(chart) for chart in charts]
     grid = body.subplots(2, len(charts), squeeze=False, width_ratios=widths, height_ratios=heights)
     for (above, axes), chart in zip(grid.T, charts, strict=True):
-        values = np.stack([_scaled(panel.values.ravel(), chart) for panel in chart.panels])
+        values = np.stack([_scaled(row.ravel(), chart) for row in chart.values])
         note = drawing.draw_grid(axes, chart, values, 1, np.abs(values).max(0))
         axes.set_yticks(range(len(names)), names, fontsize=9, **PLAIN)
         axes.tick_params(labelleft=chart is charts[0])
-        title = visible(chart.title, 30) or ("prompt and answer" if chart.labels else "sound")
+        title = visible(chart.input.title, 30) or ("prompt and answer" if chart.labels else "sound")
         if chart.strip is None:
             above.set_axis_off()
         else:
-            drawing.draw_strip(above, chart.strip, chart.strip.image)
+            drawing.draw_strip(above, chart, chart.strip.image)
             above.set(xlabel="", xticks=[])
         above.set_title(title.capitalize() + note, loc="left", **TITLE)
         meaning = f"{chart.quantity}, row by row"
-        place = {"shrink": min(0.9, 0.25 * sum(widths) / _width(chart)), "aspect": 28, "pad": 0.03}
-        drawing.colour_bar([axes], meaning, 1, np.abs(values).max(), True, anchor=(0, 1), **place)
+        place = BAR_AT_LEFT | {"shrink": min(0.9, 0.25 * sum(widths) / _width(chart))}
+        drawing.colour_bar([axes], meaning, 1, values, **place)
     return figure
 
 

@@ -1,61 +1,26 @@
-"""An explanation's outputs, split by depth, by layer and by head. Figures and pages share it."""
+"""The `Curves` and `Bars` that split an output by depth, by layer and by head."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.core.given import Key
 from knowmat.core.text import visible
-from knowmat.inside.heatmap import DepthMap, DepthMaps
-from knowmat.report.chart import as_array
-from knowmat.report.outputs import output_name, true_label
-from knowmat.report.record import Explanation
+from knowmat.inside.heatmap import DepthMaps
+from knowmat.inside.ranking import Ranking
+from knowmat.report.description import Bars, Curves
+from knowmat.report.inputs import Input
+from knowmat.report.record import Explanation, Output, as_array, true_label
 
 _FEWEST_BLOCKS = 12
 
 
-@dataclass(frozen=True)
-class Bars:
-    """Named values, (C, names), of which the `count` largest are shown.
-
-    Attributes:
-        in_order: they keep their order, and what is left out is summed into one more bar.
-    """
-
-    title: str
-    names: list[str]
-    values: Tensor
-    count: int
-    in_order: bool
-
-    def largest(self, values: np.ndarray) -> tuple[list[str], np.ndarray]:
-        """What is shown of one row. viewer.js follows the same rule."""
-        shown = np.argsort(-np.abs(values), kind="stable")[: self.count]
-        shown = (
-            np.sort(shown) if self.in_order else shown[np.argsort(-values[shown], kind="stable")]
-        )
-        names, kept = [self.names[i] for i in shown], values[shown]
-        if self.in_order and (rest := len(values) - len(shown)):
-            return [*names, f"the other {rest:,}"], np.append(kept, np.delete(values, shown).sum())
-        return names, kept
-
-
-@dataclass(frozen=True)
-class Curves:
-    """Along the depth, from the input to the output: {what a line is: (C, names)}."""
-
-    names: list[str]
-    lines: dict[str, Tensor]
-
-
 def facts(explanation: Explanation) -> str:
     """One line on the model, the rule, the place that is explained and the true label."""
-    matrix, about = explanation.matrix, explanation.matrix.about
-    parts = [visible(str(about.origin.model or ""), 60), f"rule {matrix.rule}"]
+    about = explanation.about
+    parts = [visible(str(about.origin.model or ""), 60), f"rule {explanation.rule}"]
     if explanation.asked_rule:
         parts[-1] += f" ({explanation.asked_rule} misleads on this model)"
     if (count := about.readout.cut_after) is not None:
@@ -69,39 +34,47 @@ def facts(explanation: Explanation) -> str:
     return " · ".join(filter(None, parts))
 
 
-def top_class(explanation: Explanation) -> str:
-    index = explanation.top_class
-    return output_name(index, explanation.matrix.about.outputs.named().get(index))
-
-
-def depth_curves(explanation: Explanation, key: Key | None) -> Curves | None:
+def depth_curves(
+    explanation: Explanation, input: Input, outputs: Sequence[Output]
+) -> Curves | None:
     """What the units at each depth after an input hold of the output. Biases add the rest."""
     if not explanation.maps:
         return None
-    matrix, depths = explanation.matrix, None if key is None else explanation.maps[key]
-    logits = matrix.logits
+    depths = explanation.maps.get(input.key)
+    logits = np.array([output.logit for output in explanation.outputs])
     if depths is None or len(depths.maps) == 1:
         # No positions, so the layers that add a bias mark the depth.
-        biases = explanation.biases.values()
-        steps = torch.stack([logits - sum(biases), *biases], 1)
         names = short_names(["input", *explanation.biases])
-        return Curves(names, {"all units": steps.cumsum(1)}) if len(names) > 1 else None
-    cuts = depths.maps
-    lines = {"all units": torch.stack([*(cut.total for cut in cuts), logits], 1)}
-    gathered = [cut.unplaced + depths.at_readout(cut) for cut in cuts]
-    if any(values.any() for values in gathered):
-        where = "the position that is read"
-        if depths.readout.isnan().all():
-            where = "the class token, or the like"
-        lines[where] = torch.stack([*gathered, logits], 1)
-    return Curves([*cut_names(depths), "output"], lines)
+        biases = list(map(as_array, explanation.biases.values()))
+        lines = {"all units": np.cumsum([logits - sum(biases), *biases], 0)}
+    else:
+        names = [*cut_names(depths), "output"]
+        lines = {"all units": np.array([*(as_array(cut.total) for cut in depths.maps), logits])}
+        gathered = [as_array(cut.unplaced + depths.at_readout(cut)) for cut in depths.maps]
+        if np.any(gathered):
+            is_read = not depths.readout.isnan().all()
+            where = "the position that is read" if is_read else "the class token, or the like"
+            lines[where] = np.array([*gathered, logits])
+    values = explanation.rows_for(outputs, np.stack([line.T for line in lines.values()], 1))
+    return Curves(outputs, list(lines), names, values) if len(names) > 1 else None
 
 
-def bias_bars(explanation: Explanation) -> Bars | None:
-    """By block: names are cut to the fewest levels that still tell a dozen apart."""
-    biases = explanation.biases
-    if not biases:
-        return None
+def inner_bars(explanation: Explanation, outputs: Sequence[Output]) -> list[Bars]:
+    """The bias column by layer, and the top heads or channels, where each is known."""
+    bars = []
+    if explanation.biases:
+        names, rows = _by_block(explanation.biases)
+        values = as_array(explanation.rows_for(outputs, rows))
+        bars.append(Bars("The bias column, by layer", outputs, names, values, order="place"))
+    if ranking := explanation.ranking:
+        title, names = _ranked_names(ranking)
+        values = as_array(explanation.rows_for(outputs, ranking.values))
+        bars.append(Bars(title, outputs, names, values, count=12, order="value", rest=None))
+    return bars
+
+
+def _by_block(biases: dict[str, Tensor]) -> tuple[list[str], Tensor]:
+    """Names are cut to the fewest levels that still tell a dozen apart."""
     paths = [name.split(".") for name in biases]
     for levels in range(1, max(map(len, paths)) + 1):
         blocks = [".".join(path[:levels]).partition(" (")[0] or path[0] for path in paths]
@@ -110,14 +83,11 @@ def bias_bars(explanation: Explanation) -> Bars | None:
     sums: dict[str, Tensor] = {}
     for block, shares in zip(blocks, biases.values(), strict=True):
         sums[block] = sums.get(block, 0) + shares
-    values = torch.stack(list(sums.values()), 1)
-    return Bars("The bias column, by layer", short_names(list(sums)), values, 20, in_order=True)
+    return short_names(list(sums)), torch.stack(list(sums.values()), 1)
 
 
-def part_bars(explanation: Explanation) -> Bars | None:
-    parts = explanation.ranking
-    if parts is None:
-        return None
+def _ranked_names(parts: Ranking) -> tuple[str, list[str]]:
+    """A title, and a name for each part."""
     layers = list(dict.fromkeys(layer for layer, _ in parts.places))
     short = dict(zip(layers, short_names(layers), strict=True))
     if parts.kind == "head":
@@ -130,7 +100,7 @@ def part_bars(explanation: Explanation) -> Bars | None:
     else:
         title = f"Top {parts.kind}s of {short[layers[0]]}, of {len(parts.places):,}"
         names = [f"{parts.kind} {number}" for _, number in parts.places]
-    return Bars(title, names, parts.values, 12, in_order=False)
+    return title, names
 
 
 def cut_names(depths: DepthMaps) -> list[str]:
@@ -148,17 +118,3 @@ def short_names(names: Sequence[str]) -> list[str]:
         if len(set(short)) == len(set(names)):
             return short
     return list(names)
-
-
-def by_token(depths: DepthMaps, cut: DepthMap) -> np.ndarray:
-    """(C, tokens), also where the cut has pooled them."""
-    return as_array(depths.enlarged(cut, cut.cells))
-
-
-def axis_limit(values: np.ndarray) -> float:
-    """Where bars and curves are cut off, so that a few huge ones do not flatten the rest."""
-    sizes = np.abs(values[values != 0])
-    if not sizes.size:
-        return 1.0
-    typical = np.quantile(sizes, 0.8, method="higher")
-    return float(3 * typical if sizes.max() > 5 * typical else sizes.max())

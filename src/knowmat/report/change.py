@@ -12,7 +12,7 @@ from knowmat.analysis.counterfactual import Counterfactual
 from knowmat.core.outputs import Model, logits_of
 from knowmat.core.text import printable, visible
 from knowmat.report.colours import SCALE
-from knowmat.report.outputs import aligned
+from knowmat.report.record import aligned
 from knowmat.report.terminal import table
 
 _MAX_LINES = 20

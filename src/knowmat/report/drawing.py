@@ -13,14 +13,14 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.patches import Rectangle
 
 from knowmat.core.text import visible
-from knowmat.report.chart import Chart
-from knowmat.report.colours import SCALE, coloured, ink, overlay
-from knowmat.report.sound import Strip
+from knowmat.core.tokens import named_apart
+from knowmat.report.colours import GREY, SCALE, bar_colours, coloured, ink, overlay
+from knowmat.report.description import Chart
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
 WARNING: dict[str, Any] = {"color": "#9a4a00", "fontsize": 8.5}
 TITLE: dict[str, Any] = PLAIN | {"fontsize": 10, "weight": "bold"}
-GREY = (0.55, 0.55, 0.55)
+BAR_AT_LEFT: dict[str, Any] = {"shrink": 0.25, "aspect": 28, "anchor": (0, 1), "pad": 0.03}
 CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
 LINE_HEIGHT = 0.27
 GRID_TOKENS = 70
@@ -81,18 +81,18 @@ def map_ratio(chart: Chart) -> float:
     """Height over width, of the room that a map is given."""
     if chart.strip is not None:
         return 0.16
-    height, width = (chart.panels[0].values if chart.picture is None else chart.picture).shape[:2]
+    height, width = (chart.values[0] if chart.picture is None else chart.picture).shape[:2]
     return 0.25 if height == 1 < width else min(max(height / width, 0.6), 1.6)
 
 
 def draw_map(axes: Axes, chart: Chart, values: np.ndarray, limit: float) -> None:
     """Over its picture. A map with none has axes that count the input's positions."""
     if chart.strip is not None:
-        draw_strip(axes, chart.strip, overlay(chart, values, limit))
+        draw_strip(axes, chart, overlay(chart, values, limit))
         return
-    if chart.picture is not None and chart.rate:
+    if chart.picture is not None and chart.input.rate:
         height, width = chart.picture.shape[:2]
-        extent = 0, width / chart.rate, 0, height
+        extent = 0, width / chart.input.rate, 0, height
         axes.imshow(overlay(chart, values, limit), origin="lower", aspect="auto", extent=extent)
         axes.set_xlabel("seconds", fontsize=9)
         axes.tick_params(labelsize=8)
@@ -114,11 +114,14 @@ def draw_map(axes: Axes, chart: Chart, values: np.ndarray, limit: float) -> None
         axes.set_yticks([])
 
 
-def draw_strip(axes: Axes, strip: Strip, colours: np.ndarray) -> None:
-    """Grey or RGB values, with a column for each of the strip's bins."""
-    extent = 0, strip.end, 0, 1
+def draw_strip(
+    axes: Axes, chart: Chart, colours: np.ndarray, down: Sequence[float] = (0, 1)
+) -> None:
+    """Grey or RGB values along time. `down` is where their bottom and their top lie."""
+    assert chart.strip is not None
+    extent = 0, chart.strip.end, down[0], down[1]
     axes.imshow(colours, "gray", aspect="auto", interpolation="nearest", extent=extent)
-    axes.set_xlabel("seconds" if strip.rate else "position", fontsize=9, labelpad=1)
+    axes.set_xlabel("seconds" if chart.input.rate else "position", fontsize=9, labelpad=1)
     axes.set_yticks([])
     axes.tick_params(labelsize=8)
 
@@ -126,15 +129,13 @@ def draw_strip(axes: Axes, strip: Strip, colours: np.ndarray) -> None:
 def draw_grid(axes: Axes, chart: Chart, values: np.ndarray, limit: float, heat: np.ndarray) -> str:
     """Rows over a sound, or over the tokens with the most `heat`. Says if that is not all."""
     if chart.strip is not None:
-        extent = 0, chart.strip.end, len(values) - 0.5, -0.5
-        axes.imshow(coloured(values, limit), aspect="auto", interpolation="nearest", extent=extent)
-        axes.set_xlabel("seconds" if chart.strip.rate else "position", fontsize=9, labelpad=1)
-        axes.tick_params(labelsize=8)
+        draw_strip(axes, chart, coloured(values, limit), (len(values) - 0.5, -0.5))
         return ""
     shown = np.sort(np.argsort(-heat, kind="stable")[:GRID_TOKENS])
     axes.imshow(coloured(values[:, shown], limit), aspect="auto", interpolation="nearest")
-    tokens = [visible(chart.labels[i].strip(" "), 12) or "·" for i in shown]
-    is_crowded = chart.title or len(tokens) * max(map(len, tokens)) > 130
+    labels = named_apart(chart.labels) if chart.kind == "tokens" else chart.labels
+    tokens = [visible(labels[i].strip(" "), 12) or "·" for i in shown]
+    is_crowded = chart.input.title or len(tokens) * max(map(len, tokens)) > 130
     axes.set_xticks(
         range(len(tokens)), tokens, fontsize=9, rotation=90 if is_crowded else 0, **PLAIN
     )
@@ -149,7 +150,7 @@ def heading(band: SubFigure, title: str, facts: str) -> None:
 def draw_bars(
     axes: Axes, names: Sequence[str], values: np.ndarray, grey_last: bool = False
 ) -> None:
-    colours = list(map(tuple, coloured(np.sign(values), 1.4)))
+    colours = list(map(tuple, bar_colours(values)))
     if grey_last:
         colours[-1] = GREY
     axes.barh(range(len(values)), values, color=colours)
@@ -163,10 +164,15 @@ def draw_bars(
 
 
 def colour_bar(
-    axes: Sequence[Axes], meaning: str, limit: float, largest: float, signed: bool, **place: Any
+    axes: Sequence[Axes],
+    meaning: str,
+    limit: float,
+    values: np.ndarray,
+    signed: bool = True,
+    **place: Any,
 ) -> None:
-    """Under `axes`. Its ends are pointed if `largest` lies beyond them."""
-    extend = "neither" if largest <= limit else "both" if signed else "max"
+    """Under `axes`. Its ends are pointed if any of `values` lies beyond them."""
+    extend = "neither" if np.abs(values).max() <= limit else "both" if signed else "max"
     scale = SCALE if signed else ListedColormap(SCALE(np.linspace(0.5, 1, 128)))
     colours = ScalarMappable(Normalize(-limit if signed else 0, limit), scale)
     bar = axes[0].figure.colorbar(

@@ -1,6 +1,6 @@
 """An explanation as one figure: where in the input, at what depth, and through which parts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -12,13 +12,11 @@ from knowmat.core.text import visible
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.report import breakdown, drawing
 from knowmat.report.answer_plot import plot_answer
-from knowmat.report.breakdown import Bars, Curves
-from knowmat.report.chart import Chart, as_array, bars, colour_limit
-from knowmat.report.drawing import GREY, PLAIN, TITLE, WARNING
-from knowmat.report.explanation import explained_output, input_charts, with_tokens_named
-from knowmat.report.heat import in_cells
-from knowmat.report.outputs import aligned
-from knowmat.report.record import Explanation
+from knowmat.report.charts import input_charts
+from knowmat.report.colours import GREY, LINES
+from knowmat.report.description import Bars, Chart, Curves, colour_limit
+from knowmat.report.drawing import BAR_AT_LEFT, PLAIN, TITLE, WARNING
+from knowmat.report.record import Explanation, aligned, as_array
 
 _WIDTH = 12  # Inches.
 _LINE = 136  # Characters.
@@ -28,27 +26,24 @@ _SMALL_MAPS = 6
 def plot_explanation(explanation: Explanation) -> Figure:
     if explanation.answer is not None:
         return plot_answer(explanation)
-    output, charts = explained_output(explanation), input_charts(explanation)
+    (output,), charts = explanation.explained, input_charts(explanation)
     # Each band's height, and what draws it.
     bands: list[tuple[float, Callable[[SubFigure], None]]] = []
     title = f"{visible(output.name, 70)}:  {output.caption}"
-    facts = f"{breakdown.facts(explanation)} · top class: {breakdown.top_class(explanation)}"
+    facts = f"{breakdown.facts(explanation)} · top class: {explanation.top_class}"
     bands.append((0.65, partial(drawing.heading, title=title, facts=facts)))
-    for shown, chart in charts:
-        depths = explanation.explained_maps().get(shown.key) if chart.quantity == "heat" else None
-        if chart.kind == "map" and chart.strip is None:
-            bands.append((_input_height(chart), partial(_maps, chart=chart, depths=depths)))
-            continue
-        bands.append((_input_height(chart), partial(_along_a_line, chart=chart)))
-        if depths is not None and len(charts) == 1:
-            bands.append((3.4, partial(_depth_grid, chart=chart, depths=depths)))
-    last = charts[-1][0]
-    curves = breakdown.depth_curves(explanation, last.key)
+    for chart in charts:
+        is_picture = chart.kind == "map" and chart.strip is None
+        bands.append((_input_height(chart), partial(_maps if is_picture else _line, chart=chart)))
+        if not is_picture and chart.depths is not None and len(charts) == 1:
+            bands.append((3.4, partial(_depth_grid, chart=chart, depths=chart.depths)))
+    last = charts[-1].input
+    curves = breakdown.depth_curves(explanation, last, [output])
     if curves and last.title and last.key is not None:
         curves = replace(curves, names=[last.title, *curves.names[1:]])
-    splits = [b for b in (breakdown.bias_bars(explanation), breakdown.part_bars(explanation)) if b]
+    splits = breakdown.inner_bars(explanation, [output])
     if curves or splits:
-        bands.append((3.7, partial(_inside, explanation=explanation, curves=curves, splits=splits)))
+        bands.append((3.7, partial(_inside, curves=curves, splits=splits)))
     heights = [height for height, _ in bands]
     figure = drawing.NotebookFigure((_WIDTH, sum(heights)), layout="constrained", dpi=130)
     rows = figure.subfigures(len(bands), height_ratios=heights, squeeze=False)
@@ -57,16 +52,13 @@ def plot_explanation(explanation: Explanation) -> Figure:
     return figure
 
 
-def _inside(
-    band: SubFigure, explanation: Explanation, curves: Curves | None, splits: list[Bars]
-) -> None:
+def _inside(band: SubFigure, curves: Curves | None, splits: list[Bars]) -> None:
     widths = ([1.3] if curves else []) + [1.0] * len(splits)
     grid = list(band.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0])
     if curves:
-        lines = {k: as_array(explanation.explained(v)) for k, v in curves.lines.items()}
-        _curves(grid.pop(0), curves.names, lines, explained_output(explanation).logit)
-    for axes, split in zip(grid, splits, strict=True):
-        _bars(axes, split.title, *split.largest(as_array(explanation.explained(split.values))))
+        _curves(grid.pop(0), curves)
+    for axes, bars in zip(grid, splits, strict=True):
+        _bars(axes, bars)
 
 
 def _input_height(chart: Chart) -> float:
@@ -76,28 +68,27 @@ def _input_height(chart: Chart) -> float:
         return 1.2 + max(3.2 * min(drawing.map_ratio(chart), 1.2), 1.6)
     if chart.kind == "tokens":
         return 1 + drawing.LINE_HEIGHT * drawing.TokenLines(chart.labels, _LINE).count
-    return 0.8 + 0.19 * len(bars(chart)[0])
+    return 0.8 + 0.19 * len(chart.bars.drawn()[0])
 
 
-def _maps(band: SubFigure, chart: Chart, depths: DepthMaps | None) -> None:
+def _maps(band: SubFigure, chart: Chart) -> None:
     """The input and its map, then a few of the maps that the heat map is made from."""
-    left = band
+    left, depths = band, chart.depths
     if depths is not None:
         left, right = band.subfigures(1, 2, width_ratios=[3, 2], squeeze=False).flat
         _small_maps(right, chart, depths)
     grid = left.subplots(1, 1 if chart.picture is None else 2, squeeze=False)[0]
     if chart.picture is not None:
-        grid[0].imshow(chart.picture, origin="lower" if chart.rate else "upper")
+        grid[0].imshow(chart.picture, origin="lower" if chart.input.rate else "upper")
         grid[0].set(xticks=[], yticks=[], anchor=(0.5, 0))
-        grid[0].set_title(visible(chart.title, 30) or "Input", **TITLE)
-    (panel,) = chart.panels
-    drawing.draw_map(grid[-1], chart, panel.values, chart.limit)
+        grid[0].set_title(visible(chart.input.title, 30) or "Input", **TITLE)
+    (values,), (warning,) = chart.values, chart.warnings
+    drawing.draw_map(grid[-1], chart, values, chart.limit)
     grid[-1].set_title("Heat map" if depths is not None else chart.heading, **TITLE)
     meaning = f"{chart.meaning}: red raises, blue lowers"
-    largest = np.abs(panel.values).max()
-    drawing.colour_bar([grid[-1]], meaning, chart.limit, largest, True, shrink=0.9, pad=0.02)
-    if panel.warning:
-        grid[-1].set_xlabel(panel.warning, **WARNING)
+    drawing.colour_bar([grid[-1]], meaning, chart.limit, values, shrink=0.9, pad=0.02)
+    if warning:
+        grid[-1].set_xlabel(warning, **WARNING)
 
 
 def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
@@ -110,7 +101,7 @@ def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
     grid = band.subplots(2, _SMALL_MAPS // 2).ravel()
     chosen = _spaced(len(named), _SMALL_MAPS)
     for axes, (name, cut) in zip(grid, (named[i] for i in chosen), strict=False):
-        values = in_cells(chart, as_array(depths.enlarged(cut, cut.cells)))[0]
+        values = chart.at_depth(cut)[0]
         drawing.draw_map(axes, chart, values, colour_limit(values, "map"))
         axes.set(xticks=[], yticks=[])
         cells = as_array(cut.cells)
@@ -121,49 +112,44 @@ def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
         axes.set_axis_off()
 
 
-def _along_a_line(band: SubFigure, chart: Chart) -> None:
+def _line(band: SubFigure, chart: Chart) -> None:
     """Bars, tokens or a sound."""
-    (panel,) = chart.panels
+    (values,), (warning,) = chart.values, chart.warnings
     axes = band.add_subplot()
-    title = ": ".join(filter(None, [visible(chart.title, 30), chart.heading]))
+    title = ": ".join(filter(None, [visible(chart.input.title, 30), chart.heading]))
     if chart.kind == "bars":
-        names, (values,) = bars(chart)
+        names, (values,) = chart.bars.drawn()
         drawing.draw_bars(axes, names, values, grey_last=True)
         _value_column(axes, values)
     else:
         if chart.kind == "map":
-            drawing.draw_map(axes, chart, panel.values, chart.limit)
+            drawing.draw_map(axes, chart, values, chart.limit)
         else:
             lines = drawing.TokenLines(chart.labels, _LINE)
-            lines.draw(axes, panel.values, chart.limit)
-            title += lines.hidden_note(panel.values)
-        largest = np.abs(panel.values).max()
-        place = {"shrink": 0.25, "aspect": 28, "anchor": (0, 1), "pad": 0.03, "fraction": 0.3}
-        drawing.colour_bar([axes], chart.meaning, chart.limit, largest, True, **place)
+            lines.draw(axes, values, chart.limit)
+            title += lines.hidden_note(values)
+        drawing.colour_bar([axes], chart.meaning, chart.limit, values, fraction=0.3, **BAR_AT_LEFT)
     axes.set_title(title, loc="left", **TITLE)
-    axes.set_title(panel.warning, loc="right", **WARNING)
+    axes.set_title(warning, loc="right", **WARNING)
 
 
 def _depth_grid(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
     """A row for each depth, and a column for each moment, or for the tokens with the most heat."""
-    maps = [in_cells(chart, breakdown.by_token(depths, cut))[0].ravel() for cut in depths.maps]
-    axes, values = band.add_subplot(), np.stack(maps)
+    axes, values = band.add_subplot(), np.stack([chart.at_depth(c).ravel() for c in depths.maps])
     limit = colour_limit(values, chart.kind)
-    heat = np.abs(chart.panels[0].values.ravel()) + np.abs(values[-1])
-    note = drawing.draw_grid(axes, with_tokens_named(chart), values, limit, heat)
+    heat = np.abs(chart.values.ravel()) + np.abs(values[-1])
+    note = drawing.draw_grid(axes, chart, values, limit, heat)
     names = breakdown.cut_names(depths)
     ticks = _labelled_cuts(names, 17)
     axes.set_yticks(ticks, [_ending(names[i], 22) for i in ticks], fontsize=8, **PLAIN)
     axes.set_title(f"Contributions at each depth{note}", loc="left", **TITLE)
-    place = {"shrink": 0.25, "aspect": 28, "anchor": (0, 1), "pad": 0.02}
     meaning = f"contribution per {chart.unit}"
-    drawing.colour_bar([axes], meaning, limit, np.abs(values).max(), True, **place)
+    drawing.colour_bar([axes], meaning, limit, values, **BAR_AT_LEFT | {"pad": 0.02})
 
 
-def _curves(axes: Axes, names: list[str], lines: dict[str, np.ndarray], logit: float) -> None:
-    every = np.concatenate([*lines.values(), [0]])
-    limit = max(breakdown.axis_limit(every), abs(logit))
-    for (name, values), colour in zip(lines.items(), ("black", "#1b7837"), strict=False):
+def _curves(axes: Axes, curves: Curves) -> None:
+    names, limit, logit = curves.names, curves.limit, curves.outputs[0].logit
+    for name, values, colour in zip(curves.lines, curves.values[0], LINES, strict=False):
         axes.plot(values.clip(-limit, limit), ".-", color=colour, linewidth=1.2, label=name)
         beyond = np.flatnonzero(np.abs(values) > limit)
         axes.plot(beyond, values[beyond].clip(-limit, limit), "D", color=colour, mfc="white", ms=5)
@@ -181,17 +167,17 @@ def _curves(axes: Axes, names: list[str], lines: dict[str, np.ndarray], logit: f
     axes.set_ylabel("held by the units; the rest is added later", fontsize=8.5)
     axes.legend(fontsize=8, edgecolor="none")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_title("Where the logit is made", loc="left", **TITLE)
+    axes.set_title(curves.title, loc="left", **TITLE)
 
 
-def _bars(axes: Axes, title: str, names: list[str], values: np.ndarray) -> None:
-    limit = breakdown.axis_limit(values)
+def _bars(axes: Axes, bars: Bars) -> None:
+    (names, (values,)), limit = bars.drawn(), bars.limit
     drawing.draw_bars(axes, [_ending(name, 28) for name in names], values.clip(-limit, limit))
     for row in np.flatnonzero(np.abs(values) > limit).tolist():
         axes.text(0.8 * limit * np.sign(values[row]), row, "//", color="white", va="center")
     axes.tick_params("y", labelsize=8)
     _value_column(axes, values)
-    axes.set_title(visible(title, 40), **TITLE)
+    axes.set_title(visible(bars.title, 40), **TITLE)
 
 
 def _value_column(axes: Axes, values: np.ndarray) -> None:
@@ -201,7 +187,7 @@ def _value_column(axes: Axes, values: np.ndarray) -> None:
     column.spines["right"].set_visible(False)
 
 
-def _labelled_cuts(names: list[str], most: int) -> list[int]:
+def _labelled_cuts(names: Sequence[str], most: int) -> list[int]:
     """At most `most`, spaced apart, of the cuts that end a layer, or of all if those are few."""
     whole = [i for i, name in enumerate(names) if not name.endswith(")")]
     whole = whole if len(whole) > 2 else list(range(len(names)))

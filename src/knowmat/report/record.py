@@ -1,58 +1,135 @@
 """`Explanation`: the numbers that figures, tables and pages draw. Reading it computes nothing."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
-from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.given import Key
+from knowmat.core.records import About
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.ranking import Ranking
+from knowmat.report.inputs import Input
+
+Rows = TypeVar("Rows", Tensor, np.ndarray)
+
+
+@dataclass(frozen=True)
+class Output:
+    """One output, or one less `against`, and how it divides between input and bias."""
+
+    index: int
+    name: str
+    logit: float
+    bias: float
+    against: int | None = None
+
+    @property
+    def input(self) -> float:
+        return self.logit - self.bias
+
+    @property
+    def equation(self) -> tuple[str, tuple[float, ...]]:
+        """`caption` with gaps, and the numbers for those."""
+        text = f"{{}} = {{}} input {'−' if self.bias < 0 else '+'} {{}} bias"
+        return text, (self.logit, self.input, abs(self.bias))
+
+    @property
+    def caption(self) -> str:
+        """Such as "9.31 = 7.10 input + 2.21 bias"."""
+        text, numbers = self.equation
+        return text.format(*aligned(*numbers))
+
+    def less(self, other: "Output") -> "Output":
+        logit, bias = self.logit - other.logit, self.bias - other.bias
+        return Output(self.index, f"{self.name} − {other.name}", logit, bias, other.index)
 
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """One output, or one less another, with other outputs that a reader may turn to.
+    """What was read from a matrix for some of its outputs.
 
     Attributes:
-        matrix: these outputs' rows, in memory, with the input and all names. The target is first.
+        outputs: one for each row of `columns`, `maps`, `biases` and `ranking`.
+        explained: those that a figure shows, each perhaps less the same other one.
+        columns: (rows, d), the matrix's input columns. Missing if every input has a heat map and
+            nothing else was asked for.
         maps: for each input. Like `biases`, empty for a matrix that was saved without its inside.
+        why_no_maps: a sentence, where a reader would expect a heat map.
         ranking: missing for any saved matrix, and for a model with no named layer.
-        top_class: the largest output that the matrix had a row for.
+        top_class: the name of the largest output that the matrix had a row for.
         asked_rule: the rule that was asked for, where it misleads and the chord rule is drawn.
     """
 
-    matrix: KnowledgeMatrix
-    against: int | None
+    about: About
+    rule: str
+    residual: float | None
+    inputs: list[Input]
+    outputs: list[Output]
+    explained: list[Output]
+    columns: Tensor | None
     maps: dict[Key | None, DepthMaps]
-    biases: dict[str, Tensor]
-    ranking: Ranking | None
-    top_class: int
+    why_no_maps: str = ""
+    biases: dict[str, Tensor] = field(default_factory=dict)
+    ranking: Ranking | None = None
+    top_class: str = ""
     asked_rule: str | None = None
 
     @property
-    def classes(self) -> tuple[int, ...]:
-        """The output of each row of `matrix`, `maps`, `biases` and `ranking`."""
-        return self.matrix.classes
-
-    @property
-    def target(self) -> int:
-        return self.classes[0]
+    def classes(self) -> list[int]:
+        return [output.index for output in self.outputs]
 
     @property
     def answer(self) -> str | None:
-        """Set where the classes are the tokens or words of an answer, which stand side by side."""
-        return self.matrix.about.readout.answer
+        """Set where the outputs are the tokens or words of an answer, which stand side by side."""
+        return self.about.readout.answer
 
-    def explained(self, rows: Tensor) -> Tensor:
-        """From (C, ...), the target's row less that of `against`."""
-        return rows[0] if self.against is None else rows[0] - rows[self.classes.index(self.against)]
+    def rows_for(self, chosen: Sequence[Output], rows: Rows) -> Rows:
+        """From a row for each of `outputs`, one for each of `chosen`, less that of its against."""
+        own, against = rows[self._places(chosen)], chosen[0].against
+        return own if against is None else own - rows[self.classes.index(against)]
+
+    def maps_for(self, chosen: Sequence[Output], key: Key | None) -> DepthMaps:
+        """The same, of one input's `maps`."""
+        depths, of = self.maps[key], self.rows_for
+        cuts = (
+            replace(cut, cells=of(chosen, cut.cells), unplaced=of(chosen, cut.unplaced))
+            for cut in depths.maps
+        )
+        return replace(depths, maps=tuple(cuts), readout=depths.readout[self._places(chosen)])
 
     def explained_maps(self) -> dict[Key | None, DepthMaps]:
-        """The same of each input's `maps`, as maps of one row."""
-        own = {key: maps.rows(torch.tensor([0])) for key, maps in self.maps.items()}
-        if self.against is None:
-            return own
-        other = torch.tensor([self.classes.index(self.against)])
-        return {key: maps.less(self.maps[key].rows(other)) for key, maps in own.items()}
+        return {key: self.maps_for(self.explained, key) for key in self.maps}
+
+    def _places(self, chosen: Sequence[Output]) -> list[int]:
+        return list(map(self.classes.index, (output.index for output in chosen)))
+
+
+def true_label(about: About) -> str | None:
+    """The input's label, by name where that is known."""
+    label = about.origin.label
+    if isinstance(label, int):
+        label = about.outputs.named().get(label, label)
+    return None if label is None else str(label)
+
+
+def origin_record(about: About) -> dict[str, Any]:
+    """Which sample and which model, as JSON values."""
+    known = {"name": about.origin.name, "label": about.origin.label, "model": about.origin.model}
+    return {key: value for key, value in known.items() if value is not None}
+
+
+def aligned(*numbers: float) -> list[str]:
+    """The numbers with the same decimals, enough for at least three digits of the largest."""
+    top = max(map(abs, numbers)) or 1.0
+    if not 1e-3 <= top < 1e6:
+        return [f"{number:.2e}".replace("-", "−") for number in numbers]
+    decimals = 0 if top >= 1000 else max(2, 2 - math.floor(math.log10(top)))
+    return [f"{number:z.{decimals}f}".replace("-", "−") for number in numbers]
+
+
+def as_array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().double().numpy()

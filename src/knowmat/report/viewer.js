@@ -4,6 +4,7 @@ const samples = document.querySelectorAll("script.sample");
 let sample;
 let row = 0; // The class, among the sample's.
 let other = null; // The class that is subtracted from it.
+let offer = 0; // Those two together, among the sample's offers.
 let depth = 0; // The view, among the sample's.
 
 function unpacked(packed) {
@@ -20,16 +21,14 @@ function chosen(rows) {
   return own.map((value, at) => value - theirs[at]);
 }
 
-const pair = () => (other === null ? `${row}` : `${row}-${other}`);
-
-function caption({ logit, bias }) {
-  return `${number(logit)} = ${number(logit - bias)} input ${bias < 0 ? "−" : "+"} ${number(Math.abs(bias))} bias`;
+function caption(at) {
+  const [, , text, numbers] = sample.offers[at];
+  return filled(text, numbers.map(number));
 }
 
-function explained() {
-  const own = sample.classes[row], theirs = sample.classes[other];
-  if (!theirs) return own;
-  return { name: `${own.name} − ${theirs.name}`, logit: own.logit - theirs.logit, bias: own.bias - theirs.bias };
+function chosenBars({ names, rows, choices, hasBias }) {
+  const values = chosen(rows), [places, more, limit] = choices[offer];
+  return bars([...places.map((at) => [names[at], values[at]]), ...more], limit, hasBias);
 }
 
 function showSample(wanted) {
@@ -44,7 +43,7 @@ function showSample(wanted) {
   $("#classes").replaceChildren(...sample.classes.map((output, at) => element("label", {},
     element("input", { type: "radio", name: "class", onchange: () => choose({ row: at }) }), " ",
     element("b", {}, output.name), element("em", {}, output.isLabel ? "true label" : ""),
-    element("small", {}, caption(output)))));
+    element("small", {}, caption(at)))));
   $("#against").replaceChildren(
     new Option("nothing", ""), ...sample.compared.map((at) => new Option(sample.classes[at].name, at)));
   $("#depth").replaceChildren(...sample.views.map((view) => new Option(view.name)));
@@ -62,48 +61,39 @@ function choose(wanted) {
   row = clamp(row, 0, sample.classes.length - 1);
   depth = clamp(depth, 0, sample.views.length - 1);
   if (other === row) other = null;
+  offer = sample.offers.findIndex(([own, theirs]) => own === row && theirs === other);
   $("#classes").querySelectorAll("input")[row].checked = true;
   $("#against").value = other ?? "";
   for (const option of $("#against").options) option.disabled = option.value === `${row}`;
   $("#depth").selectedIndex = $("#slider").value = depth;
-  const output = explained();
-  $("#title").textContent = `${output.name}: ${caption(output)}`;
-  showView(output);
+  const names = [row, other].filter((at) => at !== null).map((at) => sample.classes[at].name);
+  $("#title").textContent = `${names.join(" − ")}: ${caption(offer)}`;
+  showView();
   showTokenGrid();
-  showInside(output);
+  showInside();
 }
 
-function showView(output) {
+function showView() {
   const own = sample.views[depth];
   const view = own.kind ? own : { ...sample.views[0], ...own };
-  const values = own.pairs ? unpacked(own.pairs[pair()]) : chosen(own.rows);
-  const limit = colourLimit(values, view.kind);
-  let heading = `${view.heading}.`;
-  if (own.unplaced) {
-    const total = chosen(sample.curves.lines[0].rows)[own.cut], [unplaced] = chosen(own.unplaced);
-    heading += ` They sum to ${signed(total - unplaced)}`;
-    if (unplaced) heading += `, units with no position hold ${signed(unplaced)}`;
-    heading += `, and later biases add ${signed(output.logit - total)}.`;
-  }
-  $("#heading").textContent = heading;
-  $("#warning").textContent = own.warnings?.[pair()] ?? "";
+  const sums = own.sums ? ` ${filled(own.sums.text, chosen(own.sums.rows).map(signed))}` : "";
+  $("#heading").textContent = `${view.heading}.${sums}`;
+  $("#warning").textContent = own.warnings?.[offer] ?? "";
   const figure = $("#drawing");
   figure.className = view.kind === "map" && view.edges[0].length > 2 ? "map" : "";
-  if (view.kind === "bars") {
-    figure.replaceChildren(bars([...largest(view.labels, values, 20, false, true), ["bias", output.bias, "#8c8c8c"]]));
-  } else {
-    const drawn = view.kind === "map" ? map(view, values, limit) : tokens(view.labels, values, limit);
-    figure.replaceChildren(drawn, scale(limit, view.meaning));
-  }
+  if (view.kind === "bars") return figure.replaceChildren(chosenBars(view));
+  const values = own.rows ? chosen(own.rows) : unpacked(own.values[offer]), limit = own.limits[offer];
+  const drawn = view.kind === "map" ? map(view, values, limit) : tokens(view.labels, values, limit);
+  figure.replaceChildren(drawn, scale(limit, view.meaning));
 }
 
 // A column for each token and a row for each depth.
 function showTokenGrid() {
   const [heat, ...cuts] = sample.views;
   $("#grid").replaceChildren();
-  if (heat.kind !== "tokens" || !heat.pairs) return;
+  if (!sample.grid) return;
   const table = cuts.map((view) => chosen(view.rows)), { labels } = heat;
-  const limit = Math.max(...table.map((values) => colourLimit(values, "tokens")));
+  const limit = sample.grid.limits[offer];
   const canvas = cells([cuts, labels].map((items) => [...items.keys(), items.length]), table.flat(), limit);
   if (depth) {
     const pen = canvas.getContext("2d"), height = canvas.height / cuts.length;
@@ -121,15 +111,14 @@ function showTokenGrid() {
     element("div", { className: "names" }, ...names), scale(limit, "contribution per token"));
 }
 
-function showInside(output) {
+function showInside() {
   const section = (title, content) => element("section", {}, element("h2", {}, title), content);
-  const sections = sample.bars.map(({ title, names, rows, count, inOrder }) =>
-    section(title, bars(largest(names, chosen(rows), count, inOrder))));
+  const sections = sample.bars.map((own) => section(own.title, chosenBars(own)));
   if (sample.curves) {
     const lines = sample.curves.lines.map(({ name, rows }) => ({ name, values: chosen(rows) }));
     const goTo = (cut) => choose({ depth: sample.views.findLastIndex((view) => view.cut <= cut) });
-    const drawn = curves(sample.curves.names, lines, output.logit, sample.views[depth].cut, goTo);
-    sections.unshift(section("Where the logit is made", drawn));
+    const drawn = curves(sample.curves.names, lines, sample.curves.ranges[offer], sample.views[depth].cut, goTo);
+    sections.unshift(section(sample.curves.title, drawn));
   }
   $("#inside").replaceChildren(...sections);
 }

@@ -1,30 +1,28 @@
 """One page that loads nothing, where the reader picks a sample, two classes and a depth.
 
-viewer.js draws. It subtracts one class's contributions from another's itself. A heat map is not
-linear in them, so the page holds one for each pair of classes that it offers.
+What the reader picks, a class or one less another, is one of a sample's `offers`. Lists named
+`limits`, `warnings`, `choices`, `ranges` and `values` have an entry for each offer. Those named
+`rows` have one for each class, and viewer.js subtracts two of them. It decides nothing else.
 """
 
 import base64
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from knowmat.core.text import visible
-from knowmat.inside.heatmap import DepthMaps
-from knowmat.report import breakdown
-from knowmat.report.chart import Chart, as_array, column_charts, columns_warning
-from knowmat.report.colours import backdrop, contrast_for, css_ramp, strip_backdrop
-from knowmat.report.heat import NOT_SAVED, as_planes, has_heat_map, heat_chart, in_cells
-from knowmat.report.outputs import Output, outputs
+from knowmat.report import breakdown, colours
+from knowmat.report.charts import column_chart, heat_chart
+from knowmat.report.description import Bars, Chart, Curves, as_planes
+from knowmat.report.inputs import Input
 from knowmat.report.pages import TEMPLATES, photograph_url
-from knowmat.report.record import Explanation
-from knowmat.report.shown import Shown, shown_inputs
+from knowmat.report.record import Explanation, as_array
 
 _COMPARED = 6  # Classes that are offered for comparison, beside the one that was asked for.
+_Drawn = TypeVar("_Drawn", Chart, Bars, Curves)
 
 
 def page_html(
@@ -38,154 +36,185 @@ def page_html(
     """`columns` opens the page at the input columns, in place of the heat map."""
     samples = [
         {
-            "name": " · ".join(filter(None, [visible(name), visible(shown.title)])),
-            "data": _sample(explanation, shown, patch),
+            "name": " · ".join(filter(None, [visible(name), visible(input.title)])),
+            "data": _Sample(explanation, input, patch).data(),
         }
         for name, explanation in explanations
-        for shown in shown_inputs(explanation.matrix)
+        for input in explanation.inputs
     ]
-    settings = {"ramp": css_ramp(129), "columns": columns}
+    settings = colours.for_pages() | {"columns": columns}
     template = TEMPLATES.get_template("viewer.html")
     return template.render(title=visible(title), samples=samples, notes=notes, settings=settings)
 
 
-def _sample(explanation: Explanation, shown: Shown, patch: int | None) -> dict[str, Any]:
-    matrix, classes = explanation.matrix, explanation.classes
-    depths = None if shown.key is None else explanation.maps.get(shown.key)
-    chosen = outputs(matrix, classes)
-    against = None if explanation.against is None else classes.index(explanation.against)
-    compared = [row for row in range(len(classes)) if row < _COMPARED or row == against]
-    (chart,) = column_charts(matrix, chosen, [shown], patch)
-    rows = np.stack([panel.values for panel in chart.panels])
-    columns = _layout(chart) | {"name": "input columns", "rows": _packed(rows, chart), "cut": 0}
-    columns["warnings"] = {
-        _key(row, other): columns_warning(
-            rows[row] - (0 if other is None else rows[other]),
-            chosen[row].bias - (0 if other is None else chosen[other].bias),
-        )
-        for other in (None, *compared)
-        for row in range(len(classes))
-        if not shown.title
-    }
-    views = [columns]
-    if depths is not None and has_heat_map(shown, depths):
-        heat, heat_view = _heat(shown, depths, chosen, compared, patch)
-        views = [heat_view, columns, *_cuts(depths, heat)]
-    elif not explanation.maps and matrix.input.ndim > 2:
-        columns["heading"] = NOT_SAVED
-    curves = breakdown.depth_curves(explanation, shown.key)
-    splits = filter(None, (breakdown.bias_bars(explanation), breakdown.part_bars(explanation)))
-    label = matrix.about.origin.label
-    return {
-        "facts": breakdown.facts(explanation),
-        "classes": [
-            asdict(o) | {"name": visible(o.name), "isLabel": label in (o.index, o.name)}
-            for o in chosen
-        ],
-        "against": against,
-        "compared": compared,
-        "picture": None if chart.picture is None else photograph_url(chart.picture),
-        "views": views,
-        "curves": curves
-        and {
-            "names": list(map(visible, curves.names)),
-            "lines": [{"name": k, "rows": _numbers(v)} for k, v in curves.lines.items()],
-        },
-        "bars": [
-            {
-                "title": visible(bars.title),
-                "names": list(map(visible, bars.names)),
-                "rows": _numbers(bars.values),
-                "count": bars.count,
-                "inOrder": bars.in_order,
-            }
-            for bars in splits
-        ],
-    }
+class _Sample:
+    """One input of one explanation, as JSON values."""
 
-
-def _heat(
-    shown: Shown,
-    depths: DepthMaps,
-    chosen: list[Output],
-    compared: list[int],
-    patch: int | None,
-) -> tuple[Chart, dict[str, Any]]:
-    pairs: dict[str, Any] = {}
-    for other in (*compared, None):
-        ours = depths if other is None else depths.less(depths.rows(torch.tensor([other])))
-        chart = heat_chart(shown, chosen, ours, patch=patch)
-        rows = _packed(np.stack([panel.values for panel in chart.panels]), chart)
-        pairs |= {_key(row, other): values for row, values in enumerate(rows) if row != other}
-    return chart, _layout(chart, depths.lengths) | {"name": "heat map (all depths)", "pairs": pairs}
-
-
-def _cuts(depths: DepthMaps, heat: Chart) -> Iterable[dict[str, Any]]:
-    """Each cut after the input, in its own cells. One with nothing at any position is left out."""
-    for number, (name, cut) in enumerate(
-        zip(breakdown.cut_names(depths), depths.maps, strict=True)
-    ):
-        if number == 0 or not cut.cells.any():
-            continue
-        view: dict[str, Any] = {
-            "name": visible(name),
-            "cut": number,
-            "heading": f"Contributions at {visible(cut.name)}",
-            "unplaced": _numbers(cut.unplaced[:, None]),
-        }
-        if heat.kind == "tokens" or heat.strip is not None:
-            rows = in_cells(heat, breakdown.by_token(depths, cut))
-            yield view | {"meaning": f"contribution per {heat.unit}", "rows": _packed(rows, heat)}
-            continue
-        edges = [
-            [0, *((along[1:] + along[:-1]) / 2).tolist(), length]
-            for along, length in zip(cut.centres, depths.lengths, strict=True)
+    def __init__(self, explanation: Explanation, input: Input, patch: int | None) -> None:
+        self.explanation, self.input, self.patch = explanation, input, patch
+        self.outputs, self.against = explanation.outputs, explanation.explained[0].against
+        self.compared = [
+            output
+            for row, output in enumerate(self.outputs)
+            if row < _COMPARED or output.index == self.against
         ]
-        yield view | {
-            "meaning": "contribution per cell",
-            "edges": [[0, 1], *edges][-2:],
-            "smooth": False,
-            "rows": _packed(as_planes(as_array(cut.cells)), heat),
+        self.offers = self.outputs + [
+            own.less(other) for other in self.compared for own in self.outputs if own is not other
+        ]
+
+    def data(self) -> dict[str, Any]:
+        explanation, outputs = self.explanation, self.outputs
+        label = explanation.about.origin.label
+        row = {output.index: at for at, output in enumerate(outputs)} | {None: None}
+        columns = column_chart(explanation, self.input, outputs, self.patch)
+        curves = breakdown.depth_curves(explanation, self.input, outputs)
+        views, grid = [self._layout(columns) | self._columns(columns)], None
+        if self.input.has_heat_map(explanation.maps):
+            heat = heat_chart(explanation, self.input, outputs, self.patch)
+            views = [self._layout(heat) | self._heat(heat), *views, *self._cuts(heat)]
+            if heat.kind == "tokens":  # All depths on one scale.
+                each = zip(*(view["limits"] for view in views[1:]), strict=True)
+                grid = {"limits": list(map(max, each))}
+        return {
+            "facts": breakdown.facts(explanation),
+            "classes": [
+                {"index": o.index, "name": visible(o.name), "isLabel": label in (o.index, o.name)}
+                for o in outputs
+            ],
+            "compared": [row[output.index] for output in self.compared],
+            "against": row[self.against],
+            "offers": [
+                [row[o.index], row[o.against], o.equation[0], _numbers(o.equation[1])]
+                for o in self.offers
+            ],
+            "picture": None if columns.picture is None else photograph_url(columns.picture),
+            "views": views,
+            "grid": grid,
+            "curves": curves and self._curves(curves),
+            "bars": list(map(self._bars, breakdown.inner_bars(explanation, outputs))),
+        }
+
+    def _each(self, drawn: _Drawn) -> Iterator[_Drawn]:
+        """From a row for each class, what is drawn for each offer."""
+        for offer in self.offers:
+            values = self.explanation.rows_for([offer], drawn.values)
+            yield replace(drawn, outputs=[offer], values=values)
+
+    def _coloured(self, chart: Chart) -> dict[str, Any]:
+        limits = _numbers([own.limit for own in self._each(chart)])
+        return {"rows": _packed(chart), "limits": limits}
+
+    def _columns(self, chart: Chart) -> dict[str, Any]:
+        warnings = [own.warnings[0] for own in self._each(chart)]
+        view = {"name": "input columns", "cut": 0, "warnings": warnings}
+        if chart.kind == "bars":
+            return view | self._bars(replace(chart.bars, order="value"))
+        return view | self._coloured(chart)
+
+    def _heat(self, heat: Chart) -> dict[str, Any]:
+        """A heat map is not linear in the classes, so the page holds one for each offer."""
+        charts = [heat] + [
+            heat_chart(self.explanation, self.input, list(group), self.patch)
+            for _, group in groupby(self.offers[len(self.outputs) :], lambda o: o.against)
+        ]
+        each = replace(heat, values=np.concatenate([chart.values for chart in charts]))
+        limits = _numbers([replace(heat, values=row).limit for row in each.values])
+        return {"name": "heat map (all depths)", "values": _packed(each), "limits": limits}
+
+    def _cuts(self, heat: Chart) -> Iterator[dict[str, Any]]:
+        """Each cut after the input. One with nothing at any position is left out."""
+        depths = heat.depths
+        assert depths is not None
+        logits = np.array([output.logit for output in self.outputs])
+        names = breakdown.cut_names(depths)
+        for number, (name, cut) in enumerate(zip(names, depths.maps, strict=True)):
+            if number == 0 or not cut.cells.any():
+                continue
+            total, unplaced = as_array(cut.total), as_array(cut.unplaced)
+            sums = {"They sum to {}": total - unplaced}
+            if unplaced.any():
+                sums["units with no position hold {}"] = unplaced
+            sums["and later biases add {}."] = logits - total
+            view: dict[str, Any] = {
+                "name": visible(name),
+                "cut": number,
+                "heading": f"Contributions at {visible(cut.name)}",
+                "sums": {"text": ", ".join(sums), "rows": _numbers(np.transpose([*sums.values()]))},
+            }
+            if heat.kind == "tokens" or heat.strip is not None:
+                values, unit = heat.at_depth(cut), heat.unit
+            else:  # In the cut's own cells.
+                values, unit = as_planes(as_array(cut.cells)), "cell"
+                edges = [
+                    [0, *((along[1:] + along[:-1]) / 2).tolist(), length]
+                    for along, length in zip(cut.centres, depths.lengths, strict=True)
+                ]
+                view |= {"edges": [[0, 1], *edges][-2:], "smooth": False}
+            chart = replace(heat, values=values, unit=unit, quantity="contribution")
+            yield view | {"meaning": chart.meaning} | self._coloured(chart)
+
+    def _bars(self, bars: Bars) -> dict[str, Any]:
+        """Each offer has the places of its chosen bars, then any that are not in `rows`."""
+        choices = []
+        for own in self._each(bars):
+            chosen, (names, (values,)) = own.chosen.tolist(), own.drawn()
+            more = list(zip(names, _numbers(values), strict=True))[len(chosen) :]
+            choices.append([chosen, more, _numbers(own.limit)])
+        return {
+            "title": visible(bars.title),
+            "names": list(map(visible, bars.names)),
+            "rows": _numbers(bars.values),
+            "choices": choices,
+            "hasBias": bars.has_bias,
+        }
+
+    def _curves(self, curves: Curves) -> dict[str, Any]:
+        ranges = []
+        for own in self._each(curves):
+            every = np.append(own.values, [0, own.outputs[0].logit]).clip(-own.limit, own.limit)
+            ranges.append(_numbers([every.min(), every.max(), own.outputs[0].logit]))
+        rows = _numbers(curves.values.swapaxes(0, 1))
+        return {
+            "title": curves.title,
+            "names": list(map(visible, curves.names)),
+            "lines": [{"name": n, "rows": r} for n, r in zip(curves.lines, rows, strict=True)],
+            "ranges": ranges,
+        }
+
+    @staticmethod
+    def _layout(chart: Chart) -> dict[str, Any]:
+        """How a view is drawn. A cut's view takes what it lacks of this from the heat map's."""
+        layout = {"kind": chart.kind, "heading": chart.heading, "meaning": chart.meaning}
+        if chart.kind != "map":
+            return layout | {"labels": list(map(visible, chart.labels))}
+        sides, rate = [count * chart.cell for count in chart.values.shape[1:]], None
+        if chart.strip is not None:
+            sides, rate = [1, chart.strip.length], chart.input.rate
+        elif chart.picture is not None:
+            sides = list(chart.picture.shape[:2])
+        elif chart.depths is not None:
+            sides = list(chart.depths.lengths[-2:])
+        grey = colours.backdrop(chart)
+        return layout | {
+            "edges": [[*range(0, side, chart.cell), side] for side in sides],
+            "backdrop": None if grey is None else photograph_url(grey),
+            "smooth": chart.smooth,
+            "rate": rate,
         }
 
 
-def _layout(chart: Chart, lengths: Sequence[int] = ()) -> dict[str, Any]:
-    """How a view is drawn. A cut's view takes what it lacks of this from the heat map's."""
-    layout: dict[str, Any] = {"kind": chart.kind, "heading": chart.heading}
-    layout["meaning"] = chart.meaning
-    if chart.kind != "map":
-        return layout | {"labels": [visible(label) for label in chart.labels]}
-    shape = chart.panels[0].values.shape
-    sides = [1, *lengths][-2:] if lengths else [count * chart.cell for count in shape]
-    layout |= {"smooth": chart.smooth, "backdrop": None}
-    if chart.strip is not None:
-        layout |= {
-            "backdrop": photograph_url(strip_backdrop(chart.strip)),
-            "rate": chart.strip.rate,
-        }
-        length = chart.strip.length
-        return layout | {"edges": [[0, 1], [*range(0, length, chart.cell), length]]}
-    if chart.picture is not None:
-        sides = list(chart.picture.shape[:2])
-        layout["backdrop"] = photograph_url(backdrop(chart.picture, contrast_for(chart)))
-    return layout | {"edges": [[*range(0, side, chart.cell), side] for side in sides]}
-
-
-def _key(row: int, other: int | None) -> str:
-    return f"{row}" if other is None else f"{row}-{other}"
-
-
-def _packed(rows: np.ndarray, chart: Chart) -> list[Any]:
+def _packed(chart: Chart) -> list[Any]:
     """Each row as numbers. A map has many, so they are 16-bit multiples of a step."""
     if chart.kind != "map":
-        return _numbers(rows)
+        return _numbers(chart.values)
     packed = []
-    for row in rows:
+    for row in chart.values:
         step = float(np.abs(row).max()) / 32767 or 1.0
         levels = (row / step).round().astype("<i2")
         packed.append({"step": step, "levels": base64.b64encode(levels.tobytes()).decode()})
     return packed
 
 
-def _numbers(rows: np.ndarray | Tensor) -> list[Any]:
-    return [[float(f"{value:.7g}") for value in row] for row in rows.tolist()]
+def _numbers(values: Any) -> Any:
+    """Nested lists of numbers, each with seven digits."""
+    return np.char.mod("%.7g", values).astype(float).tolist()

@@ -3,8 +3,8 @@
 const $ = (selector) => document.querySelector(selector);
 const settings = JSON.parse($("#settings").textContent);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
-const sum = (values) => values.reduce((total, value) => total + value, 0);
-const sortedSizes = (values) => Float64Array.from(values.filter(Boolean), Math.abs).sort();
+// A value at the end of its scale may pass it, as the page's numbers are rounded.
+const isBeyond = (value, limit) => Math.abs(value) > 1.001 * Math.abs(limit);
 
 function element(tag, properties = {}, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -27,25 +27,12 @@ function number(value) {
 
 const signed = (value) => (value > 0 ? "+" : "") + number(value);
 
+// Each "{}" in the text takes the next word.
+const filled = (text, words) => words.reduce((done, word) => done.replace("{}", word), text);
+
 function colour(value, limit) {
   const middle = (settings.ramp.length - 1) / 2;
   return settings.ramp[Math.round(middle + middle * clamp(value / limit, -1, 1))];
-}
-
-// As colour_limit in chart.py.
-function colourLimit(values, kind) {
-  const later = values.slice(1);
-  const sizes = sortedSizes(kind === "tokens" && later.some(Boolean) ? later : values);
-  const largest = sizes.at(-1) ?? 1;
-  if (kind !== "map" || sizes.length <= 20) return largest;
-  return Math.min(largest, 1.5 * sizes[Math.floor(0.95 * (sizes.length - 1))]);
-}
-
-// As axis_limit in breakdown.py.
-function axisLimit(values) {
-  const sizes = sortedSizes(values);
-  const typical = sizes[Math.ceil(0.8 * (sizes.length - 1))];
-  return sizes.at(-1) > 5 * typical ? 3 * typical : sizes.at(-1) ?? 1;
 }
 
 // `describe` takes the pointer's place in the target, as fractions down and across.
@@ -112,31 +99,20 @@ function tokens(labels, values, limit) {
   labels.forEach((label, at) => {
     const token = element("span", {}, label || "·");
     token.style.background = colour(values[at], limit);
-    token.style.color = Math.abs(values[at]) > 0.6 * limit ? "white" : "black";
+    token.style.color = Math.abs(values[at]) > settings.dark * limit ? "white" : "black";
     line.append(hover(token, () => `token ${at} “${label}”: ${signed(values[at])}`));
   });
   return line;
 }
 
-// As Bars.largest in breakdown.py. Returns pairs of a name and a value.
-function largest(names, values, count, inOrder, withRest = inOrder) {
-  const order = [...values.keys()].sort((a, b) => Math.abs(values[b]) - Math.abs(values[a]));
-  const shown = order.slice(0, count).sort((a, b) => (inOrder ? a - b : values[b] - values[a]));
-  const pairs = shown.map((at) => [names[at], values[at]]);
-  const rest = order.slice(count).map((at) => values[at]);
-  if (withRest && rest.length) pairs.push([`the other ${rest.length}`, sum(rest)]);
-  return pairs;
-}
-
-// Each entry is a name, a value and perhaps a colour.
-function bars(entries) {
-  const limit = axisLimit(entries.map(([, value]) => value));
+// Each entry is a name and a value. The bias, if there is one, is last.
+function bars(entries, limit, hasBias) {
   const table = element("div", { className: "bars" });
-  for (const [name, value, fill] of entries) {
+  for (const [at, [name, value]] of entries.entries()) {
     const width = 50 * clamp(value / limit, -1, 1);
-    const bar = element("span", {}, Math.abs(value) > limit ? "//" : "");
+    const bar = element("span", {}, isBeyond(value, limit) ? "//" : "");
     bar.style.cssText = `margin-left: ${50 + Math.min(width, 0)}%; width: ${Math.abs(width)}%`;
-    bar.style.background = fill ?? colour(Math.sign(value), 1.4);
+    bar.style.background = hasBias && at === entries.length - 1 ? settings.grey : settings.bars[1 + Math.sign(value)];
     table.append(
       element("span", { className: "name" }, name),
       element("span", { className: "track" }, bar),
@@ -147,11 +123,8 @@ function bars(entries) {
 }
 
 // Lines along the depth, with the `current` one marked. A click calls `choose` with a depth.
-function curves(names, lines, logit, current, choose) {
+function curves(names, lines, [low, high, logit], current, choose) {
   const width = 360, height = 220, left = 44, top = 8, bottom = height - 20;
-  const every = [...lines.flatMap((line) => line.values), 0, logit];
-  const limit = Math.max(axisLimit(every), Math.abs(logit));
-  const [low, high] = [Math.min(...every), Math.max(...every)].map((end) => clamp(end, -limit, limit));
   const step = (width - left - 8) / (names.length - 1);
   const x = (at) => left + at * step;
   const y = (value) => bottom - (bottom - top) * (clamp(value, low, high) - low) / (high - low || 1);
@@ -166,10 +139,10 @@ function curves(names, lines, logit, current, choose) {
   }
   const key = element("p", { className: "note" }, "Dashed: the logit. A hollow dot is off the scale.");
   lines.forEach(({ name, values }, order) => {
-    const stroke = ["black", "#1b7837"][order];
+    const stroke = settings.lines[order];
     svg.append(shape("polyline", { points: values.map((v, at) => `${x(at)},${y(v)}`).join(" "), stroke, fill: "none" }));
     values.forEach((value, at) => {
-      const fill = Math.abs(value) > limit ? "white" : stroke;
+      const fill = isBeyond(value, value < 0 ? low : high) ? "white" : stroke;
       svg.append(shape("circle", { cx: x(at), cy: y(value), r: 2.5, stroke, fill }));
     });
     key.append(element("br"), element("span", { style: `color: ${stroke}` }, `● ${name}`));

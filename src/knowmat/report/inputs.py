@@ -1,4 +1,4 @@
-"""A matrix's inputs as pictures show them: one panel for each, and one for all of a table."""
+"""A matrix's inputs as pictures show them: a chart for each, and one for all of a table."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,7 @@ from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key, Part, main_parts
 from knowmat.core.records import Columns, Grouping
+from knowmat.inside.heatmap import DepthMaps
 
 Labels = Sequence[str] | Mapping[Key, Sequence[str]]
 
@@ -26,13 +27,13 @@ _TITLES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Shown:
-    """One panel's input.
+class Input:
+    """What one chart lies over.
 
     Attributes:
         key: the input whose heat map it shows. None for a table or groups, which have none.
         title: empty if it is the only one.
-        input: in a shape that says how to draw it. Tokens are (1, tokens, any width).
+        x: in a shape that says how to draw it. Tokens are (1, tokens, any width).
         labels: its tokens, or the names of its entries.
         places: (d,), the entry that each column adds to, or -1. None if they are the same.
         rate, length, time_axis: as in `Part`.
@@ -41,7 +42,7 @@ class Shown:
 
     key: Key | None
     title: str
-    input: Tensor
+    x: Tensor
     labels: Sequence[str] | None = None
     places: np.ndarray | None = None
     rate: float | None = None
@@ -50,11 +51,18 @@ class Shown:
     preprocessing: Mapping[str, Any] | None = None
     groups: Grouping | None = None
 
-    def values(self, row: np.ndarray) -> np.ndarray:
-        """Its share of a row's input columns."""
+    def share(self, rows: np.ndarray) -> np.ndarray:
+        """Its part of some rows' input columns."""
         if self.places is None:
-            return row
-        return np.bincount(self.places + 1, row, self.input.numel() + 1)[1:]
+            return rows
+        return np.stack([np.bincount(self.places + 1, row, self.x.numel() + 1)[1:] for row in rows])
+
+    def has_heat_map(self, maps: Mapping[Key | None, DepthMaps]) -> bool:
+        """Not a table, nor where the first layer mixes all positions: the columns say it all."""
+        depths, labels = maps.get(self.key), self.labels
+        if depths is None or len(depths.maps) == 1:
+            return False
+        return labels is None or (not isinstance(labels, str) and depths.lengths == (len(labels),))
 
 
 def shown_inputs(
@@ -62,7 +70,7 @@ def shown_inputs(
     labels: Labels | None = None,
     groups: Groups | None = None,
     rate: float | None = None,
-) -> list[Shown]:
+) -> list[Input]:
     """The arguments are those of `KnowledgeMatrix.plot`."""
     parts = matrix.parts
     if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
@@ -70,9 +78,9 @@ def shown_inputs(
     if groups is not None:
         places, names = grouped_parts(groups, parts, matrix.input, 16)
         ones, sums = matrix.input.new_ones(1, len(names)), Grouping("labels", (1, len(names)))
-        shown = [Shown(None, "", ones, names, places.cpu().numpy(), groups=sums)]
+        shown = [Input(None, "", ones, names, places.cpu().numpy(), groups=sums)]
     elif len(parts) == 1 and parts[0].ids is None:
-        alone = shown_alone(matrix.input, matrix.about.columns)
+        alone = whole_input(matrix.input, matrix.about.columns)
         shown = [replace(alone, rate=rate or alone.rate)]
     else:
         shown = _of_several(matrix, parts, labels, rate)
@@ -87,11 +95,11 @@ def shown_inputs(
     return shown if labels is None else [replace(shown[0], labels=labels)]
 
 
-def shown_alone(input: Tensor, columns: Columns) -> Shown:
-    """All the columns in one panel."""
+def whole_input(input: Tensor, columns: Columns) -> Input:
+    """All the columns in one chart."""
     part, *others = columns.parts(input.shape)
     own = columns.names if columns.tokens is None else columns.tokens
-    return Shown(
+    return Input(
         None if columns.names is not None else part.key,
         "",
         input,
@@ -106,7 +114,7 @@ def shown_alone(input: Tensor, columns: Columns) -> Shown:
 
 def _of_several(
     matrix: KnowledgeMatrix, parts: list[Part], labels: Labels | None, rate: float | None
-) -> list[Shown]:
+) -> list[Input]:
     main, flat = main_parts(parts), matrix.input.flatten()
     if isinstance(labels, Mapping):
         main = [
@@ -124,17 +132,17 @@ def _of_several(
         title = _title(part, main) if len(main) > 1 else ""
         if part.ids is None:
             x, sound = flat[part.columns].view(part.shape), (part.rate or rate, part.length)
-            shown.append(Shown(part.key, title, x, part.labels, places, *sound, part.time_axis))
+            shown.append(Input(part.key, title, x, part.labels, places, *sound, part.time_axis))
         else:
             names = part.labels or tuple(f" {entry}" for entry in part.ids)
-            shown.append(Shown(part.key, title, flat[part.columns].view(1, -1, 1), names, places))
+            shown.append(Input(part.key, title, flat[part.columns].view(1, -1, 1), names, places))
     if table:
         columns = np.concatenate([np.arange(len(flat))[part.columns] for part in table])
         places = np.full(len(flat), -1)
         places[columns] = np.arange(len(columns))
         entries = [n for p in table for n in (p.labels or column_names([p], keyed=True))]
         title = "features" if shown else ""
-        shown.append(Shown(None, title, flat[columns][None], entries, places))
+        shown.append(Input(None, title, flat[columns][None], entries, places))
     return shown
 
 

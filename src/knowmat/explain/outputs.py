@@ -1,43 +1,15 @@
-"""The outputs that a picture or a table shows, with their names and numbers."""
+"""Which of a matrix's outputs are shown, with their names and numbers."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput, TooLarge
-from knowmat.core.records import About
+from knowmat.report.record import Output
 
 MAX_ROWS = 32
-
-
-@dataclass(frozen=True)
-class Output:
-    """One output, or the difference of two, and how it divides between input and bias."""
-
-    index: int
-    name: str
-    logit: float
-    bias: float
-    against: int | None = None
-
-    @property
-    def input(self) -> float:
-        return self.logit - self.bias
-
-    @property
-    def caption(self) -> str:
-        """Such as "9.31 = 7.10 input + 2.21 bias"."""
-        logit, input, bias = aligned(self.logit, self.input, abs(self.bias))
-        return f"{logit} = {input} input {'−' if self.bias < 0 else '+'} {bias} bias"
-
-    def less(self, other: "Output") -> "Output":
-        name = f"{self.name} − {other.name}"
-        return Output(
-            self.index, name, self.logit - other.logit, self.bias - other.bias, other.index
-        )
 
 
 def outputs(
@@ -76,29 +48,6 @@ def drawn_outputs(
             f"A picture holds at most {MAX_ROWS} classes, not {len(chosen):,}. Choose fewer."
         )
     return chosen
-
-
-def true_label(about: About) -> str | None:
-    """The input's label, by name where that is known."""
-    label = about.origin.label
-    if isinstance(label, int):
-        label = about.outputs.named().get(label, label)
-    return None if label is None else str(label)
-
-
-def origin_record(about: About) -> dict[str, Any]:
-    """Which sample and which model, as JSON values."""
-    known = {"name": about.origin.name, "label": about.origin.label, "model": about.origin.model}
-    return {key: value for key, value in known.items() if value is not None}
-
-
-def aligned(*numbers: float) -> list[str]:
-    """The numbers with the same decimals, enough for at least three digits of the largest."""
-    top = max(map(abs, numbers)) or 1.0
-    if not 1e-3 <= top < 1e6:
-        return [f"{number:.2e}".replace("-", "−") for number in numbers]
-    decimals = 0 if top >= 1000 else max(2, 2 - math.floor(math.log10(top)))
-    return [f"{number:z.{decimals}f}".replace("-", "−") for number in numbers]
 
 
 def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:

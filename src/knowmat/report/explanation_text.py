@@ -1,0 +1,125 @@
+"""An explanation as plain text and as JSON values."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from knowmat.core.text import printable, visible
+from knowmat.core.tokens import named_apart
+from knowmat.report import breakdown
+from knowmat.report.charts import input_charts
+from knowmat.report.description import Bars, Chart
+from knowmat.report.record import Explanation, aligned, as_array, origin_record
+from knowmat.report.terminal import table
+
+
+def explanation_record(explanation: Explanation) -> dict[str, Any]:
+    about, readout, output = explanation.about, explanation.about.readout, explanation.explained[0]
+    asked = {
+        "answer": readout.answer,
+        "position": readout.position,
+        "asked_rule": explanation.asked_rule,
+    }
+    record = origin_record(about) | {k: v for k, v in asked.items() if v is not None}
+    if "answer" in record or "position" in record:
+        record["cut"] = readout.cut_after is not None
+    record |= {
+        "rule": explanation.rule,
+        "centred": bool(readout.centred),
+        "defaults": about.origin.defaults or (),
+        "target": output.index,
+        "against": output.against,
+        "classes": [
+            {"class": o.index, "name": o.name, "logit": o.logit} for o in explanation.outputs
+        ],
+        "logit": output.logit,
+        "input": output.input,
+        "bias": output.bias,
+        "residual": explanation.residual,
+        "inputs": [_input_record(explanation, chart) for chart in input_charts(explanation)],
+        "biases": {},
+    }
+    if explanation.answer is not None:  # Biases and heads would be those of its first token alone.
+        return record
+    record["biases"] = {
+        k: explanation.rows_for([output], v)[0] for k, v in explanation.biases.items()
+    }
+    if parts := explanation.ranking:
+        values = as_array(explanation.rows_for([output], parts.values)[0])
+        record[f"{parts.kind}s"] = [
+            {"layer": parts.places[i][0], parts.kind: parts.places[i][1], "contribution": values[i]}
+            for i in np.argsort(-np.abs(values), kind="stable")
+        ]
+    return record
+
+
+def _input_record(explanation: Explanation, chart: Chart) -> dict[str, Any]:
+    key = chart.input.key
+    record: dict[str, Any] = {"key": key, "of": chart.quantity, "per": chart.unit}
+    record["values"] = chart.values if explanation.answer is not None else chart.values[0]
+    if chart.labels:
+        record["tokens" if chart.kind == "tokens" else "columns"] = list(chart.labels)
+    if key in explanation.maps:
+        has_tokens = chart.kind == "tokens" and chart.quantity == "heat"
+        record["depths"] = [
+            {"layer": cut.name, "total": cut.total[0], "unplaced": cut.unplaced[0]}
+            | ({"tokens": chart.at_depth(cut)[0]} if has_tokens else {})
+            for cut in explanation.maps_for(explanation.explained[:1], key).maps
+        ]
+    return record
+
+
+def explanation_text(explanation: Explanation) -> str:
+    """The output and its shares, then any tokens or columns, the biases and the top parts."""
+    origin, output = explanation.about.origin, explanation.explained[0]
+    name, facts = visible(str(origin.name or "")), breakdown.facts(explanation)
+    if explanation.answer is not None:
+        heading = [name, facts, f"Answer: {printable(explanation.answer, keep='')}"]
+        return "\n".join(filter(None, heading)) + f"\n\n{_answer_text(explanation)}"
+    facts += f" · top class: {visible(explanation.top_class)}"
+    parts = ["\n".join(filter(None, [name, facts, f"{visible(output.name)}: {output.caption}"]))]
+    for chart in input_charts(explanation):
+        if not chart.labels:
+            continue
+        names = [_entry_name(chart, index) for index in range(len(chart.labels))]
+        bars = replace(chart.bars, names=names, order="place", rest=None, has_bias=False)
+        if bars.count < len(names):
+            bars = replace(bars, title=f"{bars.title} (the largest {bars.count} of {len(names):,})")
+        parts.append(_table(bars, chart.quantity))
+    for bars in breakdown.inner_bars(explanation, [output]):
+        parts.append(_table(replace(bars, names=list(map(visible, bars.names))), "contribution"))
+    return "\n\n".join(parts)
+
+
+def _answer_text(explanation: Explanation) -> str:
+    """A line for each token of the answer, with what raises it most in each input."""
+    charts, lines = input_charts(explanation), []
+    for row, output in enumerate(explanation.explained):
+        line = [visible(output.name, 30), *aligned(output.logit)]
+        for chart in charts:
+            values = chart.values[row].ravel()
+            top = np.argsort(-values, kind="stable")[: 3 if chart.labels else 1]
+            line.append(" ".join(_entry_name(chart, i) for i in top if values[i] > 0))
+        lines.append(line)
+    sources = (f"most from {chart.input.title}".rstrip() for chart in charts)
+    header = ["answer", "logit", *sources]
+    return table(header, lines, left={0, *range(2, len(header))})
+
+
+def _entry_name(chart: Chart, index: int) -> str:
+    if chart.strip is not None:
+        place = (index + 0.5) * chart.strip.end / chart.strip.image.shape[1]
+        return f"{place:.2f} s" if chart.input.rate else f"position {place:.0f}"
+    if not chart.labels:
+        return f"cell {index}"
+    name = visible(chart.labels[index], 30)
+    if chart.kind != "tokens":
+        return name
+    return f'"{name}"' if name else visible(named_apart(chart.labels[index:])[0])
+
+
+def _table(bars: Bars, quantity: str) -> str:
+    names, (values,) = bars.drawn()
+    lines = list(zip(names, aligned(*values), strict=True))
+    return table([visible(bars.title), quantity], lines, left={0})
