@@ -100,6 +100,72 @@ def test_an_answer_is_written_by_the_wrapper(kind):
     assert relative(explained(model, generate=1).matrix.logits, own) < 1e-5
 
 
+def answer(model, **options):
+    return explained(model.eval(), generate=4, **options).matrix.provenance["answer"]
+
+
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "T5ForConditionalGeneration"])
+def test_a_wrapper_writes_with_the_models_settings(kind):
+    inner = tiny(kind)
+    plain = answer(inner)
+    first = inner.generate(encoded().input_ids, max_new_tokens=1)[0, -1]
+    inner.generation_config.update(suppress_tokens=[int(first)], no_repeat_ngram_size=1)
+    if kind.startswith("T5"):
+        inner.generation_config.forced_bos_token_id = 9
+    # The oracle is transformers' own `generate`, on a model whose head does the wrapper's work.
+    with inner.lm_head.register_forward_hook(lambda _, given, logits: logits.flip(-1)):
+        flipped = answer(inner)
+    assert len({plain, answer(inner), flipped}) == 3
+    assert answer(Changed(inner, lambda logits: logits / 2)) == answer(inner)
+    assert answer(Changed(inner, lambda logits: logits.flip(-1))) == flipped
+    assert not inner._forward_hooks
+
+
+class Pair(Head):
+    def logits(self, ids, types, mask):
+        return self.head(self.inner(ids, attention_mask=mask, token_type_ids=types).pooler_output)
+
+
+def pair_model(parameters, call):
+    """A wrapper whose `forward` has these parameters."""
+    forward = eval(f"lambda self, {parameters}: self.logits({call})")
+    return type("Pair", (Pair,), {"forward": forward})(tiny("BertModel")).eval()
+
+
+def typing_tokenizer():
+    return T.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)})
+
+
+@pytest.mark.parametrize(
+    ("parameters", "call"),
+    [
+        ("ids, segment_ids=None, mask=None", "ids, segment_ids, mask"),
+        ("x, attn_mask, token_types", "x, token_types, attn_mask"),
+        ("input_ids, segments=None, mask=None, **others", "input_ids, segments, mask"),
+    ],
+)
+def test_token_types_and_masks_reach_parameters_of_other_names(parameters, call):
+    model, own = pair_model(parameters, call), typing_tokenizer()
+    pair = own(TEXT, "dull plot", return_tensors="pt")
+    expected = model.logits(pair.input_ids, pair.token_type_ids, pair.attention_mask)
+    assert_explains(km.explain(model, TEXT, tokenizer=own, context="dull plot"), expected)
+
+
+def test_token_types_with_nowhere_to_go_are_refused_if_a_parameter_is_left():
+    model, own = pair_model("ids, parts=None", "ids, parts, None"), typing_tokenizer()
+    with pytest.raises(km.InvalidInput, match=r"no parameter for the token_type_ids .* its parts"):
+        km.explain(model, TEXT, tokenizer=own, context="dull plot")
+    assert_explains(km.explain(model, TEXT, tokenizer=own), model(encoded().input_ids))
+    model = pair_model("ids, position_ids=None, scale=2", "ids, None, None")
+    found = km.explain(model, TEXT, tokenizer=own, context="dull plot")
+    assert_explains(found, model(own(TEXT, "dull plot", return_tensors="pt").input_ids))
+
+
+def test_a_mask_of_the_padding_is_not_filled_with_ones():
+    with pytest.raises(km.InvalidInput, match=r"gives no logits.*padding_mask"):
+        explained(pair_model("ids, padding_mask", "ids, None, 1 - padding_mask"))
+
+
 def test_an_inner_models_class_names_are_kept_only_for_the_same_classes():
     inner = tiny("BertForSequenceClassification", id2label={0: "bad", 1: "good"})
     for change, name in [(lambda y: y / 2, "good"), (lambda y: y.flip(1), "class 1")]:

@@ -1,7 +1,6 @@
 """A model that is more than one of transformers' own: peft's, or a user's module around one."""
 
 import copy
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from knowmat.core.class_names import class_names_of
 from knowmat.core.errors import InvalidInput
 from knowmat.core.outputs import Wrapper, logits_of
 from knowmat.core.tokens import Vocabulary
+from knowmat.models.hf_calls import arguments_for, steered, takes
 from knowmat.models.hf_tasks import HEARING, WRITING, task_of_model
 from knowmat.models.own_output import agree, example_inputs, own_logits
 
@@ -65,7 +65,7 @@ class Wrapped(Wrapper):
         """Not `forward`, since this is no layer of the model."""
         from transformers.utils import ModelOutput
 
-        first, keywords = self._arguments(inputs)
+        first, keywords = arguments_for(self.model, self.inner, self.main_input_name, inputs)
         output = self.model(*first, **keywords)
         if isinstance(output, Mapping) and "start_logits" in output:
             found = {key: output[key] for key in ("start_logits", "end_logits")}
@@ -93,16 +93,12 @@ class Wrapped(Wrapper):
             keys = [key for key in (self.main_input_name, "attention_mask") if key in options]
             return {key: options[key] for key in keys} | {"decoder_input_ids": ids}
 
-        def steered(ids: Tensor, _: Tensor) -> Tensor:
-            return own_logits(self, inputs_with(ids))[:, -1].float()
-
         written = inputs_with(
             (output if isinstance(output, Tensor) else output["sequences"])[:, :-1]
         )
-        if agree(own_logits(writer, written), own_logits(self, written)):
+        if own_logits(writer, written).equal(own_logits(self, written)):
             return output
-        steps = [steered, *options.pop("logits_processor", ())]
-        return writer.generate(**options, logits_processor=steps)
+        return steered(writer, self.inner, lambda ids: own_logits(self, inputs_with(ids)), options)
 
     @property
     def generation_config(self) -> Any:
@@ -120,29 +116,6 @@ class Wrapped(Wrapper):
                 "out generate=, and its next token is explained."
             )
         return writer
-
-    def takes(self, key: str) -> bool:
-        parameters = inspect.signature(self.model.forward).parameters
-        return key in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-    def _arguments(self, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-        """Those that the model takes. It may have its own names for the first, and for the mask."""
-        parameters = inspect.signature(self.model.forward).parameters
-        keywords = {key: value for key, value in inputs.items() if self.takes(key)}
-        main, first = self.main_input_name, next(iter(parameters.values()), None)
-        has_first = first is not None and first.kind <= first.POSITIONAL_OR_KEYWORD
-        positional = []
-        if main in inputs and main not in parameters and (has_first or main not in keywords):
-            positional = [inputs[main]]
-            keywords.pop(main, None)
-        if "input_ids" in inputs and "attention_mask" not in parameters:
-            for name, parameter in parameters.items():
-                if "mask" in name and parameter.default is parameter.empty:
-                    keywords[name] = torch.ones_like(inputs["input_ids"])
-                    keywords.pop("attention_mask", None)
-        elif "input_ids" in inputs:
-            keywords.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
-        return positional, keywords
 
 
 def is_peft(model: Any) -> bool:
@@ -173,7 +146,7 @@ def examined(model: nn.Module, processor: Any) -> tuple[Wrapped, str, Sequence[s
     usual = next(filter(None, map(task_of_model, model.modules())), None) or _sense_of(processor)
     inputs = example_inputs(usual, processor)
     network, name = Wrapped(model, next(iter(inputs))), type(model).__name__
-    if not network.takes("decoder_input_ids"):
+    if not takes(model, "decoder_input_ids"):
         inputs.pop("decoder_input_ids", None)
     try:
         logits = own_logits(network, inputs)
