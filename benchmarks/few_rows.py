@@ -63,12 +63,12 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def compare(job: str, turns: int) -> None:
+def compare(job: str, turns: int, backend: str) -> None:
     name, rows = job.split(":")[0], int(job.split(":")[1])
     model, (x,) = models.load(name, 1)
-    ours = partial(km.matrices, model, x)
+    ours = partial(km.matrices, model, x, backend=backend)
     if len(x) == 1:
-        ours = lambda: km.matrix(model, x, range(rows)).dense()  # noqa: E731
+        ours = lambda: km.matrix(model, x, range(rows), backend=backend).dense()  # noqa: E731
     ours(), ours()
     tried = dict(rivals(model, x, rows))
     best = {who: min(seconds(run) for _ in range(1 + (len(x) == 1))) for who, run in tried.items()}
@@ -92,11 +92,12 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=JOBS, metavar="MODEL:ROWS")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--backend", default="auto")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     print(f"{'job':14}{'knowmat':>9}{'peer':>9}{'ratio':>8}{'':12}{'MB':>7}   peer")
     for job in options.jobs:
-        compare(job, options.turns)
+        compare(job, options.turns, options.backend)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from knowmat.contract import probed
-from knowmat.contract.backends.few_rows import FewRows
 
 settings.register_profile(
     "seeded",
@@ -29,7 +28,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def _fresh_start():
     torch.manual_seed(0)
     probed.forget()
-    FewRows._is_wanted_again = False
 
 
 @pytest.fixture(scope="session")

@@ -41,7 +41,7 @@ def test_an_input_that_it_refuses(third):
     assert third.calls == 0
     with pytest.raises(km.InvalidInput, match="backend='third' needs float64"):
         km.matrix(torch.relu, torch.randn(3), backend="third")
-    with pytest.raises(km.InvalidInput, match="'auto', 'dense', 'live' or 'third'"):
+    with pytest.raises(km.InvalidInput, match="'auto', 'dense', 'live', 'few_rows' or 'third'"):
         km.matrices(torch.relu, torch.randn(2, 3), backend="fourth")
 
 

@@ -211,7 +211,7 @@ def test_bad_weights(bad, name):
         ({"classes": [True, False]}, "output indices"),
         ({"classes": "best"}, "output indices"),
         ({"rule": "secant"}, "'chord', 'tangent' or 'hybrid'"),
-        ({"backend": "gpu"}, "'dense' or 'live'"),
+        ({"backend": "gpu"}, "'dense', 'live' or 'few_rows'"),
         ({"max_memory": "2GB"}, "number of bytes"),
     ],
 )

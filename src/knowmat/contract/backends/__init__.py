@@ -19,7 +19,7 @@ from knowmat.quiver import Quiver
 BACKENDS: list[tuple[str, type[Backend]]] = [
     ("dense", Dense),
     ("live", Live),
-    ("live", FewRows),
+    ("few_rows", FewRows),
     ("live", Gpu),
 ]
 

@@ -5,8 +5,6 @@ says whether any row is non-zero there. A convolution visits only those units, a
 channels of its source.
 """
 
-from functools import cached_property
-
 from torch import Tensor
 
 from knowmat.contract.backends.interface import Backend, Seeds
@@ -24,25 +22,14 @@ _LEAST_WORK = 3e8
 class FewRows(Backend):
     refusal = staticmethod(Live.refusal)
     measure_and_scale = staticmethod(Live.measure_and_scale)
-    _is_wanted_again = False
 
     def pays_off(self, rows: int, repeats: float) -> bool:
-        work = rows * self._convolving
-        if rows not in _ROWS or work < _LEAST_WORK or 2 * self._convolving < self.plan.quiver.cost:
-            return False
-        return self._may_load or work * repeats >= LOADING_WORK
-
-    @cached_property
-    def _may_load(self) -> bool:
-        """Loading the kernels takes longer than one small job, so the first goes without."""
-        before, FewRows._is_wanted_again = FewRows._is_wanted_again, True
-        return before
-
-    @cached_property
-    def _convolving(self) -> int:
         arrows = (edge.arrow for edge in self.plan.quiver.edges)
         plain = (a for a in arrows if isinstance(a, Conv) and a.groups == 1 and a.weight.is_cpu)
-        return sum(arrow.cost for arrow in plain)
+        convolving = sum(arrow.cost for arrow in plain)
+        work = rows * convolving
+        is_large = work >= _LEAST_WORK and work * repeats >= LOADING_WORK
+        return rows in _ROWS and is_large and 2 * convolving >= self.plan.quiver.cost
 
     def row_cost(self, cut: Cut | None) -> float:
         return self.plan.quiver.cost

@@ -4,17 +4,10 @@ import torch
 from torch import Tensor
 
 from knowmat.contract import eliminate
-from knowmat.contract.backends.interface import Backend as Backend
 from knowmat.contract.backends.interface import Seeds
 from knowmat.contract.backends.planned import Planned
 from knowmat.contract.live_plan.lister import Lister
-from knowmat.contract.live_plan.planner import DoesNotFit as DoesNotFit
-from knowmat.contract.live_plan.planner import Planner as Planner
 from knowmat.contract.live_plan.steps import Program
-from knowmat.contract.plan import Cut as Cut
-from knowmat.core.errors import TooLarge as TooLarge
-from knowmat.core.memory import readable as readable
-from knowmat.quiver import Quiver as Quiver
 
 # Below these the dense back end finishes before the kernels have loaded, or their lanes are empty.
 # Small MLPs gain nothing from the kernels even once they are loaded.
