@@ -67,7 +67,7 @@ def test_the_command_takes_digits_for_a_name_if_a_class_has_it(
     (tmp_path / "row.csv").write_text("a,b\n0.5,1.5\n")
     (tmp_path / "names.txt").write_text(names.replace(" ", "\n"))
     options = ["--names", "names.txt", "--target", target, "-o", "a.html", "--json"]
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main(["explain", "net.py:net", "row.csv", *options])
     assert f'"target": {index},' in capsys.readouterr().out
 

@@ -15,6 +15,12 @@ def by_name(M):
     return {depth.name: depth for depth in maps_by_depth(M).maps}
 
 
+def stated_total(maps):
+    """Of the mean of maps of ℓ1 norm 1, each weighted by the square of its sum."""
+    sums = torch.stack([m.flatten(1).sum(1) / m.flatten(1).abs().sum(1) for m in maps])
+    return sums.pow(3).sum(0) / sums.square().sum(0)
+
+
 def test_a_cnns_maps_are_its_cuts_summed_over_channels():
     M = km.matrix(*case("residual"))
     maps = by_name(M)
@@ -52,7 +58,12 @@ def test_tokens_keep_their_places_beside_attention():
     assert maps.lengths == (7,) and maps.readout.flatten().tolist() == [6.5] * 5
     assert_close(by_name(M)["h.0"].cells, M.through("h.0")["h.0"].sum((1, 3)), **EXACT)
     # After the last attention only the token that is read matters, which says nothing.
-    assert not maps.shares()[:, -1].any() and M.heatmap().shape == (5, 7)
+    cells = [depth.cells for depth in maps.maps]
+    assert cells[-1][:, -1].all() and not cells[-1][:, :-1].any()
+    scaled = [m / m.abs().sum(1, keepdim=True) for m in cells]
+    weights = [m[:, :-1].sum(1, keepdim=True).square() for m in scaled]
+    expected = sum(w * m for w, m in zip(weights, scaled, strict=True)) / sum(weights)
+    assert_close(M.heatmap(), expected, **EXACT)
 
 
 def test_patches_cut_by_hand_and_a_class_token():
@@ -98,8 +109,7 @@ def test_the_axes_that_are_positions(layers, shape, expected):
     M = km.matrix(model, x)
     maps, heat = maps_by_depth(M), M.heatmap()
     assert heat.shape == (2, *expected)
-    placed = torch.stack([depth.cells.flatten(1).sum(1) for depth in maps.maps], 1)
-    assert_close(heat.flatten(1).sum(1), (maps.shares() * placed).sum(1))
+    assert_close(heat.flatten(1).sum(1), stated_total([depth.cells for depth in maps.maps]))
 
 
 def test_a_recurrent_state_stands_for_the_step_that_it_has_just_read():

@@ -115,7 +115,9 @@ def test_googlenet_is_told_whether_to_transform_its_input():
     with pytest.raises(km.InvalidInput, match="transform_input=False") as caught:
         ModelSpec("torchvision:googlenet", "w.pt").load()
     x = torch.randn(1, 3, 32, 32)
-    for name, transforms in re.findall(r"name (\S+=(True|False))", str(caught.value)):
+    advised = re.findall(r"name (\S+=(True|False))", str(caught.value))
+    assert sorted(transforms for _, transforms in advised) == ["False", "True"]
+    for name, transforms in advised:
         own.transform_input = transforms == "True"
         assert torch.equal(ModelSpec(name, "w.pt").load().module(x), own(x))
     with pytest.raises(km.InvalidInput, match="does not apply"):

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pytest
 import torch
@@ -50,7 +51,9 @@ def test_an_input_that_already_has_the_target_is_no_trial():
     "options", [{"targets": [1.5]}, {"targets": [-1]}, {"targets": []}, {"max_change": 8}]
 )
 def test_bad_options_are_refused(options):
-    with pytest.raises(km.InvalidInput, match="not"):
+    ((name, value),) = options.items()
+    start = {"targets": "A target is", "max_change": "max_change is"}[name]
+    with pytest.raises(km.InvalidInput, match=f"^{start} .* not {re.escape(str(value))}"):
         km.studies.counterfactual(network(), images(1), **options)
 
 
@@ -60,10 +63,10 @@ def test_the_command_takes_names_and_fractions(tmp_path, capsys):
     (tmp_path / "net.py").write_text(f"{SOURCE}\n{named}\n")
     line = ["study", "counterfactual", model.replace(":build", ":named"), str(pictures)]
     line += ["--max-change", "51/255", "-o", str(tmp_path / "out"), "--json"]
-    with pytest.raises(SystemExit, match="1"):
+    with pytest.raises(SystemExit, match=r"^1$"):
         main([*line, "--target", "f"])
     assert "names no class" in capsys.readouterr().err
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match=r"^0$"):
         main([*line, "--target", "b", "--target", "c"])
     record = json.loads(capsys.readouterr().out)
     assert record["settings"]["max_change"] == 0.2

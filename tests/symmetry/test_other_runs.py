@@ -119,9 +119,9 @@ def test_the_refusal_names_the_layer_and_outlasts_copies_and_other_symmetries(na
 def test_another_rank_with_the_same_calls_is_refused():
     layers = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 2)
     model = randomised(nn.Sequential(*layers).double(), (4,))
-    for symmetry in ALL.values():  # With three axes the norm runs over another one.
-        new = symmetry(model, noise(1, 4))
-        same_or_refused(new, model, noise(2, 4, 4))
+    moved = [symmetry(model, noise(1, 4)) for symmetry in ALL.values()]
+    # With three axes the norm runs over another one.
+    assert {same_or_refused(new, model, noise(2, 4, 4)) for new in moved} == {True, False}
 
 
 class Two(Program):
