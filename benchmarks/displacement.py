@@ -10,14 +10,12 @@ the real estimator against the two matrices' factors, held in memory so that a s
 import argparse
 import statistics
 import sys
-import threading
-import time
 from dataclasses import dataclass
 
-import psutil
 import torch
 
 import knowmat as km
+from benchmarks.measure import measure
 from benchmarks.models import load
 from knowmat.core.pytorch import matmul
 
@@ -34,22 +32,9 @@ def pairs(count):
 
 def measured(work):
     """The result, the seconds, and the most resident memory beyond what was in use before."""
-    process, done = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
-
-    def watch():
-        while not done.wait(0.02):
-            sizes.append(process.memory_info().rss)
-
-    (watcher := threading.Thread(target=watch)).start()
-    start = time.perf_counter()
-    try:
-        result = work()
-        seconds = time.perf_counter() - start
-    finally:
-        done.set()
-        watcher.join()
-    return result, seconds, max(sizes) - sizes[0]
+    results = []
+    reading = measure(lambda: results.append(work()), torch.device("cpu"))
+    return results[0], reading.seconds, reading.peak
 
 
 def compare(attack, model, x, y):

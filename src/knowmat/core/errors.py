@@ -36,6 +36,11 @@ class StoreError(KnowmatError):
     """A stored result is damaged, from a newer format, or from another run."""
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut to stand inside a sentence of knowmat's."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(". ")
+
+
 def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
     """Warn at the line of the user's code that called into knowmat."""
     frame, level = sys._getframe(), 1

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.export.passes import move_to_device_pass
 
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, first_line
 from knowmat.core.outputs import Wrapper, logits_of
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.preprocessing import Preprocessing
@@ -73,8 +73,7 @@ def _read_program(path: Path) -> Any:
         ):
             return torch.export.load(path)
     except Exception as error:
-        reason = str(error).partition("\n")[0][:200].rstrip(". ")
         raise InvalidInput(
-            f"Cannot load {path}: {reason}. Write it with torch.export.save, from the version of "
-            "PyTorch that is installed here."
+            f"Cannot load {path}: {first_line(error)}. Write it with torch.export.save, from the "
+            "version of PyTorch that is installed here."
         ) from error

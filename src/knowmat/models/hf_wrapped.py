@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.class_names import class_names_of
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, first_line
 from knowmat.core.outputs import Wrapper, logits_of
 from knowmat.core.tokens import Vocabulary
 from knowmat.models.hf_calls import arguments_for, steered, takes
@@ -151,7 +151,7 @@ def examined(model: nn.Module, processor: Any) -> tuple[Wrapped, str, Sequence[s
     try:
         logits = own_logits(network, inputs)
     except Exception as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0][:200].rstrip(".")
+        reason = first_line(error).partition(". ")[0]
         raise InvalidInput(
             f"{name} gives no logits when it is called with {', '.join(inputs)}: {reason}. "
             + _AS_TENSORS

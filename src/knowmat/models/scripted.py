@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, first_line
 from knowmat.core.outputs import Wrapper, logits_of
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.preprocessing import Preprocessing
@@ -18,9 +18,7 @@ class _Scripted(Wrapper):
     def __init__(self, wrapped: nn.Module) -> None:
         super().__init__()
         self.wrapped = wrapped
-        if (
-            not wrapped.state_dict()
-        ):  # Freezing made the weights constants, which hides their dtype.
+        if not wrapped.state_dict():  # Frozen weights are constants, which hides their dtype.
             self.register_buffer("like", torch.zeros(1), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -40,10 +38,9 @@ def load(request: Request) -> LoadedModel:
         with warnings.catch_warnings(action="ignore"):  # PyTorch deprecates the format.
             module = torch.jit.load(path, map_location="cpu")
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:200].rstrip(". ")
         raise InvalidInput(
-            f"Cannot load {path}: {reason}. If it uses another library's operators, import that "
-            "and return torch.jit.load(path) in a file.py:factory."
+            f"Cannot load {path}: {first_line(error)}. If it uses another library's operators, "
+            "import that and return torch.jit.load(path) in a file.py:factory."
         ) from error
     first = next((p for p in module.parameters() if p.ndim > 1), None)
     grey = first is not None and first.ndim == 4 and first.shape[1] == 1

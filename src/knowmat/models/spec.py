@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from knowmat.core.errors import InvalidInput, KnowmatError, warn
+from knowmat.core.errors import InvalidInput, KnowmatError, first_line, warn
 from knowmat.models import (
     exported,
     hf_models,
@@ -178,14 +178,13 @@ def _from_source(request: Request) -> LoadedModel:
         if isinstance(error, KnowmatError) or not name.startswith(HUBS):
             raise
         # Each hub's library, and each HTTP client under it, has its own errors for one cause.
-        reason = str(error).strip().partition("\n")[0][:300].rstrip(". ")
         advice = (
             "Check the name and the network connection, or give a local copy (--weights FILE, or "
             "hf:FOLDER)."
         )
         if name.startswith("hf:") and os.path.isdir(request.path(name.removeprefix("hf:"))):
             advice = "The folder must hold what save_pretrained writes, with the tokenizer."
-        message = f"Cannot load {name}: {type(error).__name__}: {reason}. {advice}"
+        message = f"Cannot load {name}: {type(error).__name__}: {first_line(error)}. {advice}"
         raise InvalidInput(message) from error
 
 
