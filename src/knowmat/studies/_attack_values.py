@@ -111,7 +111,7 @@ class Values:
             if (is_scope if inspect.isfunction(part) else not name.startswith("__"))
         ]
 
-    def _follow(self, function: FunctionType, place: Place, owner: Any = None) -> None:
+    def _follow(self, function: Any, place: Place, owner: Any = None) -> None:
         """`owner` is the object at `place` whose method `function` is, if it is one."""
         if hasattr(function, "__wrapped__"):
             function, outer = inspect.unwrap(function), function
@@ -123,7 +123,7 @@ class Values:
         if not self._is_users(function) or not self._is_new(function, owner):
             return
         code, name = function.__code__, function.__name__
-        inner = {}
+        inner: dict[str, tuple[Place, Any]] = {}
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It has no value yet.
                 inner[key] = (key,), cell.cell_contents
