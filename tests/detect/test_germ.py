@@ -97,7 +97,8 @@ def test_two_spellings_of_a_smooth_model_have_one_germ():
     def respelled(z):
         return model[2:](2 * (2 * model[0](z)).sigmoid() - 1)
 
-    assert relative(km.matrices(respelled, x), km.matrices(model, x)) > 0.01
+    by_the_paper = (km.matrices(f, x, rule="paper") for f in (respelled, model))
+    assert relative(*by_the_paper) > 0.01
     assert relative(represent(respelled, x, "germ"), represent(model, x, "germ")) < 1e-9
 
 
