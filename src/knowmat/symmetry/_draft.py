@@ -1,6 +1,5 @@
 """What every symmetry starts from and ends with: a recorded copy, and the check against it."""
 
-import copy
 import gc
 import math
 import numbers
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.arguments import whole
+from knowmat.core.copying import copied
 from knowmat.core.errors import (
     Inexact,
     InvalidInput,
@@ -178,22 +178,6 @@ def _check_arguments(symmetry: str, model: Any, x: Any) -> None:
         raise InvalidInput(
             "x must be a tensor of finite numbers: one example of the model's input."
         )
-
-
-def copied(model: nn.Module) -> nn.Module:
-    # deepcopy refuses tensors with a history, which weight_norm and pruning leave on modules.
-    memo = {
-        id(t): t.detach().clone()
-        for module in model.modules()
-        for t in vars(module).values()
-        if isinstance(t, Tensor) and not t.is_leaf
-    }
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError) as error:
-        raise InvalidInput(
-            f"The model cannot be copied: {error}. Remove that attribute or hook from it."
-        ) from error
 
 
 def _distance(new: Tensor, old: Tensor) -> float:

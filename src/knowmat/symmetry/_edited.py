@@ -13,8 +13,9 @@ from knowmat.core.errors import TrainingMode, UnsupportedOperation
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry._neurons import on_axis
 from knowmat.symmetry._operations import batch_norm_arguments
-from knowmat.symmetry._record import Recording, leaves, name_of, replaced, results_of
+from knowmat.symmetry._record import Recording, name_of, replaced, results_of
 from knowmat.trace.marks import alias_of
+from knowmat.trace.tape import leaves
 
 Operation = Callable[[Sequence[Tensor]], Any]
 """A step, as a function of its operands that depend on the input."""

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from knowmat.core.errors import KnowmatError, TrainingMode, UnsupportedOperation
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry import _operations as ops
-from knowmat.symmetry._record import Activation, Recorder, Recording, Step, Weight, leaves, replaced
+from knowmat.symmetry._record import Activation, Recorder, Recording, Step, Weight, replaced
+from knowmat.trace.tape import leaves
 
 _GUARDED = ContextVar("guarded", default=False)
 
@@ -83,7 +84,7 @@ class Guard:
     @leaves_as_found
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         statistics = [(buffer, buffer.clone()) for buffer in _running_statistics(self.module)]
-        recorder = Recorder(self.module, list(leaves((args, kwargs))), lenient=True)
+        recorder = Recorder(self.module, leaves((args, kwargs)), lenient=True)
         try:
             output = _guarded(function, recorder, args, kwargs)
             recording = recorder.recording(output)
@@ -153,9 +154,7 @@ class Method:
         own = vars(self.guard.module)
         if self.guard.learning:
             own.pop(self.name, None)
-        elif (
-            own.get("forward") is self.guard and not _GUARDED.get() and list(leaves((args, kwargs)))
-        ):
+        elif own.get("forward") is self.guard and not _GUARDED.get() and leaves((args, kwargs)):
             return self.guard.call(self.__wrapped__, *args, **kwargs)
         return self.__wrapped__(*args, **kwargs)
 

@@ -11,7 +11,8 @@ from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
 from knowmat.symmetry._draft import Draft, number
 from knowmat.symmetry._neurons import PINNED, Neurons, SameNeurons, Slot, extent, on_axis, varying
-from knowmat.symmetry._record import Recording, Step, Weight, leaves
+from knowmat.symmetry._record import Recording, Step, Weight
+from knowmat.trace.tape import leaves
 
 _ADVICE = "It needs a hidden layer of two or more neurons that the next layer treats alike."
 
@@ -239,7 +240,7 @@ class _Widening(_Moving):
         if results is None or len(axes) > 1:
             return None
         if step.name in ops.RESHAPES:
-            sizes = list(leaves((step.args[1:], step.kwargs), int))
+            sizes = leaves((step.args[1:], step.kwargs), int)
             return results if axes and sizes[axes[0]] == -1 else None
         if step.name == "getitem":
             whole = torch.equal(results[0].flatten(), self.of(step.input).flatten())

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from knowmat.core import pytorch
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.trace.marks import alias_of
+from knowmat.trace.tape import leaves
 
 _ESCAPES = {"bool", "item", "tolist", "numpy", "array", "dlpack", "float", "int", "index"} | {
     "equal", "allclose", "is_nonzero", "contains",
@@ -70,7 +71,7 @@ class Step:
         return self.arg(0, "input")
 
     def operands(self, kind: Any = Activation) -> list[Any]:
-        return list(leaves((self.args, self.kwargs), kind))
+        return leaves((self.args, self.kwargs), kind)
 
 
 @dataclass(frozen=True)
@@ -92,15 +93,6 @@ class Recording:
         """The rounding unit of the narrowest floating-point type that the input passes through."""
         dtypes = {value.dtype for step in self.steps for value in step.outputs}
         return max((torch.finfo(d).eps for d in dtypes if d.is_floating_point), default=0.0)
-
-
-def leaves(tree: Any, kind: Any = Tensor) -> Iterator[Any]:
-    """The instances of `kind` in nested lists, tuples and mappings, in order."""
-    if isinstance(tree, kind):
-        yield tree
-    elif isinstance(tree, list | tuple | Mapping):
-        for item in tree.values() if isinstance(tree, Mapping) else tree:
-            yield from leaves(item, kind)
 
 
 def replaced(tree: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
@@ -153,7 +145,7 @@ def results_of(name: str, args: tuple[Any, ...], result: Any) -> list[Tensor]:
     """The tensors that a call computed. A call that reads the input and has any is a step."""
     if name in _SHAPE_ONLY:
         return []
-    return [args[0]] if name == "setitem" else list(leaves(result))
+    return [args[0]] if name == "setitem" else leaves(result)
 
 
 def record(model: nn.Module, x: Tensor) -> tuple[Recording, Any]:
@@ -197,7 +189,7 @@ class Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name, tensors = name_of(func), list(leaves((args, kwargs)))
+        name, tensors = name_of(func), leaves((args, kwargs))
         outer, self.busy = self.busy, True
         try:
             result = func(*args, **kwargs)

@@ -59,9 +59,7 @@ class Marker:
         with without_modes():
             if (tensor := _first_tensor(output)) is None:
                 return output
-            is_shared = self._is_shared(
-                tensor, since, [output, arguments, vars(call.module).values()]
-            )
+            is_shared = self._is_shared(tensor, since, call.module, [output, arguments])
         own = alias_of(tensor) if is_shared and len(self.marks) in self._aliased else tensor
         with without_modes():
             if own is not tensor and (source := self._memory.read(tensor, hold=False)).varying:
@@ -72,15 +70,14 @@ class Marker:
             self._mark(call, tensor, False, is_shared)
         return output
 
-    def _is_shared(self, tensor: Tensor, since: int, holders: list[Any]) -> bool:
+    def _is_shared(self, tensor: Tensor, since: int, module: nn.Module, passed: Any) -> bool:
         """Whether others than the caller may read these numbers, as with an `Identity`'s input."""
         if not self._memory.varies(tensor) or tensor.is_neg():
             return False
         if not self._memory.is_unread(tensor, since):
             return True
-        if isinstance(holders[0], Mapping):
-            holders[0] = list(holders[0].values())
-        return [storage_key(t) for t in leaves(holders, Tensor)].count(storage_key(tensor)) > 1
+        kept = [item for item in vars(module).values() if not isinstance(item, dict)]
+        return list(map(storage_key, leaves([passed, kept]))).count(storage_key(tensor)) > 1
 
     def _mark(
         self, call: ModuleCall, tensor: Tensor, is_input: bool, is_shared: bool = False
@@ -133,11 +130,4 @@ def _with_first(item: Any, tensor: Tensor) -> Any:
 
 def _first_tensor(item: Any) -> Tensor | None:
     """The first floating-point tensor in nested tuples, lists and mappings."""
-    if isinstance(item, Tensor):
-        return item if item.is_floating_point() and not item.is_nested else None
-    if isinstance(item, Mapping):
-        item = tuple(item.values())
-    for part in item if isinstance(item, tuple | list) else ():
-        if (found := _first_tensor(part)) is not None:
-            return found
-    return None
+    return next((t for t in leaves(item) if t.is_floating_point() and not t.is_nested), None)

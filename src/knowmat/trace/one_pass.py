@@ -16,7 +16,7 @@ from knowmat.trace.marks import Marker
 from knowmat.trace.modules import Watch, call_model
 from knowmat.trace.recorder import Recorder
 from knowmat.trace.samples import Samples
-from knowmat.trace.tape import Tape, Value
+from knowmat.trace.tape import Tape, Value, leaves
 from knowmat.trace.unseen import Unseen
 
 
@@ -92,8 +92,7 @@ def one_pass(
         straight_through=recorder.straight_through,
         marks=marker.marks,
     )
-    leaves = (leaf for _, leaf in pytorch.flatten_with_paths(watch.arguments)[0])
-    arguments = {pytorch.storage_key(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
+    arguments = set(map(pytorch.storage_key, leaves(watch.arguments)))
     watch.arguments.clear()
     attributes = [before for _, before in marker.saved.values()]
     return OnePass(tape, memory.unseen, memory.unrecorded_tensors(), arguments, attributes)

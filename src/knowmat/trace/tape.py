@@ -176,8 +176,8 @@ class Tape:
     marks: list[Mark]
 
 
-def leaves(tree: Any, kind: type) -> list[Any]:
-    """The instances of `kind` in nested lists and tuples, or among a dict's values."""
+def leaves(tree: Any, kind: Any = Tensor) -> list[Any]:
+    """The instances of `kind` in nested lists, tuples and mappings, in order."""
     found = []
     for item in tree if isinstance(tree, _SEQUENCES) else (tree,):
         own = type(item)
@@ -189,6 +189,8 @@ def leaves(tree: Any, kind: type) -> list[Any]:
             found += leaves(item, kind)
         elif isinstance(item, kind):
             found.append(item)
+        elif isinstance(item, Mapping):
+            found += leaves(list(item.values()), kind)
     return found
 
 
