@@ -183,3 +183,17 @@ def test_a_symmetrys_result_takes_the_alias_as_no_step(symmetry):
     M = km.matrix(symmetry(model, x), x)
     (found,) = M.through(next(name for name in M.layers if name.endswith("2"))).values()
     assert_close(found.flatten(1).sum(1), model(x)[0] - model[3].bias)
+
+
+def test_a_shortcut_does_not_rename_a_depth():
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.shortcut = nn.Conv1d(2, 2, 3, padding=1), nn.Identity()
+
+        def forward(self, x):
+            return self.conv(x).relu() + self.shortcut(x)
+
+    M = km.matrix(nn.Sequential(Block(), Block(), Block()), torch.randn(1, 2, 8), [0])
+    (maps,) = M.inside.maps(torch.tensor([0]))
+    assert [depth.name for depth in maps.maps] == ["input", "0", "1", "2"]

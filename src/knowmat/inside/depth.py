@@ -1,7 +1,6 @@
 """Where the contributions lie at each depth of a traced model, by position in the input."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -183,12 +182,7 @@ def _long_axes(x: Tensor) -> list[int]:
 
 def _cut_names(quiver: Quiver, layers: Layers) -> dict[int, str]:
     """The input, and each cut that differs from the next by more than a move or a factor."""
-    readers = Counter(edge.source for edge in quiver.edges)
-    layer_at: dict[int, str] = {}
-    for name, vertex in layers.vertices.items():
-        # A shortcut that only passes a tensor on does not rename it.
-        if not (vertex in layer_at and readers[vertex] > 1 and layers.passes_on(name)):
-            layer_at[vertex] = name
+    layer_at = layers.by_vertex()
     cuts = single_cuts(quiver)
     names, name, is_input = {0: "input"}, "", True
     for vertex, following in zip(cuts, [*cuts[1:], None], strict=True):

@@ -86,10 +86,17 @@ class Layers:
     def output_of(self, call: ModuleCall | None) -> Site | None:
         return None if call is None else self._sites.get(self.name_of(call))
 
-    def passes_on(self, name: str) -> bool:
-        """Whether the layer returns its input, or a view of it."""
-        given = self._sites.get(name + _INPUT)
-        return given is not None and given.vertex == self._sites[name].vertex
+    def by_vertex(self) -> dict[int, str]:
+        """The last layer that returns each. A later shortcut, or a slice, does not rename it."""
+        found: dict[int, str] = {}
+        previous = None
+        for name, vertex in self.vertices.items():
+            site = self._sites[name]
+            is_aside = vertex != previous or (site.view is not None and site.view.partial)
+            if not (vertex in found and site.is_shared and is_aside):
+                found[vertex] = name
+            previous = vertex
+        return found
 
     def matching(self, patterns: Iterable[str]) -> dict[str, Site]:
         """The sites that the patterns name. A pattern that names none is refused."""
