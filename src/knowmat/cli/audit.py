@@ -2,28 +2,15 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from knowmat.cli.options import (
-    Encoding,
-    Features,
-    Header,
-    Ignore,
-    Json,
-    Label,
-    Layout,
-    Mean,
-    Sheet,
-    Size,
-    Std,
-    Weights,
-    print_json,
-)
+from knowmat.cli import options
 from knowmat.core.errors import InvalidInput
 
 
+@options.reads_inputs
 def audit(
     model: Annotated[
         str | None,
@@ -36,19 +23,13 @@ def audit(
     text: Annotated[
         str | None, Option("--text", metavar="TEXT", help="The input of a language model.")
     ] = None,
-    weights: Weights = None,
-    size: Size = None,
-    mean: Mean = None,
-    std: Std = None,
-    layout: Layout = None,
-    label: Label = None,
-    header: Header = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-    features: Features = None,
-    ignore: Ignore = None,
+    weights: options.Weights = None,
+    size: options.Size = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     seed: Annotated[int, Option("--seed", metavar="N", help="For every random choice.")] = 0,
-    json: Json = False,
+    json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Check each of the paper's identities on a model, and build its witnesses."""
     from knowmat.claims.audit import audit as run_audit
@@ -61,31 +42,15 @@ def audit(
     if model is not None:
         loaded = ModelSpec.parse(model, weights=weights, size=size, mean=mean, std=std).load()
         if input is not None or text is not None:
-            inputs = open_inputs(
-                input or (),
-                text=() if text is None else text,
-                layout=layout,
-                label=label,
-                header=header,
-                encoding=encoding,
-                sheet=sheet,
-                features=features,
-                ignore=ignore,
-            )
+            inputs = open_inputs(input or (), text=() if text is None else text, **reading)
             x = loaded.prepare(inputs[0]).x
-    elif any(option is not None for option in (text, weights, size, mean, std, layout)):
+    elif any(option is not None for option in (text, weights, size, mean, std, *reading.values())):
         raise InvalidInput("These options describe a model or its input. Name a MODEL too.")
     result = run_audit(loaded, x, seed=seed, progress=loaded is not None)
     if json:
         findings = [asdict(finding) for finding in result.values()]
-        print_json(
-            {
-                "model": result.model,
-                "defaults": result.defaults,
-                "passed": result.passed,
-                "findings": findings,
-            }
-        )
+        fields = {key: getattr(result, key) for key in ("model", "defaults", "passed")}
+        options.print_json(fields | {"findings": findings})
     else:
         print(result)
     if not result.passed:

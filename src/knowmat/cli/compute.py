@@ -11,6 +11,7 @@ from knowmat.cli import options
 from knowmat.core.errors import InvalidInput
 
 
+@options.reads_inputs
 def compute(
     model: options.ModelName,
     inputs: options.Inputs = None,
@@ -43,13 +44,6 @@ def compute(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    layout: options.Layout = None,
-    label: options.Label = None,
-    header: options.Header = None,
-    encoding: options.Encoding = None,
-    sheet: options.Sheet = None,
-    features: options.Features = None,
-    ignore: options.Ignore = None,
     clear_failures: Annotated[
         bool, Option("--clear-failures", help="Forget failed inputs that this run leaves out.")
     ] = False,
@@ -58,6 +52,7 @@ def compute(
     scheduler: options.Scheduler = None,
     shard: options.Shard = None,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Compute each input's knowledge matrix, into a folder. Run it again to resume."""
     if out is None and (inputs or workers or scheduler or shard):
@@ -74,19 +69,10 @@ def compute(
     from knowmat.runs.recipe import Recipe
 
     where = RunOptions(device, workers, scheduler, shard)
+    layout = reading["layout"]
     # Recipe checks the group's name.
     recipe = Recipe(chosen, rule, cast(Any, group), patch or 16, half, layout, inside=inside)
-    samples = open_inputs(
-        inputs or (),
-        text=text or (),
-        layout=layout,
-        label=label,
-        header=header,
-        encoding=encoding,
-        sheet=sheet,
-        features=features,
-        ignore=ignore,
-    )
+    samples = open_inputs(inputs or (), text=text or (), **reading)
     source = Source.of(model, weights=weights, size=size, mean=mean, std=std)
     with contextlib.nullcontext(out) if out else tempfile.TemporaryDirectory() as folder:
         outcome = fill_store(

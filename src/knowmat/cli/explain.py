@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -11,6 +11,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import say
 
 
+@options.reads_inputs
 def explain(
     model: options.ModelName,
     input: Annotated[
@@ -60,15 +61,9 @@ def explain(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    layout: options.Layout = None,
-    label: options.Label = None,
-    header: options.Header = None,
-    encoding: options.Encoding = None,
-    sheet: options.Sheet = None,
-    features: options.Features = None,
-    ignore: options.Ignore = None,
     device: options.Device = None,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """Draw where one output comes from: in the input, along the depth, and by head or channel."""
     if (input is None) == (text is None):
@@ -84,17 +79,7 @@ def explain(
         files.check_figure_path(out, also=".html")
     given: object = input  # Words that name no file are a text.
     if input is None or os.path.exists(input) or Path(input).suffix in texts.SUFFIXES:
-        samples = open_inputs(
-            () if input is None else [input],
-            text=text or (),
-            layout=layout,
-            label=label,
-            header=header,
-            encoding=encoding,
-            sheet=sheet,
-            features=features,
-            ignore=ignore,
-        )
+        samples = open_inputs(() if input is None else [input], text=text or (), **reading)
         given = options.one_sample(samples, index, input or "The text")
     explained = explain_model(
         model,

@@ -1,8 +1,9 @@
 """Options that several commands share, as annotations: `def command(device: Device = None)`."""
 
+import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -12,6 +13,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.text import json_values
 
 T = TypeVar("T")
+Command = TypeVar("Command", bound=Callable[..., None])
 
 ModelName = Annotated[
     str,
@@ -45,45 +47,9 @@ Text = Annotated[
     list[str] | None,
     Option("--text", metavar="TEXT", help="A text for a language model. May be repeated."),
 ]
-Layout = Annotated[
-    str | None,
-    Option(
-        "--layout",
-        metavar="AXES",
-        help="The axes of arrays: NCHW, NHWC, NHW, CHW, HWC, HW, or raw for no preprocessing.",
-    ),
-]
 Names = Annotated[
     Path | None,
     Option("--names", metavar="FILE", help="The outputs' names: one on each line, or JSON."),
-]
-Label = Annotated[
-    str | None,
-    Option("--label", metavar="COLUMN", help="A table's label: a name, a number from 1, or none."),
-]
-Header = Annotated[
-    bool | None,
-    Option("--header/--no-header", help="Whether a table's first row names its columns."),
-]
-Encoding = Annotated[
-    str | None,
-    Option("--encoding", metavar="NAME", help="Of tables and texts, such as cp1251 or shift_jis."),
-]
-Sheet = Annotated[
-    str | None,
-    Option("--sheet", metavar="NAME", help="A workbook's sheet: its name, or its number from 1."),
-]
-Features = Annotated[
-    list[str] | None,
-    Option(
-        "--features",
-        metavar="COLUMNS",
-        help="The columns that go to the model, in order: names or numbers, as in age,dose,5-9.",
-    ),
-]
-Ignore = Annotated[
-    list[str] | None,
-    Option("--ignore", metavar="COLUMNS", help="Columns of a table to leave out."),
 ]
 Rule = Annotated[
     str,
@@ -116,6 +82,59 @@ Shard = Annotated[
     str | None,
     Option("--shard", metavar="I/N", help="Do share I of N, from 0. All shards use one folder."),
 ]
+
+
+def _reading(
+    layout: Annotated[
+        str | None,
+        Option(
+            metavar="AXES",
+            help="The axes of arrays: NCHW, NHWC, NHW, CHW, HWC, HW, or raw for no preprocessing.",
+        ),
+    ] = None,
+    label: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="A table's label: a name, a number from 1, or none."),
+    ] = None,
+    header: Annotated[
+        bool | None, Option(help="Whether a table's first row names its columns.")
+    ] = None,
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of tables and texts, such as cp1251 or shift_jis.")
+    ] = None,
+    sheet: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A workbook's sheet: its name, or its number from 1."),
+    ] = None,
+    features: Annotated[
+        list[str] | None,
+        Option(
+            metavar="COLUMNS",
+            help="The columns that go to the model, in order, by name or number: age,dose,5-9.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="COLUMNS", help="Columns of a table to leave out.")
+    ] = None,
+) -> None:
+    """The options that are keywords of `open_inputs`."""
+
+
+def reads_inputs(command: Command) -> Command:
+    """Give a command the options of `_reading`. It takes them last, as `**reading`."""
+    *own, _ = parameters_of(command)
+    return with_parameters(command, [*own, *parameters_of(_reading)])
+
+
+def parameters_of(function: Callable[..., None]) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+def with_parameters(command: Command, parameters: list[inspect.Parameter]) -> Command:
+    """Have typer take these for the command's own."""
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
 def parse_classes(text: str | None) -> list[Any] | str | None:

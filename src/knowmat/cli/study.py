@@ -1,6 +1,5 @@
 """`knowmat study`: the options that all studies share, and each study's own."""
 
-import inspect
 from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
@@ -87,12 +86,9 @@ def study_command(own: Callable[..., None]) -> Callable[..., None]:
         given = {name: value for name, value in given.items() if value is not None}
         show(getattr(studies, own.__name__)(models, inputs, out=out, **given), json, out)
 
-    first, *shared = inspect.signature(_shared).parameters.values()
-    parameters = inspect.signature(own).parameters
-    merged = [first, *parameters.values(), *(p for p in shared if p.name not in parameters)]
-    command.__signature__ = inspect.Signature(merged)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in merged}
-    STUDIES.command(own.__name__, help=own.__doc__)(command)
+    first, *shared = options.parameters_of(_shared)
+    merged = [first, *options.parameters_of(own), *shared]
+    STUDIES.command(own.__name__, help=own.__doc__)(options.with_parameters(command, merged))
     return own
 
 
@@ -112,6 +108,7 @@ def show(result: "Result", json: bool, out: Path | None) -> None:
         raise KnowmatError("\n".join(["These failed, and the results leave them out:", *lines]))
 
 
+@options.reads_inputs
 def _shared(
     arguments: Annotated[
         list[str],
@@ -136,18 +133,12 @@ def _shared(
     size: options.Size = None,
     mean: options.Mean = None,
     std: options.Std = None,
-    layout: options.Layout = None,
-    label: options.Label = None,
-    header: options.Header = None,
-    encoding: options.Encoding = None,
-    sheet: options.Sheet = None,
-    features: options.Features = None,
-    ignore: options.Ignore = None,
     device: options.Device = None,
     workers: options.Workers = None,
     scheduler: options.Scheduler = None,
     shard: options.Shard = None,
     json: options.Json = False,
+    **reading: Any,
 ) -> None:
     """The parameters of every study's command."""
 

@@ -42,17 +42,13 @@ def check_size(size: int, path: Path) -> None:
         )
 
 
-def encoding_of(data: bytes, among: tuple[str, ...]) -> str:
-    """The first of these encodings that the data can be in, or else the first of all."""
-    # By the library's own ranking, "coût €" in UTF-8 is more likely "coÃ»t â‚¬".
-    found = from_bytes(
-        data, cp_isolation=list(among), threshold=math.inf, preemptive_behaviour=False
-    )
-    return min((match.encoding for match in found), key=among.index, default=among[0])
-
-
-def decoded(data: bytes, path: Path, encoding: str, advice: str = NAME_IT) -> str:
-    """A file's text, with lines ended by "\\n"."""
+def decoded(
+    data: bytes, path: Path, named: str | None, among: tuple[str, ...], advice: str = NAME_IT
+) -> tuple[str, bool]:
+    """A file's text, with lines ended by "\\n", and whether it was only taken to be Western."""
+    # The first that fits. By the library's ranking, "coût €" in UTF-8 is more likely "coÃ»t â‚¬".
+    fits = from_bytes(data, cp_isolation=[*among], threshold=math.inf, preemptive_behaviour=False)
+    encoding = named or min((fit.encoding for fit in fits), key=among.index, default=among[0])
     shown = encoding.upper().replace("_", "-") if encoding in UNICODE else encoding
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
@@ -63,7 +59,7 @@ def decoded(data: bytes, path: Path, encoding: str, advice: str = NAME_IT) -> st
         raise InvalidInput(f"{path} is not a text file in {shown}. {advice}")
     # Files that were joined end to end keep each one's byte-order mark.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
-    return text.removesuffix("\x1a")
+    return text.removesuffix("\x1a"), not named and encoding not in UNICODE
 
 
 def check_western(names: Iterable[str], path: Path, advice: str = NAME_IT) -> None:

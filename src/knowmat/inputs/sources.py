@@ -17,7 +17,7 @@ from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample, as_label, unreadable
 from knowmat.inputs import arrays, frames, images, several, sounds, tables, texts
-from knowmat.inputs.reading import Columns, Reading
+from knowmat.inputs.reading import Reading
 
 # One module for each kind of input, which holds:
 #   DESCRIPTION, as messages name it; SUFFIXES; from_file(path, name, reading) -> samples;
@@ -59,13 +59,8 @@ def open_inputs(
     *,
     text: str | Sequence[str] = (),
     layout: str | None = None,
-    label: str | int | None = None,
-    header: bool | None = None,
-    encoding: str | None = None,
-    sheet: str | int | None = None,
-    features: Columns | None = None,
-    ignore: Columns | None = None,
     arguments: int = 1,
+    **options: Any,
 ) -> Inputs:
     """List the samples in `sources`, without decoding any.
 
@@ -75,13 +70,13 @@ def open_inputs(
             or of (input, label) pairs.
         text: texts given directly.
         layout: the axes of arrays, one of `arrays.LAYOUTS`, where shape and dtype leave doubt.
-        label, header, encoding, sheet, features, ignore: as in `Reading`.
         arguments: how many the model needs, which tells a tuple of inputs from one of samples.
+        options: the other fields of `Reading`.
     """
     if isinstance(sources, Inputs):
         return sources
     layout = arrays.checked_layout(layout)
-    reading = Reading(layout, label, header, encoding, sheet, features, ignore)
+    reading = Reading(layout, **options)
     if isinstance(sources, _PATH):
         sources = [sources]
     skipped: list[Path] = []

@@ -9,7 +9,7 @@ import xxhash
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample
-from knowmat.inputs.decoding import UNICODE, decoded, encoding_of, file_bytes
+from knowmat.inputs.decoding import UNICODE, decoded, file_bytes
 from knowmat.inputs.reading import Reading
 
 DESCRIPTION = "texts (.txt)"
@@ -21,9 +21,8 @@ _UNSEEN = " \t\u200b\u200e\u200f\u2060\ufeff"
 
 def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
     """A sample for each line that is not blank, named by its line number."""
-    data = file_bytes(path)
-    lines = decoded(data, path, reading.encoding or encoding_of(data, UNICODE)).split("\n")
-    texts = enumerate(map(as_seen, lines), 1)
+    whole, _ = decoded(file_bytes(path), path, reading.encoding, UNICODE)
+    texts = enumerate(map(as_seen, whole.split("\n")), 1)
     samples = [Sample(f"{name}:{n}", partial(Content, text)) for n, text in texts if text]
     if not samples:
         raise InvalidInput(f"{path} is empty. Write one text on each line.")

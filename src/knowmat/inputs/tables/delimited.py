@@ -7,7 +7,7 @@ from pathlib import Path
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Sample
-from knowmat.inputs.decoding import UNICODE, WESTERN, check_western, decoded, encoding_of
+from knowmat.inputs.decoding import WESTERN, check_western, decoded
 from knowmat.inputs.reading import Reading
 from knowmat.inputs.tables.cells import NUMBERS, looks_numeric, plain, readings, trimmed
 from knowmat.inputs.tables.header import Row, find_header, is_marked
@@ -21,13 +21,13 @@ _PROSE = re.compile(r"# [^;|\t]*, [\d.]+")
 
 
 def from_csv(data: bytes, path: Path, name: str, reading: Reading) -> list[Sample]:
-    encoding = reading.encoding or encoding_of(data, WESTERN)
-    lines = decoded(data, path, encoding).split("\n")
-    if not any(", " in line for line in lines[:100] if not line.startswith("# ")):
+    text, guessed = decoded(data, path, reading.encoding, WESTERN)
+    lines = text.split("\n")
+    if not any(re.match(r"(?!# ).*, [-.\d]", line) for line in lines[:100]):
         lines = ["" if _PROSE.fullmatch(line) else line for line in lines]  # As "# version, 2".
     delimiter = _delimiter(lines[:100]) or _space_or_comma(path, lines[:100])
     samples = from_rows(_rows(path, lines, delimiter), path, name, reading, delimiter)
-    if samples and not reading.encoding and encoding not in UNICODE:
+    if samples and guessed:
         used = {*(samples[0].columns or ()), *(sample.label for sample in samples)}
         cells = (c for _, row in _rows(path, lines, delimiter) for c in row if not c.isascii())
         check_western((c for c in cells if {plain(c), plain(c).removeprefix("# ")} & used), path)

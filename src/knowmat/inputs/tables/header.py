@@ -95,10 +95,8 @@ def _is_from_pandas(rows: list[list[str]]) -> bool:
 
 def _may_count(numbers: list[str]) -> bool:
     """Whether they go up by one from 0 or 1, perhaps anew, as pandas heads joined tables."""
-    starts = sum(
-        cell in ("0", "1") and (old, cell) != ("0", "1") for old, cell in pairwise(numbers)
-    )
-    steps = _steps(numbers)
+    pairs = [pair for pair in pairwise(numbers) if pair != ("0", "1")]
+    starts, steps = sum(cell in ("0", "1") for _, cell in pairs), _steps(numbers)
     counts = numbers[:1] in (["0"], ["1"]) and 1 + steps + starts == len(numbers)
     return numbers == ["0", "0"] or (counts and steps >= max(starts, 1))
 
