@@ -178,6 +178,15 @@ def test_few_rows_need_no_push_once_their_structure_has_been_probed(pushes):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("rows", [2, 20])
+def test_going_without_the_probe_changes_no_bit(backend, rows):
+    model, x = wide_network(), torch.randn(1, 3, 20, 21)
+    first, second = (km.matrix(model, x, backend=backend) for _ in range(2))
+    assert first.rows(range(rows)).equal(second.rows(range(rows)))
+    assert first.bias.equal(second.bias)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("corrupt", [swap_columns, nudge, poison])
 def test_rows_without_the_probe_are_still_checked(backend, corrupt, monkeypatch):
     model, (x, y) = wide_network(), torch.randn(2, 1, 3, 20, 21)

@@ -44,7 +44,8 @@ def matrix(
         rule: "chord" freezes each nonlinearity as it acted; "tangent" is gradient × input;
             "hybrid" is chord, but follows queries and keys through the attention weights;
             "paper" is chord with the paper's slope f(z)/z, also where f(0) is not 0.
-        backend: "auto", "dense" (PyTorch, any device) or "live" (CPU kernels, float32).
+        backend: "auto", "dense" (PyTorch, any device), "live" (kernels for many rows, float32) or
+            "few_rows" (CPU kernels for 2 to 12 rows of a convolutional network).
         max_memory: a budget for working memory, in bytes, beside the model and the result. The
             real peak can pass it by a few percent.
         hold: the positions or keys of inputs to take as constants.

@@ -468,11 +468,12 @@ def lazy_matrix(
     max_memory: int | None,
     names: Names,
     about: About,
+    repeats: int = 1,
 ) -> KnowledgeMatrix:
     """The matrix of a trace that was made at `x`. `about` adds to what the trace itself tells."""
     outputs = Outputs.of(frozen.output, names)
     chosen = choose(classes, frozen.output.numel(), frozen.output.flatten(), outputs)
-    slope = Traced(frozen, chosen, backend, max_memory)
+    slope = Traced(frozen, chosen, backend, max_memory, repeats=repeats)
     named = {}
     if len(outputs.names) and len(chosen) <= _MOST_NAMED_ROWS:
         named = {index: name for index in chosen if (name := outputs.name_of(index)) is not None}

@@ -32,9 +32,11 @@ class Recording:
         names: Names = (),
         backend: str = "auto",
         max_memory: int | None = None,
+        repeats: int = 1,
     ) -> KnowledgeMatrix:
+        """`repeats` is as in `Traced`."""
         options = self.rule, backend, max_memory
-        return lazy_matrix(self.trace, self.x, classes, *options, names, self.about)
+        return lazy_matrix(self.trace, self.x, classes, *options, names, self.about, repeats)
 
 
 def recorded(

@@ -69,7 +69,9 @@ class Check:
     def bias(self, index: Tensor | slice = slice(None)) -> Tensor:
         """The bias column, (samples, rows). It takes a push, unless these rows have theirs."""
         if self.known_bias(index) is None:
-            self._push(with_probe=False)
+            bias = self._push(torch.zeros_like(self.x), affine=1)
+            self._keep_bias(slice(None), bias, bias.abs())
+            self._has_every_bias = True
         return self._bias[:, index]
 
     def rows(self, sums: Tensor, index: Tensor, pulled_bias: Tensor | None = None) -> None:
@@ -104,26 +106,15 @@ class Check:
             warn(f"{NO_PATH} Look for a layer whose units are all off, or all flat as rounding is.")
 
     def _pushed_probe(self) -> Tensor:
+        """Never in one stack with the bias, whose rounding would then depend on the probing."""
         if self._probed is None:
-            self._push(with_probe=True)
-        assert self._probed is not None
+            self._probed = self._push(self.probe, affine=0).clone()
         return self._probed
 
-    def _push(self, with_probe: bool) -> None:
-        """Push zero through the affine map if any row lacks its bias, and the probe if wanted."""
-        zeros = (
-            []
-            if self._has_every_bias or (self.x.is_cpu and self._has_bias.all())
-            else [torch.zeros_like(self.x)]
-        )
-        stack = self._stack(*zeros, self.probe) if with_probe else self._stack(*zeros)
-        pushed = self._quiver.push(stack, affine=len(zeros))
+    def _push(self, v: Tensor, affine: int) -> Tensor:
+        pushed = self._quiver.push(self._stack(v), affine=affine)
         _check_finite(pushed)
-        if zeros:
-            self._keep_bias(slice(None), pushed[0], pushed[0].abs())
-            self._has_every_bias = True
-        if with_probe:
-            self._probed = pushed[-1].clone()
+        return pushed[0]
 
     def _keep_bias(self, index: Tensor | slice, bias: Tensor, size: Tensor) -> None:
         had = self._has_bias[index]

@@ -15,7 +15,10 @@ from knowmat.api import functions
 from knowmat.api.columns import grouped_parts
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.recording import recorded
 from knowmat.api.slope import Held
+from knowmat.core.arguments import check_options
+from knowmat.core.class_names import class_names_of
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.given import Inputs, Key
 from knowmat.core.hashing import digest_tensors
@@ -52,6 +55,7 @@ class Recipe:
     inside: bool = False
     hold: tuple[Key, ...] = ()
     at: Position | None = None
+    inputs: int = 1  # How many the run has, which counts towards the choice of back end.
 
     def __post_init__(self) -> None:
         if isinstance(self.group, str) and self.group not in ("pixel", "patch", "token"):
@@ -96,7 +100,9 @@ class Recipe:
     def together(self, model: LoadedModel, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
         """The whole matrices of samples of one shape, in one vectorised pass."""
         batch = torch.cat([sample.x for sample in samples])
-        matrices = functions.batch_matrices(model.module, batch, self.classes, **self._engine)
+        matrices = functions.batch_matrices(
+            model.module, batch, self.classes, self.rule, self.backend, self.max_memory
+        )
         about = cache(model.about)
         return [
             matrix.replaced(about=matrix.about | about(matrix.classes) | sample.about)
@@ -124,9 +130,10 @@ class Recipe:
         return stored.replaced(inside=SavedInside(maps, matrix.inside.biases()))
 
     def _matrix(self, model: LoadedModel, x: Inputs, classes: Any) -> KnowledgeMatrix:
-        return functions.matrix(
-            model.module, x, classes, hold=self.hold, at=self.at, **self._engine
-        )
+        max_memory = check_options(model.module, classes, self.rule, self.max_memory)
+        recording = recorded(model.module, x, self.rule, self.hold, self.at, self.backend)
+        names = class_names_of(model.module, classes)
+        return recording.matrix(classes, names, self.backend, max_memory, self.inputs)
 
     def _matrix_size(self, matrix: KnowledgeMatrix) -> int:
         if self.group is None:
@@ -158,10 +165,6 @@ class Recipe:
             about=matrix.about | About(Columns(names=names, groups=groups)),
             inside=None,
         )
-
-    @property
-    def _engine(self) -> dict[str, Any]:
-        return {"rule": self.rule, "backend": self.backend, "max_memory": self.max_memory}
 
     def _group_shape(self, matrix: KnowledgeMatrix) -> tuple[int, ...]:
         assert self.group is not None

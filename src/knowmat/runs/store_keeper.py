@@ -57,7 +57,7 @@ class StoreKeeper(Keeper):
         self.model, self.own_names = with_names(model, samples, class_names), model.class_names
         version = format_of(self.folder)
         rule = format_1.rule_in(version, recipe.rule)
-        self.recipe = _recipe_for(self.model, replace(recipe, rule=rule))
+        self.recipe = _recipe_for(self.model, replace(recipe, rule=rule, inputs=len(samples)))
         self.samples = own_labels(self.model, samples)
         self.share = options.share(self.samples)
         self.recipe.check_inside(self.folder)

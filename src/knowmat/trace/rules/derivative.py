@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from knowmat.core.errors import first_line
 from knowmat.quiver import Arrow, MatMul, Operator, Shape
 from knowmat.trace.rules.base import (
     Context,
@@ -182,7 +183,7 @@ def _refusing(call: Call) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, IndexError) as error:
-        raise refusal(call.place, f" (autograd says: {str(error).splitlines()[0]})") from error
+        raise refusal(call.place, f" (autograd says: {first_line(error)})") from error
 
 
 def _differentiable(function: Map) -> Map:
