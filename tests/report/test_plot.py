@@ -206,6 +206,11 @@ def test_a_sound_has_a_time_axis(columns):
     assert abs(np.abs(drawn[0, :, 0] - drawn[0, :, 2]).argmax() / 200 - 1.5) < 0.02
 
 
+def test_the_bars_of_a_sounds_stored_groups_stand_side_by_side():
+    matrix, _ = linear(4, rate=100, groups={"by": "labels", "shape": [1, 400]})
+    assert matrix.plot().axes[0].get_gridspec().get_geometry() == (1, 3)
+
+
 def test_each_input_has_its_own_panel_and_groups_have_their_names():
     model, table = small_cnn(), nn.Embedding(9, 3)
     inputs = {"image": torch.rand(1, 3, 8, 8), "input_ids": torch.tensor([[1, 8]])}

@@ -39,7 +39,7 @@ def plot_answer(explanation: Explanation) -> Figure:
         above.set_title(title.capitalize() + note, loc="left", **TITLE)
         meaning = f"{chart.quantity}, row by row"
         place = BAR_AT_LEFT | {"shrink": min(0.9, 0.25 * sum(widths) / _width(chart))}
-        drawing.colour_bar([axes], meaning, 1, values, **place)
+        drawing.colour_bar([axes], meaning, 1, values, signed=True, **place)
     return figure
 
 

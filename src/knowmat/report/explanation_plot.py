@@ -34,7 +34,9 @@ def plot_explanation(explanation: Explanation) -> Figure:
     bands.append((0.65, partial(drawing.heading, title=title, facts=facts)))
     for chart in charts:
         is_picture = chart.kind == "map" and chart.strip is None
-        bands.append((_input_height(chart), partial(_maps if is_picture else _line, chart=chart)))
+        bands.append(
+            (_input_height(chart), partial(_maps if is_picture else _sequence, chart=chart))
+        )
         if not is_picture and chart.depths is not None and len(charts) == 1:
             bands.append((3.4, partial(_depth_grid, chart=chart, depths=chart.depths)))
     last = charts[-1].input
@@ -99,7 +101,7 @@ def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
     named = whole if len(whole) >= _SMALL_MAPS else named
     band.suptitle("Contributions at some depths, each on its own scale", **TITLE)
     grid = band.subplots(2, _SMALL_MAPS // 2).ravel()
-    chosen = _spaced(len(named), _SMALL_MAPS)
+    chosen = np.linspace(0, len(named) - 1, min(len(named), _SMALL_MAPS)).round().astype(int)
     for axes, (name, cut) in zip(grid, (named[i] for i in chosen), strict=False):
         values = chart.at_depth(cut)[0]
         drawing.draw_map(axes, chart, values, colour_limit(values, "map"))
@@ -112,7 +114,7 @@ def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
         axes.set_axis_off()
 
 
-def _line(band: SubFigure, chart: Chart) -> None:
+def _sequence(band: SubFigure, chart: Chart) -> None:
     """Bars, tokens or a sound."""
     (values,), (warning,) = chart.values, chart.warnings
     axes = band.add_subplot()
@@ -144,7 +146,7 @@ def _depth_grid(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
     axes.set_yticks(ticks, [_ending(names[i], 22) for i in ticks], fontsize=8, **PLAIN)
     axes.set_title(f"Contributions at each depth{note}", loc="left", **TITLE)
     meaning = f"contribution per {chart.unit}"
-    drawing.colour_bar([axes], meaning, limit, values, **BAR_AT_LEFT | {"pad": 0.02})
+    drawing.colour_bar([axes], meaning, limit, values, signed=True, **BAR_AT_LEFT | {"pad": 0.02})
 
 
 def _curves(axes: Axes, curves: Curves) -> None:
@@ -196,10 +198,6 @@ def _labelled_cuts(names: Sequence[str], most: int) -> list[int]:
         if cut - ticks[-1] >= len(names) / most:
             ticks.append(cut)
     return ticks
-
-
-def _spaced(count: int, most: int) -> list[int]:
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def _ending(name: str, longest: int) -> str:

@@ -59,7 +59,8 @@ def _draw_chart(band: FigureBase, chart: Chart) -> None:
 
 def _is_wide(chart: Chart) -> bool:
     """Whether its panels lie one under another, as those of a text or a sound do."""
-    return chart.kind == "tokens" or chart.strip is not None or bool(chart.input.rate)
+    is_sound = chart.kind == "map" and bool(chart.input.rate)
+    return chart.kind == "tokens" or chart.strip is not None or is_sound
 
 
 def _layout(chart: Chart) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 What the reader picks, a class or one less another, is one of a sample's `offers`. Lists named
 `limits`, `warnings`, `choices`, `ranges` and `values` have an entry for each offer. Those named
-`rows` have one for each class, and viewer.js subtracts two of them. It decides nothing else.
+`rows` have one for each class, and viewer.js subtracts two of them.
 """
 
 import base64
@@ -16,7 +16,7 @@ import numpy as np
 from knowmat.core.text import visible
 from knowmat.report import breakdown, colours
 from knowmat.report.charts import column_chart, heat_chart
-from knowmat.report.description import Bars, Chart, Curves, as_planes
+from knowmat.report.description import Bars, Chart, Curves, as_planes, colour_limit
 from knowmat.report.inputs import Input
 from knowmat.report.pages import TEMPLATES, photograph_url
 from knowmat.report.record import Explanation, as_array
@@ -83,7 +83,7 @@ class _Sample:
             ],
             "compared": [row[output.index] for output in self.compared],
             "against": row[self.against],
-            "offers": [
+            "offers": [  # The two rows, then the caption and the numbers for its gaps.
                 [row[o.index], row[o.against], o.equation[0], _numbers(o.equation[1])]
                 for o in self.offers
             ],
@@ -113,12 +113,11 @@ class _Sample:
 
     def _heat(self, heat: Chart) -> dict[str, Any]:
         """A heat map is not linear in the classes, so the page holds one for each offer."""
-        charts = [heat] + [
-            heat_chart(self.explanation, self.input, list(group), self.patch)
-            for _, group in groupby(self.offers[len(self.outputs) :], lambda o: o.against)
-        ]
-        each = replace(heat, values=np.concatenate([chart.values for chart in charts]))
-        limits = _numbers([replace(heat, values=row).limit for row in each.values])
+        maps = [*heat.values]
+        for _, group in groupby(self.offers[len(self.outputs) :], lambda offer: offer.against):
+            maps += [*heat_chart(self.explanation, self.input, list(group), self.patch).values]
+        each = replace(heat, values=np.stack(maps))
+        limits = _numbers([colour_limit(values, heat.kind) for values in maps])
         return {"name": "heat map (all depths)", "values": _packed(each), "limits": limits}
 
     def _cuts(self, heat: Chart) -> Iterator[dict[str, Any]]:
@@ -154,7 +153,7 @@ class _Sample:
             yield view | {"meaning": chart.meaning} | self._coloured(chart)
 
     def _bars(self, bars: Bars) -> dict[str, Any]:
-        """Each offer has the places of its chosen bars, then any that are not in `rows`."""
+        """A choice is the places of its bars in `rows`, any more bars, and their scale."""
         choices = []
         for own in self._each(bars):
             chosen, (names, (values,)) = own.chosen.tolist(), own.drawn()
@@ -169,6 +168,7 @@ class _Sample:
         }
 
     def _curves(self, curves: Curves) -> dict[str, Any]:
+        """A range is the bottom of the scale, its top, and the logit."""
         ranges = []
         for own in self._each(curves):
             every = np.append(own.values, [0, own.outputs[0].logit]).clip(-own.limit, own.limit)
