@@ -17,7 +17,7 @@ from knowmat.cli import build_app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
 # What `KnowledgeMatrix` offers knowmat's other packages. The API reference leaves them out too.
-_INTERNAL = {
+INTERNAL = {
     "about",
     "blocks",
     "inside",
@@ -41,7 +41,7 @@ def recorded():
 
 def current():
     facts = {*_module("km", km), *_command("knowmat", typer.main.get_command(build_app()))}
-    internal = re.compile(rf"km\.KnowledgeMatrix\.({'|'.join(_INTERNAL)})\b")
+    internal = re.compile(rf"km\.KnowledgeMatrix\.({'|'.join(INTERNAL)})\b")
     return {fact for fact in facts if not internal.match(fact)}
 
 
