@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import knowmat as km
@@ -113,6 +113,7 @@ def test_a_summary_that_its_numbers_confirm_is_left_out(table, content):
     digits=st.integers(1, 4),
     error=st.sampled_from([0, 0.2]),
 )
+@example(rows=[(2.26, 2, 2)] * 3 + [(2.16, 2, 2)], digits=1, error=0)
 def test_a_rounded_total_is_told_from_a_wrong_one(table, rows, digits, error):
     total = np.sum(rows, axis=0) * [1, 1, 1 + error]
     frame = pd.DataFrame([*rows, total], [*range(len(rows)), "Total"], ["a", "b", "c"])

@@ -70,7 +70,8 @@ def summary_rows(
             terms = column(i)[span][is_sample[span] & np.isfinite(column(i)[span])]
             if len(terms) < enough:
                 return False
-            if any(_rounds_to(float(statistic(terms)), value, terms) for statistic in statistics):
+            summed = 1 if named else len(terms)
+            if any(_rounds_to(float(of(terms)), value, terms, summed) for of in statistics):
                 shown |= bool(name or np.count_nonzero(terms) > 1)
             elif named or not name or not _rounds_to(terms.mean(), value, terms):
                 return False  # A row of totals may have the mean of a rate among its sums.
@@ -103,10 +104,10 @@ def and_more(rows: Sequence[int]) -> str:
     return f" (and {len(rows) - 1:,} more)" if len(rows) > 1 else ""
 
 
-def _rounds_to(exact: float, value: float, terms: np.ndarray) -> bool:
+def _rounds_to(exact: float, value: float, terms: np.ndarray, summed: int = 1) -> bool:
     """Whether they differ only by a spreadsheet's rounding, of the value and of the terms."""
-    place = min(map(_last_place, terms[:20]))
-    drift = min(place / 2 * len(terms) ** 0.5, 0.03 * abs(exact)) if place < 1 else 0
+    place = min(map(_last_place, [value, *terms[:20]]))
+    drift = min(place / 2 * summed, 0.03 * abs(exact)) if place < 1 else 0
     return abs(value - exact) <= _last_place(value) / 2 + drift + 1e-6 * abs(exact) + 1e-12
 
 
