@@ -3,3 +3,4 @@
 __version__ = "0.1.0"
 
 MANIFEST_NAME = "knowmat.json"
+WITNESS_NAME = "operations.safetensors"

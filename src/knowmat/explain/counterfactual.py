@@ -2,12 +2,14 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from knowmat.analysis.counterfactual import counterfactual
 from knowmat.core.classes import named_class
 from knowmat.core.errors import InvalidInput
+from knowmat.core.outputs import logits_of
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.report import change
@@ -38,7 +40,9 @@ def changed(
     found = counterfactual(function, x, aim, (0, 1) if is_image else None, limit, regions)
     notes = model.defaults.notes(is_image)
     record = {"name": sample.name, "model": model.name, "defaults": notes}
-    record |= change.change_record(found, function, x, names)
+    with torch.no_grad():
+        before = logits_of(function(x.clone())).flatten()
+    record |= change.change_record(found, x, before, names)
     if is_image:
         figure, entries = change.plot_change(x, found, names), ""
     else:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.about import MANIFEST_NAME, WITNESS_NAME
 from knowmat.core.errors import InvalidInput
 from knowmat.core.sample import Content, Sample, as_label, unreadable
 from knowmat.inputs import arrays, frames, images, several, sounds, tables, texts
@@ -156,8 +156,8 @@ def _walk(root: Path) -> tuple[list[Path], list[Path]]:
         # Results that were written among the inputs must not become inputs.
         if MANIFEST_NAME in names:
             folders[:] = [name for name in folders if name not in _RESULT_FOLDERS]
-            if "summary.json" in names:
-                names = [name for name in names if name != "samples.csv"]
+            results = {WITNESS_NAME, "samples.csv"} if "summary.json" in names else {WITNESS_NAME}
+            names = [name for name in names if name not in results]
         folders[:] = [
             name
             for name in folders

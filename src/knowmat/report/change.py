@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from knowmat.analysis.counterfactual import Counterfactual
-from knowmat.core.outputs import Model, logits_of
 from knowmat.core.text import printable, visible
 from knowmat.report.colours import SCALE
 from knowmat.report.record import aligned
@@ -19,11 +17,9 @@ _MAX_LINES = 20
 
 
 def change_record(
-    found: Counterfactual, model: Model, x: Tensor, names: Sequence[str]
+    found: Counterfactual, x: Tensor, before: Tensor, names: Sequence[str]
 ) -> dict[str, Any]:
-    """A counterfactual of `model` at x as JSON values. `names` are those of the classes."""
-    with torch.no_grad():
-        before = logits_of(model(x.clone())).flatten()
+    """A counterfactual as JSON values. `before` are the logits at x, and `names` their classes'."""
     top = int(found.logits.argmax())
     fields = ("source", "target", "flipped", "region_ok", "l1", "linf")
     return {field: getattr(found, field) for field in fields} | {

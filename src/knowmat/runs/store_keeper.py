@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from knowmat.core.about import MANIFEST_NAME
+from knowmat.core.about import MANIFEST_NAME, WITNESS_NAME
 from knowmat.core.atomic import WriteFailed
 from knowmat.core.attempts import Failure
 from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
 from knowmat.core.progress import duration, say
-from knowmat.core.sample import Sample
+from knowmat.core.sample import Sample, at_any_scale
 from knowmat.models import LoadedModel
 from knowmat.models.labels import own_labels, with_names
 from knowmat.models.source import Source
@@ -31,8 +31,6 @@ from knowmat.store import format_1
 from knowmat.store.index import FILES, Index, Item
 from knowmat.store.manifest import format_of
 from knowmat.store.matrix_file import free_disk
-
-_WITNESS = "operations.safetensors"
 
 
 class StoreKeeper(Keeper):
@@ -58,7 +56,7 @@ class StoreKeeper(Keeper):
         version = format_of(self.folder)
         rule = format_1.rule_in(version, recipe.rule)
         self.recipe = _recipe_for(self.model, replace(recipe, rule=rule, inputs=len(samples)))
-        self.samples = own_labels(self.model, samples)
+        self.samples = own_labels(self.model, at_any_scale(samples) if version == 1 else samples)
         self.share = options.share(self.samples)
         self.recipe.check_inside(self.folder)
         super().__init__(self.folder, resume.manifest_of(self.model, self.recipe, version), FILES)
@@ -67,7 +65,7 @@ class StoreKeeper(Keeper):
         self.index = Index(self.folder, self.manifest.identity).read()
         self.finished = self.index.finished()
         self.changes = reread(self.index, self.share, self.finished)
-        self.kept = Witness.read(self.folder / _WITNESS, self.manifest.identity)
+        self.kept = Witness.read(self.folder / WITNESS_NAME, self.manifest.identity)
         self.witness: Witness | None = None
 
     def status(self, stage: str, name: int) -> bool:
@@ -102,7 +100,7 @@ class StoreKeeper(Keeper):
         self.claim()
         if self.witness is not None and self.witness is not self.kept:
             with contextlib.suppress(WriteFailed):  # A finished store may be read-only.
-                self.witness.write(self.folder / _WITNESS, self.manifest.identity)
+                self.witness.write(self.folder / WITNESS_NAME, self.manifest.identity)
         self.index.note_order([sample.name for sample in self.samples], self.finished)
         self.index.correct(self.changes.labels, self.class_names)
         if self.changes.labels and self.options.progress:

@@ -17,7 +17,7 @@ from knowmat.core.arguments import whole
 from knowmat.core.attempts import first_success
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.progress import say
-from knowmat.core.sample import Sample, class_index
+from knowmat.core.sample import Sample, at_any_scale, class_index
 from knowmat.inputs import Inputs, open_inputs
 from knowmat.inputs.reading import Columns
 from knowmat.models.labels import own_labels
@@ -300,6 +300,8 @@ class Study:
         count = len(every) if count is None else whole(count, "count", 1)
         order = np.random.default_rng(self.seed).permutation(len(every))[:count].tolist()
         self._shuffled: list[Sample] = [every[i] for i in order]
+        if self.version == 1:
+            self._shuffled = at_any_scale(self._shuffled)
         for source in models:
             self._shuffled = list(own_labels(source.load(), self._shuffled))
         self.samples: list[Sample] = [self._shuffled[i] for i in np.argsort(order)]
