@@ -54,7 +54,7 @@ def parts(x: Tensor) -> tuple[Tensor, ...]:
 
 
 def statistics(x: Tensor, logits: Tensor, slopes: Tensor) -> Tensor:
-    """(N, 5) for images and (N, 4) for other inputs. docs/detection.md explains the columns.
+    """(N, 5) for images and (N, 4) for other inputs. docs/attacks.md explains the columns.
 
     The predicted class has a boundary with each rival. Its gap is the difference of their logits,
     and its normal is the difference of their slopes.
