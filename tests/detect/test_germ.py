@@ -12,7 +12,7 @@ from knowmat.analysis.detector_data import classes
 from knowmat.analysis.gaussians import class_gaussians
 from knowmat.detect import represent
 from knowmat.studies._adaptive import Adaptive
-from knowmat.studies._entry_count import THRESHOLDS, entry_scores, spreads
+from knowmat.studies._entry_count import THRESHOLDS, entry_scores
 from tests.support import autograd_matrix, randomised, relative
 
 
@@ -164,7 +164,7 @@ def test_the_entry_count_follows_its_definition():
         np.stack([autograd_matrix(model, one).numpy() for one in batch[:, None]])
         for batch in (train, x)
     )
-    found = entry_scores(model, spreads(model, train, labels), x, torch.tensor([1, 0, 1, 0, 2]))
+    found = entry_scores(model, train, labels, x, torch.tensor([1, 0, 1, 0, 2]), "chord")
     for eps, scores in zip(THRESHOLDS, found.values(), strict=True):
         steady = [seen[labels == k].std(0, ddof=1) <= eps for k in (1, 0, 1, 0)]
         counts = [(mask & (matrix > eps)).sum() for mask, matrix in zip(steady, new, strict=False)]

@@ -95,8 +95,7 @@ class DeepFool(BuiltIn):
             # The constant keeps a point that lies on the boundary from staying there.
             distance = (gap.detach().abs() + 1e-4) / length
             closer = distance < nearest
-            step = (per_sample(distance / length, point) * normal).where(
-                per_sample(closer, point), step
-            )
+            move = per_sample(distance / length, point) * normal
+            step = move.where(per_sample(closer, point), step)
             nearest = distance.where(closer, nearest)
         return step

@@ -100,10 +100,8 @@ class APGD(BuiltIn):
             best_loss = loss.maximum(best_loss)
             fools = logits.argmax(1) != labels
             keep = torch.where(fools == kept_fools, loss > kept_loss, fools)
-            kept, kept_loss = (
-                point.where(per_sample(keep, point), kept),
-                loss.where(keep, kept_loss),
-            )
+            kept = point.where(per_sample(keep, point), kept)
+            kept_loss = loss.where(keep, kept_loss)
             kept_fools = kept_fools | fools
 
             if step in checkpoints:

@@ -22,22 +22,9 @@ NAMES = (*BUILT_IN, *BORROWED)
 
 def named(spec: str, /, **settings: Any) -> Attack:
     """The attack `name` or `name:key=value,...`. Settings in `spec` override the keywords."""
-    name, written = parse(spec)
-    settings |= written
-    if name in BORROWED:
-        return TorchAttack(BORROWED[name], **settings)
-    known = [field.name for field in fields(BUILT_IN[name])]
-    if unknown := [key for key in settings if key not in known]:
-        raise InvalidInput(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}.")
-    return BUILT_IN[name](**settings)
-
-
-def parse(spec: str) -> tuple[str, dict[str, Any]]:
-    """Split `name:key=value,...` into the lower-case name and the settings."""
-    name, _, rest = spec.partition(":")
-    if name.strip().lower() not in NAMES:
-        raise InvalidInput(f"There is no attack {name!r}. Choose among {', '.join(NAMES)}.")
-    settings = {}
+    written, _, rest = spec.partition(":")
+    if (name := written.strip().lower()) not in NAMES:
+        raise InvalidInput(f"There is no attack {written!r}. Choose among {', '.join(NAMES)}.")
     for part in filter(None, rest.split(",")):
         key, equals, value = part.partition("=")
         if not equals:
@@ -45,7 +32,12 @@ def parse(spec: str) -> tuple[str, dict[str, Any]]:
                 f"Cannot read the attack {spec!r}. Write it as pgd:eps=4/255,steps=5."
             )
         settings[key.strip()] = _value(value.strip())
-    return name.strip().lower(), settings
+    if name in BORROWED:
+        return TorchAttack(BORROWED[name], **settings)
+    known = [field.name for field in fields(BUILT_IN[name])]
+    if unknown := [key for key in settings if key not in known]:
+        raise InvalidInput(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}.")
+    return BUILT_IN[name](**settings)
 
 
 def _value(text: str) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +42,16 @@ def run(
         batch_size: how many samples go through the model at once.
     """
     attack = named(attack) if isinstance(attack, str) else attack
-    _check(attack)
+    if isinstance(attack, type | torch.nn.Module) or not callable(attack):
+        raise InvalidInput(
+            "The first argument must be an attack, such as 'pgd' or km.attacks.PGD(), and the "
+            f"second the model; got {getattr(attack, '__name__', type(attack).__name__)}."
+        )
+    if type(attack).__module__.startswith("torchattacks."):
+        raise InvalidInput(
+            "An object from torchattacks holds its own model and knows nothing of mean and std. "
+            f"Pass km.attacks.TorchAttack({type(attack).__name__!r}, ...) with its options."
+        )
     seed = whole(seed, "seed", 0)
     batch_size = whole(batch_size, "batch_size", 1)
     call: Callable[..., Tensor] = perturb if isinstance(attack, BuiltIn) else _call_custom
@@ -67,16 +75,3 @@ def _call_custom(
             "pixels in [0, 1]: end it with .clamp(0, 1)."
         )
     return moved.detach().clamp(0, 1)
-
-
-def _check(attack: Any) -> None:
-    if isinstance(attack, type | torch.nn.Module) or not callable(attack):
-        raise InvalidInput(
-            "The first argument must be an attack, such as 'pgd' or km.attacks.PGD(), and the "
-            f"second the model; got {getattr(attack, '__name__', type(attack).__name__)}."
-        )
-    if type(attack).__module__.startswith("torchattacks."):
-        raise InvalidInput(
-            "An object from torchattacks holds its own model and knows nothing of mean and std. "
-            f"Pass km.attacks.TorchAttack({type(attack).__name__!r}, ...) with its options."
-        )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from knowmat.claims import geometry, identities, witnesses
 from knowmat.claims.examples import examples
 from knowmat.claims.findings import Audit, Finding, Inapplicable, Measured
+from knowmat.claims.geometry import coherence
 from knowmat.claims.identities import invariance
 from knowmat.claims.subject import Subject
 from knowmat.core.errors import Inexact, InvalidInput, TooLarge, UnsupportedOperation
@@ -33,12 +34,12 @@ _OF_MODEL: list[tuple[str, str, Callable[[Subject], Measured]]] = [
         "M loses the germ where xᵢ = 0; [J | c] keeps it",
         identities.zero_coordinate,
     ),
-    ("teleport", "Teleportation keeps M", invariance("teleport", signs=True)),
-    ("permute", "Permuting neurons keeps M", invariance("permute")),
-    ("rescale", "Rescaling neurons keeps M", invariance("rescale")),
-    ("widen", "Wider layers keep M", invariance("widen", factor=1.125)),
-    ("deepen", "More layers keep M", invariance("deepen")),
-    ("fold", "Folding batch norms keeps M", invariance("fold")),
+    ("teleport", "Teleportation keeps M", partial(invariance, "teleport", signs=True)),
+    ("permute", "Permuting neurons keeps M", partial(invariance, "permute")),
+    ("rescale", "Rescaling neurons keeps M", partial(invariance, "rescale")),
+    ("widen", "Wider layers keep M", partial(invariance, "widen", factor=1.125)),
+    ("deepen", "More layers keep M", partial(invariance, "deepen")),
+    ("fold", "Folding batch norms keeps M", partial(invariance, "fold")),
     (
         "hidden_distance",
         "Rescaling moves hidden distances, and not d_M",
@@ -53,8 +54,8 @@ _OF_MODEL: list[tuple[str, str, Callable[[Subject], Measured]]] = [
     ("convexity", "Class regions are convex", geometry.convexity),
     ("split", "ΔM is an orthogonal sum, visible + invisible", geometry.split),
     ("one_region", "Inside one region, ΔM = [J·diag(δ) | 0]", geometry.one_region),
-    ("coherence_one", "There, changing one coordinate gives A = 1", geometry.coherence(1)),
-    ("coherence_bound", "There, changing k coordinates gives A ≤ k", geometry.coherence(4)),
+    ("coherence_one", "There, changing one coordinate gives A = 1", partial(coherence, 1)),
+    ("coherence_bound", "There, changing k coordinates gives A ≤ k", partial(coherence, 4)),
 ]
 _OF_SEGMENT = {
     "smooth_plus_jumps": "Across walls, ΔM = smooth + jumps",

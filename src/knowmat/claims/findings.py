@@ -75,10 +75,8 @@ class Audit(Mapping[str, Finding]):
             lines += [line, f"    {finding.note}"] if finding.note else [line]
         verdicts = [finding.verdict for finding in self.values()]
         passed, failed = verdicts.count("pass"), verdicts.count("fail")
-        lines += [
-            "",
-            f"{passed} passed, {failed} failed, {len(self) - passed - failed} not checked.",
-        ]
+        unchecked = len(self) - passed - failed
+        lines += ["", f"{passed} passed, {failed} failed, {unchecked} not checked."]
         return printable("\n".join(lines))
 
 

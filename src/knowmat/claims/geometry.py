@@ -1,7 +1,6 @@
 """Claims about the matrices at two inputs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -40,21 +39,18 @@ def one_region(s: Subject) -> Measured:
     return Measured(error, s.tolerance_of(expected))
 
 
-def coherence(count: int) -> Callable[[Subject], Measured]:
-    def check(s: Subject) -> Measured:
-        index = s.coordinates(count)
-        direction = s.x.new_zeros(s.x.numel())
-        # Signs that all raise the first output bring A as near to its bound as it can come.
-        direction[index] = s.noise().abs().mean() * s.matrix.effective()[0, index].sign().add(0.1)
-        y = s.inside(direction.reshape(s.x.shape))
-        tolerance = s.tolerance_of(s(y) - s(s.x))
-        value = displacement(s.matrix, matrix(s.model, y)).coherence
-        if count == 1:
-            return Measured(abs(value - 1), tolerance)
-        note = f"A = {value:.3g} with k = {len(index)}"
-        return Measured(worst(0.0, value / len(index) - 1), tolerance, note)
-
-    return check
+def coherence(count: int, s: Subject) -> Measured:
+    index = s.coordinates(count)
+    direction = s.x.new_zeros(s.x.numel())
+    # Signs that all raise the first output bring A as near to its bound as it can come.
+    direction[index] = s.noise().abs().mean() * s.matrix.effective()[0, index].sign().add(0.1)
+    y = s.inside(direction.reshape(s.x.shape))
+    tolerance = s.tolerance_of(s(y) - s(s.x))
+    value = displacement(s.matrix, matrix(s.model, y)).coherence
+    if count == 1:
+        return Measured(abs(value - 1), tolerance)
+    note = f"A = {value:.3g} with k = {len(index)}"
+    return Measured(worst(0.0, value / len(index) - 1), tolerance, note)
 
 
 def convexity(s: Subject) -> Measured:

@@ -73,19 +73,16 @@ def zero_coordinate(s: Subject) -> Measured:
     return Measured(worst(*errors), s.tolerance)
 
 
-def invariance(name: str, **options: Any) -> Callable[[Subject], Measured]:
-    def check(s: Subject) -> Measured:
-        s.reserve(3)
-        other = getattr(symmetry, name)(s.model, s.x, s.seed, **options)
-        with torch.no_grad():
-            logits = relative(other(s.x.clone()), s(s.x))
-        pairs = zip_longest(other.parameters(), s.model.parameters())
-        moved = any(new is None or old is None or not new.equal(old) for new, old in pairs)
-        note = "" if moved else "the weights did not change"
-        drift = relative(matrix(other, s.x).dense(), s.dense)
-        return Measured(worst(drift, logits), s.tolerance, note, holds=moved)
-
-    return check
+def invariance(name: str, s: Subject, **options: Any) -> Measured:
+    s.reserve(3)
+    other = getattr(symmetry, name)(s.model, s.x, s.seed, **options)
+    with torch.no_grad():
+        logits = relative(other(s.x.clone()), s(s.x))
+    pairs = zip_longest(other.parameters(), s.model.parameters())
+    moved = any(new is None or old is None or not new.equal(old) for new, old in pairs)
+    note = "" if moved else "the weights did not change"
+    drift = relative(matrix(other, s.x).dense(), s.dense)
+    return Measured(worst(drift, logits), s.tolerance, note, holds=moved)
 
 
 def hidden_distance(s: Subject) -> Measured:

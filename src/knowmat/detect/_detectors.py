@@ -1,4 +1,4 @@
-"""Six one-class detectors on a shared truncated SVD."""
+"""Six one-class detectors on a shared truncated SVD, and how well their scores separate."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -80,6 +80,22 @@ def fit(
         "iforest": lambda: _iforest(reduced, seed),
     }
     return Detectors(values.shape[1], reduce, {name: makers[name]() for name in detectors}, seen)
+
+
+def metrics(clean: Any, adversarial: Any) -> dict[str, float]:
+    """`auroc`, `aupr` and `fpr95` (clean inputs flagged when 95% of attacks are) from two (N,)."""
+    require_sklearn()
+    from sklearn.metrics import auc, average_precision_score, roc_curve
+
+    negatives, positives = array(clean, "clean", 1), array(adversarial, "adversarial", 1)
+    scores = np.concatenate([negatives, positives])
+    truth = np.arange(len(scores)) >= len(negatives)
+    false, true, _ = roc_curve(truth, scores, drop_intermediate=False)
+    return {
+        "auroc": float(auc(false, true)),
+        "aupr": float(average_precision_score(truth, scores)),
+        "fpr95": float(false[np.argmax(true >= 0.95)]),
+    }
 
 
 def _reduction(values: np.ndarray, dimensions: int, seed: int) -> Score:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from knowmat.analysis.germ import germ_statistics, logit_statistics, statistics_without_slopes
-from knowmat.api.functions import features, matrices
+from knowmat.api.functions import features, matrices, matrix
 from knowmat.core.arguments import check_rule, whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
-from knowmat.detect._biases import LeadByLayer
+from knowmat.core.outputs import Model
 from knowmat.models.pixels import require_eval
 
 REPRESENTATIONS = ("penultimate", "activations", "matrix", "germ", "biases", "logits", "no_slopes")
@@ -57,7 +57,7 @@ def represent(
         "activations": _joined_activations,
         "matrix": partial(matrices, rule=rule),
         "germ": germ_statistics,
-        "biases": LeadByLayer(rule),
+        "biases": _LeadByLayer(rule),
         "logits": logit_statistics,
         "no_slopes": statistics_without_slopes,
     }
@@ -72,6 +72,32 @@ def represent(
         first += len(rows)
     assert out is not None
     return out
+
+
+class _LeadByLayer:
+    """(N, ...) -> (N, 1 + layers): the input's share of the top class's lead, then each layer's.
+
+    It remembers the layers, so that the rows of all its calls have the same columns.
+    """
+
+    def __init__(self, rule: str) -> None:
+        self._rule = rule
+        self._layers: list[str] | None = None
+
+    def __call__(self, model: Model, x: Tensor) -> Tensor:
+        return torch.stack([self._shares(model, single) for single in x.split(1)])
+
+    def _shares(self, model: Model, x: Tensor) -> Tensor:
+        found = matrix(model, x, "top2", self._rule)
+        biases = found.biases()
+        if self._layers not in (None, list(biases)):
+            raise InvalidInput(
+                "The model runs different layers on different inputs, so their biases do not "
+                "line up. Use the germ representation."
+            )
+        self._layers = list(biases)
+        shares = torch.stack([found.logits - sum(biases.values()), *biases.values()], 1)
+        return shares[0] - shares[1:].sum(0)
 
 
 def _joined_activations(model: Callable[[Tensor], Any], x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.source import Source
-from knowmat.report.blocks import Block, Cell, Dots, Points, Table, is_above, verdict
+from knowmat.report.blocks import Block, Dots, Points, Table, is_above, verdict
 from knowmat.similarity import MEASURES
 from knowmat.studies import _panels
 from knowmat.studies._distances import (
@@ -40,7 +40,6 @@ _PAPER_RMS = {
     "DenseNet-121 – GoogLeNet": 0.0180,
 }
 _CONDITIONS = ("models", "untrained", "shuffled")
-_CLOSER = "closer than shuffled"
 _FIELDS = ("rms", "relative", "relative_no_bias", "scale_free", "scale_free_no_bias", "d_logits")
 _PARTIAL = (
     "{:,} of {:,} inputs were measured by an earlier release, which kept no scale-free distance, "
@@ -67,14 +66,6 @@ class _Comparison:
         return " – ".join(self.names)
 
 
-@dataclass(frozen=True)
-class _Measuring:
-    """What every task measures. It is no list, so it stays out of the tasks' keys."""
-
-    comparisons: list[_Comparison]
-    metric: MatrixMetric
-
-
 @leaves_as_found
 def architectures(
     models: Any = None,
@@ -99,19 +90,22 @@ def architectures(
     study = Study("architectures", models, inputs, options, default=_DEFAULT, paper=_PAPER)
     if len(study.sources) < 2:
         raise InvalidInput("architectures compares two or more models, or weights of one model.")
+    named = len(models) if isinstance(models, list | tuple | dict) else int(models is not None)
     if trajectory is None:
-        several = isinstance(models, list | tuple | dict) and len(models) > 1
-        trajectory = len(study.sources) > 2 and bool(options.get("weights")) and not several
+        trajectory = len(study.sources) > 2 and bool(options.get("weights")) and named <= 1
     metric = MatrixMetric.checked(study.rule(rule), classes, study.choose("probes", probes))
     with study.running(asdict(metric) | {"trajectory": trajectory}):
-        everyone, comparisons = _plan(study, trajectory, _is_one_model(models))
-        keyed, measuring = _keyed(comparisons, study, trajectory), _Measuring(comparisons, metric)
+        everyone, comparisons = _plan(study, trajectory, one_model=named == 1)
+        # The comparisons that format 1 made. Their number is part of each task's key.
+        firsts = [len(study.sources) - 2] if trajectory else range(len(study.sources))
+        keyed = [c for c in comparisons if c.condition == "models" or c.a in firsts]
         tasks = {
-            name: (group, keyed, measuring, study.seed_for(name))
+            name: (group, keyed, metric, study.seed_for(name))
             for name, group in study.input_groups().items()
         }
         check_kept_logits(study, "matrices", tasks, dict(enumerate(_load_all(study.sources, None))))
-        found = study.map("matrices", _compare, tasks, partial(_load_all, everyone))
+        work = partial(_compare, comparisons)
+        found = study.map("matrices", work, tasks, partial(_load_all, everyone))
         study.wait()
         rows, samples, seen = collect(study, found)
         # Results of format 1 lack the last of the untrained models.
@@ -145,10 +139,6 @@ def architectures(
     return study.finish(_LEAD, rows, summary | {"paper": {"rms": _PAPER_RMS}}, blocks)
 
 
-def _is_one_model(models: Any) -> bool:
-    return len(models) == 1 if isinstance(models, list | tuple | dict) else models is not None
-
-
 def _plan(
     study: Study, trajectory: bool, one_model: bool
 ) -> tuple[tuple[Source, ...], list[_Comparison]]:
@@ -177,21 +167,11 @@ def _plan(
     for a, b in pairs:
         # A bare function has no weights to redraw, so the other model's are redrawn.
         redrawn = (a, untrained[b]) if b in untrained else (untrained.get(a), b)
-        comparisons += [
-            _Comparison(first, second, condition, (everyone[a].name, everyone[b].name))
-            for (first, second), condition in zip(
-                [(a, b), redrawn, (a, b)], _CONDITIONS, strict=True
-            )
-            if first is not None
-        ]
+        for (first, second), condition in zip([(a, b), redrawn, (a, b)], _CONDITIONS, strict=True):
+            if first is not None:
+                names = everyone[a].name, everyone[b].name
+                comparisons.append(_Comparison(first, second, condition, names))
     return tuple(everyone), comparisons
-
-
-def _keyed(comparisons: list[_Comparison], study: Study, trajectory: bool) -> list[_Comparison]:
-    """The comparisons that format 1 made. Their number is part of each task's key."""
-    count = len(study.sources)
-    firsts = [count - 2] if trajectory else range(count)
-    return [c for c in comparisons if c.condition == "models" or c.a in firsts]
 
 
 def _load_all(sources: Sequence[Source], device: torch.device | None) -> list[LoadedModel]:
@@ -226,9 +206,12 @@ def _on_input_of(model: LoadedModel, first: Preprocessing) -> Callable[[Tensor],
     return forward
 
 
-def _compare(models: list[LoadedModel], task: tuple[list[Sample], Any, _Measuring, int]) -> Row:
-    group, _, measuring, seed = task
-    comparisons, metric = measuring.comparisons, measuring.metric
+def _compare(
+    comparisons: list[_Comparison],
+    models: list[LoadedModel],
+    task: tuple[list[Sample], Any, MatrixMetric, int],
+) -> Row:
+    group, _, metric, seed = task
     inputs, failed = read_inputs(models[0], group)
     views = {name: [_panels.activations(m.module, x) for m in models] for name, x in inputs.items()}
     first = next(iter(views.values()))
@@ -260,14 +243,14 @@ def _across(pair: Row, field: str) -> Row:
     return {condition: pair.get(condition, {}).get(field) for condition in _CONDITIONS}
 
 
-def _with_verdict(row: Row) -> list[Cell]:
-    return [*row.values(), row["shuffled"] and verdict(is_above(row["shuffled"], row["models"]))]
-
-
 def _matrix_blocks(pairs: Row, note: str) -> list[Block]:
     def table(title: str, field: str, note: str) -> Table:
-        rows = [[name, *_with_verdict(_across(pair, field))] for name, pair in pairs.items()]
-        return Table(title, ["pair", *_CONDITIONS, _CLOSER], rows, note)
+        rows = []
+        for name, pair in pairs.items():
+            row = _across(pair, field)
+            closer = row["shuffled"] and verdict(is_above(row["shuffled"], row["models"]))
+            rows.append([name, *row.values(), closer])
+        return Table(title, ["pair", *_CONDITIONS, "closer than shuffled"], rows, note)
 
     relative, scale_free = (
         {name: _across(pair, field) for name, pair in pairs.items()}
@@ -325,20 +308,15 @@ def _panel_blocks(pairs: Row, footnote: str) -> list[Block]:
 
 
 def _trajectory(names: Sequence[str], pairs: Row) -> list[Block]:
-    def series(read: Callable[[Row], Any]) -> Row:
+    def figure(of: str, axis: str, read: Callable[[Row], Any]) -> list[Block]:
         last = [read(pairs[f"{name} – {names[-1]}"]["models"]) for name in names[:-1]]
         steps = [read(pairs[f"{a} – {b}"]["models"]) for a, b in pairwise(names)]
-        return {"with the last": (names[:-1], last), "with the one before": (names[1:], steps)}
+        series = {"with the last": (names[:-1], last), "with the one before": (names[1:], steps)}
+        return [Points(f"Trajectory of {of}", "", axis, series, joined=True)] if any(last) else []
 
-    matrices = series(lambda found: found["relative"])
-    features = series(lambda found: found["panel"].get("cka"))
-    blocks: list[Block] = [
-        Points("Trajectory of the matrices", "", "relative distance", matrices, joined=True)
+    unscaled = "the matrices, whatever their scale"
+    return [
+        *figure("the matrices", "relative distance", lambda c: c["relative"]),
+        *figure(unscaled, "scale-free distance", lambda c: c["scale_free"]),
+        *figure("the features", "CKA", lambda c: c["panel"].get("cka")),
     ]
-    scale_free = series(lambda found: found["scale_free"])
-    if any(scale_free["with the last"][1]):
-        title = "Trajectory of the matrices, whatever their scale"
-        blocks.append(Points(title, "", "scale-free distance", scale_free, joined=True))
-    if any(features["with the last"][1]):
-        blocks.append(Points("Trajectory of the features", "", "CKA", features, joined=True))
-    return blocks

@@ -169,15 +169,10 @@ def _blocks(rows: Sequence[Row], summary: dict[str, Any]) -> list[Block]:
             f"Over {FILTERS['guard']}. An attack that failed but moved the logits counts.",
         ),
     ]
-    blocks += [
-        Table(
-            f"Median A, {name} filter",
-            ["attack", *models],
-            [[attack, *medians(name, attack).values()] for attack in attacks],
-            f"Over {FILTERS[name]}.",
-        )
-        for name in ("strict", "fooled")
-    ]
+    for name in ("strict", "fooled"):
+        cells = [[attack, *medians(name, attack).values()] for attack in attacks]
+        note = f"Over {FILTERS[name]}."
+        blocks.append(Table(f"Median A, {name} filter", ["attack", *models], cells, note))
     blocks += [_ordering(summary), _agreement(summary)]
     blocks.append(
         Table(

@@ -1,7 +1,7 @@
 """The detection study: which representation best tells attacked images from clean ones?"""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Unpack
@@ -21,7 +21,6 @@ from knowmat.core.sample import Sample
 from knowmat.inputs import Inputs
 from knowmat.models import LoadedModel
 from knowmat.models.labels import own_labels
-from knowmat.models.pixels import Attack
 from knowmat.studies import _detection_tasks as tasks
 from knowmat.studies._attack_list import Attacks, choose_attacks, describe
 from knowmat.studies._detection_images import (
@@ -44,6 +43,7 @@ _BUDGETS: dict[str, dict[str, Any]] = {
 }
 _DEFAULT = {"count": 500, "epochs": 15, "width": 32, "hidden": 512}
 _PAPER = {"count": 10_000, "epochs": 60, "width": 64, "hidden": 4096}
+_SMALLER = "Fit on fewer images, or choose --representation penultimate --representation germ."
 # A folder is tied to the choice among these alone, as in format 1. The others can be added to it.
 _NAMED_IN_FOLDER = ("penultimate", "activations", "matrix")
 
@@ -111,9 +111,12 @@ def detection(
     with study.running(settings, chosen):
         source = tasks.trained(study, clean, settings["alexnet"]) if trains else study.sources[0]
         fit = for_fitting(clean, study.seed)
-        _refuse_if_large(source.load(), fit, kinds)
+        if "matrix" in kinds:
+            entries = logits_on_cpu(source.load(), fit.x[:1]).numel() * (fit.x[0].numel() + 1)
+            what = f"The matrices of {len(fit.x):,} images"
+            require_memory(4 * len(fit.x) * entries, what, _SMALLER)
         right = _rightly_classified(source.load(), held)
-        attacked = tasks.attacked(study, source, right, chosen, clamp)
+        attacked = tasks.attacked(study, source, "attack", right, chosen, clamp)
         aware = tasks.adaptively_attacked(study, source, fit, right, adaptive) if adaptive else None
         suspects = [found["x"] for found in (*attacked.values(), aware) if found]
         x = torch.cat([right.x, *suspects, *([foreign.x] if foreign else [])])
@@ -148,9 +151,7 @@ def _check(study: Study, trains: bool, epochs: int | None, options: Mapping[str,
             raise InvalidInput(f"{key} describes a model's input. Name the model, or drop {key}.")
 
 
-def _check_extras(
-    attacks: Mapping[str, Attack], kinds: Sequence[str], extras: Mapping[str, bool]
-) -> None:
+def _check_extras(attacks: Container[str], kinds: list[str], extras: dict[str, bool]) -> None:
     for name, wanted in extras.items():
         if wanted and name in attacks:
             raise InvalidInput(f"The option {name} needs that name. Give your attack another.")
@@ -220,12 +221,3 @@ def _representations(given: Sequence[str] | None) -> list[str]:
         known = ", ".join(detect.REPRESENTATIONS)
         raise InvalidInput(f"Choose representations among {known}, not {names}.")
     return [name for name in detect.REPRESENTATIONS if name in names]
-
-
-def _refuse_if_large(model: LoadedModel, fit: Images, kinds: Sequence[str]) -> None:
-    if "matrix" in kinds:
-        size = 4 * len(fit.x) * logits_on_cpu(model, fit.x[:1]).numel() * (fit.x[0].numel() + 1)
-        way_out = (
-            "Fit on fewer images, or choose --representation penultimate --representation germ."
-        )
-        require_memory(size, f"The matrices of {len(fit.x):,} images", way_out)

@@ -1,6 +1,6 @@
 """The tables and figures of the detection study."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from knowmat.analysis.gaussians import FEWEST
@@ -33,7 +33,6 @@ Summary = Mapping[str, Any]
 
 
 def blocks(summary: Summary) -> list[Block]:
-    """The report's tables and figure."""
     means, attacks = summary["means"], summary["attacks"]
     kinds = [method for method in means if method in REPRESENTATIONS]
     drawn = [method for method in _DRAWN if method in means] if len(means) > 5 else list(means)
@@ -47,8 +46,7 @@ def blocks(summary: Summary) -> list[Block]:
         _means(means),
         _germ_leads(summary),
         *_against_the_matrix(summary["penultimate_against_matrix"]),
-        *_adaptive(summary.get(ADAPTIVE)),
-        *_out_of_distribution(summary.get(OOD)),
+        *_outside_the_means(summary),
         Dots("AUROC by attack", "AUROC", aurocs, reference=0.5),
         _by_attack(attacks, list(means)),
         Table(
@@ -125,26 +123,21 @@ def _against_the_matrix(comparison: Summary | None) -> list[Block]:
     return [Table("Penultimate features against the matrix", ["", "measured", "paper"], rows)]
 
 
-def _adaptive(entry: Summary | None) -> list[Block]:
-    if not entry:
-        return []
-    note = (
-        f"It fooled the model on {entry['fooled']:,} images, within 8/255. It aims at the germ's "
-        "Mahalanobis score alone, so another method's figure does not show that it would resist "
-        "an attack of its own. Below 0.5, attacked images look more normal than clean ones."
-    )
-    return [_apart("An attack that knows the germ detector", entry, note)]
-
-
-def _out_of_distribution(entry: Summary | None) -> list[Block]:
-    if not entry:
-        return []
-    note = f"{entry['scored']:,} of them, against the correctly classified images."
-    return [_apart("Out-of-distribution images", entry, note)]
+def _outside_the_means(summary: Summary) -> Iterator[Table]:
+    if entry := summary.get(ADAPTIVE):
+        note = (
+            f"It fooled the model on {entry['fooled']:,} images, within 8/255. It aims at the "
+            "germ's Mahalanobis score alone, so another method's figure does not show that it "
+            "would resist an attack of its own. Below 0.5, attacked images look more normal than "
+            "clean ones."
+        )
+        yield _apart("An attack that knows the germ detector", entry, note)
+    if entry := summary.get(OOD):
+        note = f"{entry['scored']:,} of them, against the correctly classified images."
+        yield _apart("Out-of-distribution images", entry, note)
 
 
 def _apart(title: str, entry: Summary, note: str) -> Table:
-    """The table of one set of suspects that is not in the means."""
     rows: list[list[Cell]] = []
     for method, found in entry["methods"].items():
         lead = entry["germ_lead"].get(method, {}).get("auroc")

@@ -11,7 +11,7 @@ from torch import Tensor
 from knowmat import detect
 from knowmat.analysis.detector_data import classes
 from knowmat.analysis.gaussians import Gaussians, class_gaussians
-from knowmat.attacks import Result, run
+from knowmat.attacks import run
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.progress import Progress
 from knowmat.models import LoadedModel
@@ -19,14 +19,12 @@ from knowmat.models.pixels import Attack, pixel_model
 from knowmat.models.preprocessing import Preprocessing
 from knowmat.models.source import Source
 from knowmat.models.weights import fingerprint
-from knowmat.runs.tasks import Work
 from knowmat.studies import _alexnet
 from knowmat.studies._adaptive import Adaptive
 from knowmat.studies._attack_list import attack_model
 from knowmat.studies._detection_images import POOLED, Images, logits_on_cpu
 from knowmat.studies._detection_results import Successes
-from knowmat.studies._entry_count import entry_scores, spreads
-from knowmat.studies._keys import data_key
+from knowmat.studies._entry_count import entry_scores
 from knowmat.studies._study import Study
 
 SMALL_IMAGES = Preprocessing((32, 32), (32, 32), channels=3)
@@ -57,23 +55,21 @@ def _train(
     return dict(network.state_dict())
 
 
-def attacked(
-    study: Study, source: Source, held: Images, chosen: Mapping[str, Attack], clamp: bool
-) -> dict[str, Successes]:
-    """Each attack's successes on `held`."""
-    return _in_chunks(study, source, "attack", _clamped_attack if clamp else _attack, held, chosen)
+def _data_key(source: Source, *tensors: Tensor) -> str:
+    """Part of the name of a task that gets tensors in place of samples. It must never change."""
+    return digest_tensors(*tensors) + source.load().fingerprint[:8]
 
 
 def adaptively_attacked(
     study: Study, source: Source, fit: Images, held: Images, steps: int
 ) -> Successes | None:
     """The successes of the attack that knows the germ detector. None if its tasks failed."""
-    key = data_key(source.load(), fit.x, fit.labels)
+    key = _data_key(source, fit.x, fit.labels)
     found = study.map("germ detector", _germ_gaussians, {key: replace(fit, names=[])}, source.load)
     study.wait()
     name = f"{steps} steps against {key}"
-    chosen = {name: Adaptive(found[key], steps)}
-    return _in_chunks(study, source, "adaptive attack", _attack, held, chosen).get(name)
+    chosen: dict[str, Attack] = {name: Adaptive(found[key], steps)}
+    return attacked(study, source, "adaptive attack", held, chosen, clamp=False).get(name)
 
 
 def _germ_gaussians(model: LoadedModel, fit: Images) -> Gaussians:
@@ -81,18 +77,19 @@ def _germ_gaussians(model: LoadedModel, fit: Images) -> Gaussians:
     return class_gaussians(rows, classes(fit.labels, len(rows)))
 
 
-def _in_chunks(
-    study: Study, source: Source, stage: str, work: Work, held: Images, chosen: Mapping[str, Attack]
+def attacked(
+    study: Study, source: Source, stage: str, held: Images, chosen: dict[str, Attack], clamp: bool
 ) -> dict[str, Successes]:
+    """Each attack's successes on `held`."""
     tasks, places = {}, {}
     for first in range(0, len(held.x), _CHUNK):
         chunk = held.take(range(first, min(first + _CHUNK, len(held.x))))
-        key = data_key(source.load(), chunk.x, chunk.labels)
+        key = _data_key(source, chunk.x, chunk.labels)
         for name, attack in chosen.items():
             task = f"{name} from image {first} ({key})"
             tasks[task], places[task] = (attack, chunk, first, study.seed_for(first)), name
     parts: dict[str, list[Successes]] = {}
-    for task, found in study.map(stage, work, tasks, source.load).items():
+    for task, found in study.map(stage, partial(_attack, clamp), tasks, source.load).items():
         parts.setdefault(places[task], []).append(found)
     study.wait()
     return {
@@ -102,27 +99,18 @@ def _in_chunks(
     }
 
 
-def _attack(model: LoadedModel, task: tuple[Attack, Images, int, int]) -> Successes:
+def _attack(clamp: bool, model: LoadedModel, task: tuple[Attack, Images, int, int]) -> Successes:
     attack, chunk, first, seed = task
     x = model.to_device(chunk.x)
-    found = attack_model(attack, model, x, chunk.labels, seed=seed, batch_size=_CHUNK)
-    return _successes(found, first)
-
-
-def _clamped_attack(model: LoadedModel, task: tuple[Attack, Images, int, int]) -> Successes:
-    """As the authors' script: the normalised image is cut to [0, 1], and taken for pixels."""
-    attack, chunk, first, seed = task
-    x = model.to_device(chunk.x)
-    found = run(attack, model.module, x.clamp(0, 1), chunk.labels, seed=seed, batch_size=_CHUNK)
-    std = pixel_model(model.module, x, 0.0, model.preprocessing.std).std
-    change = ((found.adversarial - x) * std).flatten(1)
-    # The model was right on every clean image, so an error that the clamp causes counts too.
-    right = torch.ones_like(found.correct)
-    found = replace(found, correct=right, linf=change.abs().amax(1), l2=change.norm(dim=1))
-    return _successes(found, first)
-
-
-def _successes(found: Result, first: int) -> Successes:
+    if clamp:  # As the authors' script: the normalised image, cut to [0, 1], is taken for pixels.
+        found = run(attack, model.module, x.clamp(0, 1), chunk.labels, seed=seed, batch_size=_CHUNK)
+        std = pixel_model(model.module, x, 0.0, model.preprocessing.std).std
+        change = ((found.adversarial - x) * std).flatten(1)
+        # The model was right on every clean image, so an error that the clamp causes counts too.
+        right = torch.ones_like(found.correct)
+        found = replace(found, correct=right, linf=change.abs().amax(1), l2=change.norm(dim=1))
+    else:
+        found = attack_model(attack, model, x, chunk.labels, seed=seed, batch_size=_CHUNK)
     index = found.success.nonzero()[:, 0]
     kept = {"x": found.adversarial, "linf": found.linf, "l2": found.l2}
     return {"index": first + index} | {key: value[index] for key, value in kept.items()}
@@ -132,7 +120,7 @@ def scores(
     study: Study, source: Source, fit: Images, x: Tensor, methods: Sequence[str], rule: str
 ) -> dict[str, dict[str, np.ndarray]]:
     """`scores[method][detector]` of the images x, for each representation and baseline."""
-    key = data_key(source.load(), fit.x, fit.labels, x)
+    key = _data_key(source, fit.x, fit.labels, x)
     names = {f"{method} ({key})": method for method in methods}
     tasks = {name: (kind, replace(fit, names=[]), x, study.seed) for name, kind in names.items()}
     found = study.map("score", partial(_score, rule), tasks, source.load)
@@ -153,8 +141,8 @@ def _score(
     if kind == "entry_count":
         predicted = logits_on_cpu(model, x).argmax(1)
         groups = torch.full_like(predicted, POOLED) if POOLED in fit.labels else predicted
-        spread = spreads(model.module, model.to_device(fit.x), fit.labels, rule)
-        return entry_scores(model.module, spread, model.to_device(x), groups, rule)
+        clean = model.to_device(fit.x)
+        return entry_scores(model.module, clean, fit.labels, model.to_device(x), groups, rule)
 
     def features(images: Tensor) -> Tensor:
         return detect.represent(model.module, model.to_device(images), kind, rule=rule)

@@ -13,23 +13,17 @@ THRESHOLDS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
 _AT_ONCE = 512
 
 
-def spreads(model: Model, x: Tensor, groups: Tensor, rule: str = "chord") -> dict[int, Tensor]:
-    """For each class in `groups`, (N,), the standard deviation of each entry of its matrices."""
-    return {
-        group: represent(model, x[groups == group], "matrix", rule=rule).std(0)
-        for group in groups.unique().tolist()
-    }
-
-
 def entry_scores(
-    model: Model, spread: dict[int, Tensor], x: Tensor, groups: Tensor, rule: str = "chord"
+    model: Model, clean: Tensor, labels: Tensor, x: Tensor, groups: Tensor, rule: str
 ) -> dict[str, np.ndarray]:
     """For each ε, minus the number of entries above ε whose spread in the class is at most ε.
 
-    `groups`, (N,), are the predicted classes. A class with no spread has no such entries.
+    The spread is the standard deviation over the `clean` inputs with that label. `groups`, (N,),
+    are the predicted classes of x. A class with no clean inputs has no such entries.
     """
     counts = np.zeros((len(THRESHOLDS), len(x)))
-    for group, steady in spread.items():
+    for group in labels.unique().tolist():
+        steady = represent(model, clean[labels == group], "matrix", rule=rule).std(0)
         for index in (groups == group).nonzero()[:, 0].split(_AT_ONCE):
             if not len(index):
                 continue

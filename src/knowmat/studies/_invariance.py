@@ -167,7 +167,10 @@ def _drifts(
         cases[name, "model"] = model.module, x
         cases |= {(name, kind): (module, x) for kind, module in variants.by_condition(x).items()}
         if attack is not None:
-            attacked = _attacked(attack, model, x, seeds[name])
+            try:
+                attacked = attack_model(attack, model, x, seed=seeds[name])
+            except InvalidInput as error:
+                raise InvalidInput(f"{error} The study also runs with the attack 'none'.") from None
             cases[name, "adversarial"] = model.module, attacked.adversarial
             fooled[name] = bool(attacked.success)
     views: Row = {name: {} for name in inputs}
@@ -191,13 +194,6 @@ def _drifts(
             row["fooled"] = fooled[row["input"]]
             row |= {f"adversarial_{key}": reference[key] for key in ("d_matrix", "d_features")}
     return {"rows": rows, "views": views, "failed": failed, "refused": variants.refused}
-
-
-def _attacked(attack: Any, model: LoadedModel, x: Tensor, seed: int) -> attacks.Result:
-    try:
-        return attack_model(attack, model, x, seed=seed)
-    except InvalidInput as error:
-        raise InvalidInput(f"{error} The study also runs with the attack 'none'.") from None
 
 
 def _panel_jobs(samples: list[Sample], views: Row, seeds: Row, seed: int) -> Row:

@@ -22,9 +22,8 @@ PUBLISHED = {"apgd": -0.343, "deepfool": -0.304, "square": -0.341}
 """The paper's ρ(H, A | d_Ψ), on VGG."""
 
 _FEWEST = 8
-_TARGETS = {"coherence": "A", "d_matrix": "d_M"}
 _CONTROLS = {"d_logits": ("d_logits",), "l2": ("l2",), "both": ("d_logits", "l2")}
-_LABELS = {"d_logits": "given d_Ψ", "l2": "given ‖δ‖", "both": "given both"}
+_LABELS = ("given d_Ψ", "given ‖δ‖", "given both")
 _LEAD = (
     "H counts the units and pooling windows that differ between a clean image and its attacked "
     "copy. If crossing walls is what lowers coherence A, then among changes of one size, H goes "
@@ -50,7 +49,10 @@ def mechanism(
     """
     paper = _pairs.PAPER | {"models": ("torchvision:vgg16",), "attacks": tuple(PUBLISHED)}
     study = Study("mechanism", models, inputs, options, default=_pairs.DEFAULT, paper=paper)
-    _require_patterns(study)
+    for source in study.sources:
+        # A model that is not ReLU-like is refused here, before any attack is spent on it.
+        if prepared := first_success(source.load().prepare, study.samples):
+            hamming(source.load().module, prepared.x, prepared.x)
     rows = _pairs.measured_pairs(study, attacks, rtol, pairs)
     for row in rows:
         if row["hamming"] is None:
@@ -58,14 +60,6 @@ def mechanism(
             study.failed[place] = "The model runs other operations on the attacked input."
     summary = summarise(rows, study.choose("resamples", None), study.seed)
     return study.finish(_LEAD, rows, summary, _blocks(rows, summary["correlations"]))
-
-
-def _require_patterns(study: Study) -> None:
-    """A model that is not ReLU-like is refused here, before any attack is spent on it."""
-    for source in study.sources:
-        model = source.load()
-        if prepared := first_success(model.prepare, study.samples):
-            hamming(model.module, prepared.x, prepared.x)
 
 
 def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
@@ -79,7 +73,7 @@ def summarise(rows: Sequence[Row], resamples: int, seed: int) -> dict[str, Any]:
                 name: _correlation(kept, target, control, resamples, seed)
                 for name, control in _CONTROLS.items()
             }
-            for target in _TARGETS
+            for target in ("coherence", "d_matrix")
         }
     return {"correlations": found}
 
@@ -114,11 +108,10 @@ def _is_negative(correlation: stats.Estimate | None) -> Cell:
 
 def _blocks(rows: Sequence[Row], found: dict[str, Any]) -> list[Block]:
     cells = [(model, attack, cell) for model, own in found.items() for attack, cell in own.items()]
-    labels = list(_LABELS.values())
     blocks: list[Block] = [
         Table(
             "Hamming distance and coherence: ρ(H, A)",
-            ["model", "attack", "pairs", *labels, "negative, given d_Ψ", "paper: VGG, given d_Ψ"],
+            ["model", "attack", "pairs", *_LABELS, "negative, given d_Ψ", "paper: VGG, given d_Ψ"],
             [
                 [
                     model,
@@ -136,7 +129,7 @@ def _blocks(rows: Sequence[Row], found: dict[str, Any]) -> list[Block]:
         ),
         Table(
             "Hamming distance and matrix distance: ρ(H, d_M)",
-            ["model", "attack", "median H", *labels],
+            ["model", "attack", "median H", *_LABELS],
             [
                 [model, attack, cell["median_hamming"], *cell["d_matrix"].values()]
                 for model, attack, cell in cells
@@ -147,7 +140,7 @@ def _blocks(rows: Sequence[Row], found: dict[str, Any]) -> list[Block]:
     ]
     for model, own in found.items():
         values = {
-            attack: dict(zip(labels, cell["coherence"].values(), strict=True))
+            attack: dict(zip(_LABELS, cell["coherence"].values(), strict=True))
             | {"paper: VGG, given d_Ψ": PUBLISHED.get(attack)}
             for attack, cell in own.items()
         }

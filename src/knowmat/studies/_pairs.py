@@ -37,8 +37,7 @@ from knowmat.runs.tasks import tasks_failed
 from knowmat.store.manifest import format_of
 from knowmat.studies._attack_list import Attacks, attack_model, choose_attacks, describe
 from knowmat.studies._distances import group_rows
-from knowmat.studies._keys import seed_from, task_key
-from knowmat.studies._study import PAIRS, Row, Study
+from knowmat.studies._study import PAIRS, Row, Study, seed_from, task_key
 from knowmat.studies._unchanged import (
     another_attack,
     attack_note,
@@ -264,15 +263,12 @@ class _Measure:
         (first, clean), (second, attacked) = self._clean, self._recorded(model, y)
         found = displacement(clean, attacked, rtol=self.rtol or None, seed=task.seed)
         values = found.d_logits, found.d_matrix, *found.interval, found.coherence
-        return dict(zip(_MEASURED, (*values, _hamming(first, second)), strict=True))
+        # `km.hamming`, from the passes that are already recorded.
+        a, b = first.trace, second.trace
+        comparable = not (a.not_relu_like or b.not_relu_like) and same_graph(a, b)
+        hamming = distance(a, b) if comparable else None
+        return dict(zip(_MEASURED, (*values, hamming), strict=True))
 
     def _recorded(self, model: LoadedModel, x: Tensor) -> tuple[Recording, KnowledgeMatrix]:
         recording = recorded(model.module, x, self.rule)
         return recording, recording.matrix(None)
-
-
-def _hamming(*ends: Recording) -> int | None:
-    """`km.hamming` from the passes that are already recorded; None where it is undefined."""
-    first, second = (end.trace for end in ends)
-    comparable = not (first.not_relu_like or second.not_relu_like) and same_graph(first, second)
-    return distance(first, second) if comparable else None

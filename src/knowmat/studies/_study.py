@@ -16,6 +16,7 @@ from knowmat.core.about import __version__
 from knowmat.core.arguments import whole
 from knowmat.core.attempts import first_success
 from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.hashing import digest
 from knowmat.core.progress import say
 from knowmat.core.sample import Sample, at_any_scale, class_index
 from knowmat.inputs import Inputs, open_inputs
@@ -30,7 +31,6 @@ from knowmat.runs.task_folder import TaskFolder
 from knowmat.runs.tasks import Setup, Work
 from knowmat.store import format_1
 from knowmat.store.manifest import format_of
-from knowmat.studies._keys import seed_from, task_key
 from knowmat.studies._models import sources
 from knowmat.studies._result import Result, plain
 from knowmat.studies._unchanged import check_attack, check_model, is_recorded, is_users
@@ -77,6 +77,15 @@ def opened(inputs: Any, options: Mapping[str, Any]) -> Inputs:
         for key in ("layout", "label", "header", "encoding", "sheet", "features", "ignore")
     }
     return open_inputs(() if inputs is None else inputs, **reading)
+
+
+def task_key(name: str, depends: Any, digits: int = 8) -> str:
+    """`name` with a hash of the JSON value `depends`. Folders hold these, so they never change."""
+    return f"{name} [{digest(depends)[:digits]}]"
+
+
+def seed_from(*values: Any) -> int:
+    return int(digest(values)[:8], 16)
 
 
 class Study:
@@ -183,14 +192,11 @@ class Study:
     ) -> Iterator[Run[TaskFolder]]:
         """A `Run` in `folder`, whose kept results come from these models and attacks."""
         with Run(TaskFolder(folder, kind, settings, version), self.run_options) as run:
-            shapes = [
-                check_model(run.keeper, source.load(), self._shuffled) for source in self.sources
-            ]
+            found = [check_model(run.keeper, s.load(), self._shuffled) for s in self.sources]
+            shapes = next(filter(None, found), _TRAINED_SHAPES)
             for name, attack in attacks.items():
                 if folder is not None and is_users(attack):
-                    check_attack(
-                        run.keeper, name, attack, next(filter(None, shapes), _TRAINED_SHAPES)
-                    )
+                    check_attack(run.keeper, name, attack, shapes)
             yield run
 
     def map(
