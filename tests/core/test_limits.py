@@ -9,7 +9,8 @@ import torch
 import knowmat as km
 from knowmat.core import limits
 from knowmat.runs.options import RunOptions
-from knowmat.runs.pool import Pool
+from knowmat.runs.runner import Run
+from knowmat.runs.task_folder import TaskFolder
 
 GB = 1 << 30
 AMPLE = 1000 * GB
@@ -87,9 +88,6 @@ def test_workers_share_what_is_left(tmp_path):
 
 
 def test_local_workers_know_their_number():
-    pool = Pool(RunOptions(workers=2, progress=False))
-    try:
-        ((_, share),) = pool.run(lambda _, free: limits.own_share(free), [("task", 1000)])
-    finally:
-        pool.close()
-    assert share == 500
+    with Run(TaskFolder(None, "test", {}), RunOptions(workers=2, progress=False)) as run:
+        shares = run.map("share", lambda _, free: limits.own_share(free), {"task": 1000})
+    assert shares["task"] == 500

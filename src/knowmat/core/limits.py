@@ -32,8 +32,8 @@ def own_share(free: int) -> int:
 
     Workers ask at the same moment and fill their memory later, so each gets an equal part.
     """
-    room = min([free, *_room_in_groups(), *_room_in_job()])
-    return max(0, room) // max(_workers, _slurm_number("STEP_TASKS_PER_NODE"))
+    workers = max(_workers, _slurm_number("STEP_TASKS_PER_NODE"))
+    return max(0, min([free, *_room_in_groups(), *_room_in_job(workers)])) // workers
 
 
 def _room_in_groups() -> Iterator[int]:
@@ -53,13 +53,12 @@ def _room_in_groups() -> Iterator[int]:
                     yield int(limit) - max(used, _resident(psutil.Process()))
 
 
-def _room_in_job() -> Iterator[int]:
+def _room_in_job(workers: int) -> Iterator[int]:
     """Some clusters set no control group, and kill a job whose processes' sizes add up too far."""
     cpus = _slurm_number("CPUS_ON_NODE") or _slurm_number("CPUS_PER_TASK") or 1
     megabytes = _slurm_number("MEM_PER_NODE") or _slurm_number("MEM_PER_CPU") * cpus
     if megabytes:
         # The other workers hold the same model, so they are about as large as this one.
-        workers = max(_workers, _slurm_number("STEP_TASKS_PER_NODE"))
         process = psutil.Process()
         driver = process.parent() if _workers > 1 else None
         yield (megabytes << 20) - workers * _resident(process) - _resident(driver)

@@ -45,14 +45,12 @@ def return_freed_memory() -> None:
 def allocate(shape: tuple[int, ...], like: Tensor, ways_out: str) -> Tensor:
     """An uninitialised result with the dtype and device of `like`, or `TooLarge`."""
     size = math.prod(shape) * like.element_size()
-    if size < _SMALL:
-        return like.new_empty(shape)
-    if size > (free := free_memory(like.device)):
+    if size >= _SMALL and size > (free := free_memory(like.device)):
         raise TooLarge(
             f"A result of {' × '.join(f'{n:,}' for n in shape)} needs {readable(size)}, and "
             f"{readable(free)} of memory is free. {ways_out}"
         )
-    if like.device.type != "cpu":
+    if size < _SMALL or like.device.type != "cpu":
         return like.new_empty(shape)
     # NumPy asks Linux for huge pages and PyTorch does not; first writes are several times faster.
     return torch.from_numpy(np.empty(shape, like.new_empty(0).numpy().dtype))

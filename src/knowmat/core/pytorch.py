@@ -11,10 +11,16 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload as Op
 from torch.utils import _python_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten_with_path as flatten_with_paths
+from torch.utils._pytree import tree_map_only as map_only
 
-__all__ = ["DispatchMode", "Op", "StorageWeakRef", "flatten_with_paths"]
+__all__ = ["DispatchMode", "Op", "StorageWeakRef", "flatten_with_paths", "map_only"]
+
+innermost_mode: Callable[[], Any] = _python_dispatch._get_current_dispatch_mode
+with_function_modes: Callable[[], Any] = torch._C._EnableTorchFunction
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+negated_view = torch._neg_view  # Turns over the flag that `is_neg` reports.
 
 _HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
@@ -66,10 +72,6 @@ def base_of(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor._base
 
 
-def innermost_mode() -> Any:
-    return _get_current_dispatch_mode()
-
-
 def qualified_name(op: Any) -> str | None:
     """'namespace::name' of an operator, an overload of one, or a `torch.library.custom_op`."""
     if isinstance(op, Op):
@@ -103,10 +105,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
-def without_function_modes() -> Any:
-    return torch._C.DisableTorchFunction()
-
-
 @contextmanager
 def without_modes() -> Iterator[None]:
     """For knowmat's own work in the middle of a recorded pass."""
@@ -114,18 +112,9 @@ def without_modes() -> Iterator[None]:
         yield
 
 
-def negated_view(tensor: Tensor) -> Tensor:
-    """A view with the flag turned over that `is_neg` reports."""
-    return torch._neg_view(tensor)
-
-
 def tensor_key(tensor: Tensor) -> int:
     """The same while the tensor lives, also where Python and C++ hand it back and forth."""
     return tensor._cdata
-
-
-def with_function_modes() -> Any:
-    return torch._C._EnableTorchFunction()
 
 
 @contextmanager

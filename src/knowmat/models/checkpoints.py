@@ -61,9 +61,10 @@ def read_state(weights: str) -> State:
     entries, key, rest = _state_dict(checkpoint, wanted, file)
     every = [name for name in _weight_sets(checkpoint) if name != key]
     if rest:
-        inside = _under(entries, rest)
+        inside = {k[len(rest) + 1 :]: v for k, v in entries.items() if k.startswith(f"{rest}.")}
         if not inside:
-            known = [*every, *filter(None, [key]), *dict.fromkeys(map(_top, entries))]
+            tops = dict.fromkeys(name.partition(".")[0] for name in entries)
+            known = [*every, *filter(None, [key]), *tops]
             raise InvalidInput(
                 f"{file} holds no weights under {wanted!r}. Name one of {_some(known)}."
             )
@@ -82,7 +83,7 @@ def _state_dict(found: Any, wanted: str, file: str) -> tuple[dict[str, Any], str
         dicts = {str(name): value for name, value in found.items() if isinstance(value, Mapping)}
         named = [name for name in dicts if wanted and f"{wanted}.".startswith(f"{name}.")]
         steps = named or [name for name in _HOLDERS if name in dicts]
-        if not steps and _has_tensors(found):
+        if not steps and any(isinstance(value, Tensor) for value in found.values()):
             return {str(name): value for name, value in found.items()}, key, wanted
         steps = steps or [name for name, value in dicts.items() if any(_weight_sets({name: value}))]
         if not steps:
@@ -119,14 +120,6 @@ def is_weight(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and value.ndim > 0
 
 
-def _under(entries: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {k[len(key) + 1 :]: value for k, value in entries.items() if k.startswith(f"{key}.")}
-
-
-def _top(name: str) -> str:
-    return name.partition(".")[0]
-
-
 def _joined(*keys: str) -> str:
     return ".".join(key.strip(".") for key in keys if key)
 
@@ -137,10 +130,6 @@ def option(file: str, key: str) -> str:
 
 def _some(keys: list[str]) -> str:
     return ", ".join(map(repr, keys[:6]))
-
-
-def _has_tensors(value: Mapping[Any, Any]) -> bool:
-    return any(isinstance(item, Tensor) for item in value.values())
 
 
 def _read_checkpoint(path: str) -> Any:

@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.models.hf_tasks import task_of
 from knowmat.models.hf_weights import Checkpoint
 from knowmat.models.hf_wrapped import Wrapped
 from knowmat.models.own_output import agree, own_logits
@@ -67,7 +66,7 @@ class Adapter(Checkpoint):
 
     @property
     def task(self) -> str | None:
-        own = task_of(self.architecture, self.config)
+        own = super().task
         task = _TASKS.get(self._task_type or "", own)
         return own if (task, own) == ("seq2seq", "speech") else task
 

@@ -76,9 +76,7 @@ def steered(
     options: Mapping[str, Any],
 ) -> Any:
     """`writer.generate`, with `inner`'s logits replaced before its settings act on them."""
-    written: Tensor | None = (
-        options.get("input_ids") if not writer.config.is_encoder_decoder else None
-    )
+    written = None if writer.config.is_encoder_decoder else options.get("input_ids")
     is_inside, has_replaced = False, False
 
     def replace(_: nn.Module, __: Any, given: Mapping[str, Any], output: Any) -> None:

@@ -93,9 +93,8 @@ class Wrapped(Wrapper):
             keys = [key for key in (self.main_input_name, "attention_mask") if key in options]
             return {key: options[key] for key in keys} | {"decoder_input_ids": ids}
 
-        written = inputs_with(
-            (output if isinstance(output, Tensor) else output["sequences"])[:, :-1]
-        )
+        sequences = output if isinstance(output, Tensor) else output["sequences"]
+        written = inputs_with(sequences[:, :-1])
         if own_logits(writer, written).equal(own_logits(self, written)):
             return output
         return steered(writer, self.inner, lambda ids: own_logits(self, inputs_with(ids)), options)
@@ -165,16 +164,15 @@ def examined(model: nn.Module, processor: Any) -> tuple[Wrapped, str, Sequence[s
         )
     count = logits.shape[-1] if logits.ndim else 1
     names = class_names_of(model)
-    if (
-        len(names) != count
-        and task not in ("image", "sound")
-        and _are_tokens(count, network, tokenizer)
-    ):
+    if len(names) == count:
+        return network, task, names
+    if task not in ("image", "sound") and _are_tokens(count, network, tokenizer):
         return network, task, Vocabulary(tokenizer)
-    if len(names) != count and len(inner_names := class_names_of(network.inner)) == count:
+    if len(inner_names := class_names_of(network.inner)) == count:
         with suppress(RuntimeError, ValueError):  # It may have no head, or take other inputs.
-            names = inner_names if _are_rescaled(logits, own_logits(network.inner, inputs)) else ()
-    return network, task, names if len(names) == count else [f"class {n}" for n in range(count)]
+            if _are_rescaled(logits, own_logits(network.inner, inputs)):
+                return network, task, inner_names
+    return network, task, [f"class {n}" for n in range(count)]
 
 
 def _sense_of(processor: Any) -> str:

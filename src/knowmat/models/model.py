@@ -15,7 +15,7 @@ from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.given import Inputs
-from knowmat.core.pytorch import flatten_with_paths
+from knowmat.core.pytorch import flatten_with_paths, map_only
 from knowmat.core.records import About, Columns, Origin
 from knowmat.core.sample import Content, Sample
 from knowmat.models.hf_modules import FromTokens
@@ -122,10 +122,8 @@ class LoadedModel:
         content = sample.read()
         label = content.label if sample.label is None else sample.label
         notes = tuple(self._noted(content)) or None
-        about, columns = (
-            About(origin=Origin(name=sample.name, label=label, defaults=notes)),
-            Columns(),
-        )
+        about = About(origin=Origin(name=sample.name, label=label, defaults=notes))
+        columns = Columns()
         if several and (arguments := content.arguments or self._as_ids(content)):
             return self._with_arguments(arguments, about)
         if several and isinstance(content.data, str) and isinstance(self.module, FromTokens):
@@ -200,11 +198,9 @@ class LoadedModel:
         return self.preprocessing.pixels(content, name)
 
     def _with_arguments(self, arguments: Any, about: About) -> Prepared:
-        is_mapping = isinstance(arguments, Mapping)
-        found, layout = flatten_with_paths(dict(arguments) if is_mapping else arguments)
-        moved = [self._placed(leaf) if isinstance(leaf, Tensor) else leaf for _, leaf in found]
-        first = next(leaf for leaf in moved if isinstance(leaf, Tensor))
-        placed = layout.unflatten(moved)
+        tree = dict(arguments) if isinstance(arguments, Mapping) else arguments
+        placed = map_only(Tensor, self._placed, tree)
+        first = next(leaf for _, leaf in flatten_with_paths(placed)[0] if isinstance(leaf, Tensor))
         if hasattr(arguments, "encodings"):  # A tokenizer's output knows its tokens.
             placed = type(arguments)(placed, arguments.encodings)
         return Prepared(first, about, placed)
@@ -215,9 +211,7 @@ class LoadedModel:
         if not isinstance(data, Tensor) or data.dtype not in (torch.int32, torch.int64):
             return None
         layers = module.modules() if isinstance(module, nn.Module) else ()
-        first = next(
-            (m for m in layers if next(m.parameters(recurse=False), None) is not None), None
-        )
+        first = next((m for m in layers if list(m.parameters(recurse=False))), None)
         return (data[None],) if isinstance(first, nn.Embedding | nn.EmbeddingBag) else None
 
     def _placed(self, x: Tensor) -> Tensor:
@@ -232,9 +226,9 @@ class LoadedModel:
                 if tensor.is_floating_point():
                     return x.to(tensor.device, tensor.dtype)
         on_mps = self.device is not None and self.device.type == "mps"
-        return (
-            x if x.is_floating_point() and not (on_mps and x.dtype == torch.float64) else x.float()
-        ).to(self.device)
+        if not x.is_floating_point() or (on_mps and x.dtype == torch.float64):
+            x = x.float()
+        return x.to(self.device)
 
 
 def from_module(name: str, module: nn.Module, fingerprint: str) -> LoadedModel:

@@ -46,7 +46,18 @@ class PixelModel:
 
     def logits(self, x: Tensor, grad: bool = True) -> Tensor:
         with torch.set_grad_enabled(grad):
-            logits = _class_logits(self.model(x.clone()), len(x)).to(self.mean.dtype)
+            output, samples = logits_of(self.model(x.clone())), len(x)
+            if output.shape[:1] != (samples,):
+                raise InvalidInput(
+                    f"The model must return logits of shape ({samples}, classes) for {samples} "
+                    f"inputs, not {tuple(output.shape)}. Wrap it in a lambda that does."
+                )
+            if output[0].numel() < 2:
+                raise InvalidInput(
+                    "The model has one output, and this needs a logit for each class. For a binary "
+                    "classifier, use lambda x: torch.nn.functional.pad(model(x), (1, 0))."
+                )
+            logits = output.flatten(1).to(self.mean.dtype)
         if not logits.isfinite().all():
             raise InvalidInput("The model's output has NaN or infinity. Check its weights.")
         return logits
@@ -61,22 +72,6 @@ def pixel_model(
     if not (scale > 0).all():
         raise InvalidInput(f"std must be positive, not {scale.flatten().tolist()}.")
     return PixelModel(model, _channels("mean", mean, x), scale, x.dtype)
-
-
-def _class_logits(returned: Any, samples: int) -> Tensor:
-    """The (N, C) logits in whatever a classifier returned."""
-    output = logits_of(returned)
-    if output.shape[:1] != (samples,):
-        raise InvalidInput(
-            f"The model must return logits of shape ({samples}, classes) for {samples} inputs, "
-            f"not {tuple(output.shape)}. Wrap it in a lambda that does."
-        )
-    if output[0].numel() < 2:
-        raise InvalidInput(
-            "The model has one output, and this needs a logit for each class. For a binary "
-            "classifier, use lambda x: torch.nn.functional.pad(model(x), (1, 0))."
-        )
-    return output.flatten(1)
 
 
 def require_eval(model: Any, x: Tensor) -> None:

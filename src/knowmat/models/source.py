@@ -55,10 +55,6 @@ class Source:
             own = replace(own, device=devices.pop())
         return Source(own.name, own)
 
-    def defaults(self, images: bool) -> str:
-        """A note on the flags that were not given for a model file, as that raises no error."""
-        return " ".join(self.load().defaults.notes(images))
-
     def load(self, device: torch.device | None = None) -> LoadedModel:
         """The model, built once in each process. It is copied if `device` is not where it is."""
         if self._loaded is None:
@@ -105,7 +101,7 @@ def _devices_of(function: Any) -> set[torch.device]:
     """Those of the weights that a function refers to."""
     return {
         tensor.device
-        for value in _referred(function, 3)
+        for value in _referred(function)
         for tensor in ([value] if isinstance(value, Tensor) else value.parameters())
     }
 
@@ -113,7 +109,7 @@ def _devices_of(function: Any) -> set[torch.device]:
 def _function_fingerprint(function: Any) -> str:
     """A hash of the modules and tensors that a lambda, method or partial refers to."""
     hasher = xxhash.xxh3_64()
-    for value in _referred(function, 3):
+    for value in _referred(function):
         if isinstance(value, Tensor):
             hash_tensor(hasher, value)
         else:
@@ -121,7 +117,7 @@ def _function_fingerprint(function: Any) -> str:
     return hasher.hexdigest()
 
 
-def _referred(value: Any, depth: int) -> Iterator[Tensor | nn.Module]:
+def _referred(value: Any, depth: int = 3) -> Iterator[Tensor | nn.Module]:
     if isinstance(value, Tensor | nn.Module):
         yield value
         return

@@ -14,15 +14,11 @@ _LONGEST_TOKEN = 256  # In characters, so an enormous text is refused without be
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
-def token_limit(tokenizer: Any, network: Any) -> int:
-    return min(MAX_TOKENS, tokenizer.model_max_length, position_limit(network))
-
-
 def encoded(
     tokenizer: Any, network: Any, texts: Sequence[str], name: str, room: int = 0, **options: Any
 ) -> Any:
     """One text or a pair, as a batch of one. `room` more tokens must fit after it."""
-    limit = token_limit(tokenizer, network) - room
+    limit = min(MAX_TOKENS, tokenizer.model_max_length, position_limit(network)) - room
     too_long = TooLarge(
         f"{name} has more than {limit:,} tokens, the limit for this model"
         f"{f' with {room} to generate' if room else ''}. Shorten it."

@@ -61,9 +61,8 @@ def _check_fit(state: Mapping[str, Any], own: Mapping[str, Any], saved: State, p
             if key in own and _shape(own[key]) not in (None, _shape(value))
         ],
     }
-    if not (
-        found := [f"{len(keys)} {what} ({keys[0]})" for what, keys in problems.items() if keys]
-    ):
+    found = [f"{len(keys)} {what} ({keys[0]})" for what, keys in problems.items() if keys]
+    if not found:
         return
     fix = "Build the same architecture that was saved"
     if extra and len(found) == 1:
@@ -110,11 +109,8 @@ def _models_part(saved: State, own: Mapping[str, Any]) -> tuple[dict[str, Any], 
         return state, "", []
     prefix = (usual or prefixes)[0]
     left = [key for key, value in state.items() if not key.startswith(prefix) and is_weight(value)]
-    return (
-        {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)},
-        prefix,
-        left,
-    )
+    inside = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+    return inside, prefix, left
 
 
 def tuned_classes(weights: str | None, head: object, usual: int) -> int | None:

@@ -1,4 +1,4 @@
-"""The Dask side of `Pool`: a stage's code and models go to each worker once, tasks one by one."""
+"""The Dask side of `Run`: a stage's code and models go to each worker once, tasks one by one."""
 
 import contextlib
 import logging
@@ -47,16 +47,13 @@ class Cluster:
     """A connection to a scheduler, and the local cluster behind it if `options` asks for one."""
 
     def __init__(self, options: RunOptions) -> None:
-        self._device = options.device
-        self._threads = max(1, CPU_COUNT // int(options.workers)) if options.workers else None
+        self._device, self._workers = options.device, int(options.workers or 0)
         self._shipped: dict[str, tuple[Any, str]] = {}
         with contextlib.ExitStack() as stack:
-            local = _start(int(options.workers), stack) if options.workers else None
+            local = _start(self._workers, stack) if self._workers else None
             target: Any = options.scheduler if local is None else local
-            if options.workers or isinstance(target, str):
+            if self._workers or isinstance(target, str):
                 target = stack.enter_context(_connect(target))
-            if options.workers:
-                target.register_plugin(_MemoryShare(int(options.workers)))
             self._client = target
             self._dispatcher = Dispatcher(target, local, options.progress)
             self._owned = stack.pop_all()
@@ -70,7 +67,7 @@ class Cluster:
             raise KnowmatError(LOST) from error
 
         def submit(argument: Any, mark: Mark) -> distributed.Future:
-            arguments = (*shipped, _pickled(argument), mark, self._device, self._threads)
+            arguments = (*shipped, _pickled(argument), mark, self._device, self._workers)
             return self._client.submit(_run_task, *arguments, pure=False)
 
         with contextlib.closing(self._dispatcher.run(submit, tasks)) as outcomes:
@@ -93,16 +90,6 @@ class Cluster:
         return name
 
 
-class _MemoryShare(distributed.WorkerPlugin):
-    """Tells each worker of a local cluster how many share the machine's memory."""
-
-    def __init__(self, workers: int) -> None:
-        self.workers = workers
-
-    def setup(self, worker: distributed.Worker) -> None:
-        share_among(self.workers)
-
-
 class _SharedFunction(distributed.WorkerPlugin):
     """A pickled function. As a plugin it also reaches workers that join or restart later."""
 
@@ -121,19 +108,16 @@ class _SharedFunction(distributed.WorkerPlugin):
 
 
 def _run_task(
-    setup_name: str,
-    work_name: str,
-    argument: bytes,
-    mark: Mark,
-    device: str | None,
-    threads: int | None,
+    setup_name: str, work_name: str, argument: bytes, mark: Mark, device: str | None, workers: int
 ) -> bytes:
+    """`workers` share this machine's cores and memory. It is 0 on a cluster that was joined."""
     worker = distributed.get_worker()
     setup: Any = worker.plugins[setup_name]
     work: Any = worker.plugins[work_name]
     with _ONE_TASK_AT_A_TIME, warnings.catch_warnings(record=True) as caught:
         before = torch.get_num_threads()
-        torch.set_num_threads(threads or worker.state.nthreads)
+        torch.set_num_threads(max(1, CPU_COUNT // workers) if workers else worker.state.nthreads)
+        share_among(workers)
         try:
             if not setup.loaded:
                 build = setup.function()

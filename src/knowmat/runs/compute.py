@@ -197,4 +197,4 @@ def fill_store(
         else:
             keeper.begin()
     computed = len(todo) - len(run.failures)
-    return Outcome(Store(keeper.folder), share, computed, keeper.changes.unreadable | run.failures)
+    return Outcome(Store(keeper.folder), share, computed, keeper.unreadable | run.failures)

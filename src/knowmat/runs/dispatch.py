@@ -59,7 +59,7 @@ class _Task:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def parts(self) -> list["_Task"]:
-        """A task for each item of a bundle; see `Pool.run`."""
+        """A task for each item of a bundle, so that only the item that kills workers fails."""
         is_bundle = self.name is self.argument and isinstance(self.name, list)
         return [_Task(part, part) for part in ([item] for item in self.name)] if is_bundle else []
 
@@ -126,8 +126,12 @@ class Dispatcher:
                         again += retries
                         continue
                     outcome = Failure(_KILLER)
+                elif isinstance(outcome, distributed.CancelledError):
+                    raise KnowmatError(LOST)
+                elif isinstance(outcome, distributed.scheduler.NoWorkerError):
+                    raise KnowmatError(_NO_WORKERS)
                 elif isinstance(outcome, Exception):
-                    raise _explained(outcome)
+                    raise outcome
                 self._false_starts.clear()
                 yield task.name, outcome
         finally:
@@ -178,11 +182,3 @@ class Dispatcher:
                 raise KnowmatError(_NO_RESTART)
         elif spent:
             raise KnowmatError(_NO_WORKERS)
-
-
-def _explained(error: Exception) -> Exception:
-    if isinstance(error, distributed.CancelledError):
-        return KnowmatError(LOST)
-    if isinstance(error, distributed.scheduler.NoWorkerError):
-        return KnowmatError(_NO_WORKERS)
-    return error

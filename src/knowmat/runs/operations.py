@@ -105,7 +105,7 @@ def record(call: Callable[[], Any], inputs: Sequence[Tensor], grad: bool = False
 
     @leaves_as_found
     def watched() -> Any:
-        with exact(device, grad), eager(), _Calls(steps), _ScriptedCalls(steps):
+        with exact(device, grad), eager(), steps, _ScriptedCalls(steps):
             return call()
 
     with suppress(Exception, _Enough):
@@ -148,22 +148,24 @@ class _Enough(BaseException):
     """Ends a call that has gone on for long, also where it catches its own errors."""
 
 
-class _Steps:
+class _Steps(TorchFunctionMode):
     def __init__(self, inputs: Iterable[Tensor]) -> None:
+        super().__init__()
         self.found: list[Step] = []
         self.branches = self.is_in_call = self._has_read_numbers = False
         # By storage, so that writing into a view reaches its base. A weak reference keeps the key.
         self._origins: dict[int, tuple[Any, dict[int, str]]] = {}
         self._mark("input", inputs)
 
-    def run(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if self.is_in_call:
-            return function(*args, **kwargs)
+            return func(*args, **kwargs)
         self.is_in_call = True
         try:
-            result = function(*args, **kwargs)
+            result = func(*args, **kwargs)
             with without_modes():
-                self.add(_name_of(function), args, kwargs, result)
+                self.add(_name_of(func), args, kwargs, result)
         finally:
             self.is_in_call = False
         return result
@@ -229,15 +231,6 @@ class _Steps:
         return Constant(str(value) if is_plain else type(value).__name__)
 
 
-class _Calls(TorchFunctionMode):
-    def __init__(self, steps: _Steps) -> None:
-        super().__init__()
-        self._steps = steps
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._steps.run(func, args, kwargs or {})
-
-
 class _ScriptedCalls(DispatchMode):
     """Sees what TorchScript and C++ call, which no function mode does."""
 
@@ -246,7 +239,7 @@ class _ScriptedCalls(DispatchMode):
         self._steps = steps
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._steps.run(func, args, kwargs or {})
+        return self._steps.__torch_function__(func, types, args, kwargs)
 
 
 def _name_of(function: Any) -> str:

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import lru_cache
 
 from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import StoreError, warn
@@ -13,31 +14,32 @@ from knowmat.store.matrix_file import provenance_of
 _ROW = re.compile(r"(.+)(\[\d+\]|:\d+)")
 
 
-@dataclass
-class Changes:
-    """By name: the labels that differ from the store's, and why an input is no longer readable."""
+def reread(
+    index: Index, samples: Iterable[Sample], finished: Mapping[str, Item]
+) -> tuple[dict[str, Label | None], dict[str, str]]:
+    """By name: the labels that differ from the store's, and why an input is no longer readable.
 
-    labels: dict[str, Label | None] = field(default_factory=dict)
-    unreadable: dict[str, str] = field(default_factory=dict)
-
-
-def reread(index: Index, samples: Iterable[Sample], finished: Mapping[str, Item]) -> Changes:
-    """What has changed in the finished inputs. Other content under a finished name is refused."""
-    stored = _stored_labels(index) | index.labels
-    changes, changed = Changes(), []
+    Other content under a finished name is refused.
+    """
+    opened = lru_cache(maxsize=1)(index.open)
+    stored = {
+        name: provenance_of(opened(file), number).get("label")
+        for file, number, name in index.places()
+    } | index.labels
+    labels, unreadable, changed = {}, {}, []
     for sample in (sample for sample in samples if sample.name in stored):
         now = attempt(_digest_and_label, sample)
         if isinstance(now, Failure):
             if sample.name in finished:
                 kept = "The store keeps the matrix of what it held before."
-                changes.unreadable[sample.name] = f"{now.reason} {kept}"
+                unreadable[sample.name] = f"{now.reason} {kept}"
             continue
         digest, label = now
         if sample.name in finished and digest != finished[sample.name].digest:
             changed.append(sample.name)
         # A picture's label comes from its folders, which this run may not have been shown.
         if label != stored[sample.name] and (label is not None or sample.file is None):
-            changes.labels[sample.name] = label
+            labels[sample.name] = label
     if changed:
         others = f" (and so for {len(changed) - 1:,} more)" if len(changed) > 1 else ""
         raise StoreError(
@@ -46,7 +48,7 @@ def reread(index: Index, samples: Iterable[Sample], finished: Mapping[str, Item]
             "input. A Dataset must give the same item each time: no shuffling and no random "
             "transforms."
         )
-    return changes
+    return labels, unreadable
 
 
 def warn_of_lost_rows(index: Index, samples: Sequence[Sample], finished: Iterable[str]) -> None:
@@ -72,13 +74,3 @@ def _digest_and_label(sample: Sample) -> tuple[str, Label | None]:
     content = sample.read()
     label = content.label if sample.label is None else sample.label
     return replace(sample, read=lambda: content).digest(), label
-
-
-def _stored_labels(index: Index) -> dict[str, Label | None]:
-    labels = {}
-    for name in index.present():
-        if name in index.files:
-            file = index.open(name)
-            for number, item in enumerate(index.files[name]):
-                labels[item.name] = provenance_of(file, number).get("label")
-    return labels

@@ -24,7 +24,7 @@ from knowmat.models import HUBS, LoadedModel, Prepared
 from knowmat.runs.recipe import Recipe
 from knowmat.runs.same_model import Witness, another_model, check_same_model, dtype_of, same_outputs
 from knowmat.store import tensor_file
-from knowmat.store.index import Index, Item
+from knowmat.store.index import Index, Item, Place
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, read_matrix
 from knowmat.store.tensor_file import TensorFile
@@ -34,7 +34,6 @@ _CHECKED_INPUTS, _CHECKED_ROWS, _CHECKED_SIZES = 3, 8, 16
 _BRANCHING = 256  # Inputs that are run again, of a model that branches on their values.
 _ROUNDING_HERE = 1e-5
 
-_Place = tuple[str, int, str]  # A finished input's file, its number there, and its name.
 _Finished = tuple[str, Inputs, KnowledgeMatrix]
 
 
@@ -53,12 +52,7 @@ def check_columns(index: Index, samples: Sequence[Sample]) -> None:
     """Refuse tables whose header is not that of the tables in the store."""
     if not any(sample.columns for sample in samples):
         return
-    one_row_each = {
-        source: (file, number, item.name)
-        for file in index.present()
-        for number, item in enumerate(index.files.get(file, ()))
-        if (source := item.name.rpartition("[")[0])
-    }
+    one_row_each = {table: at for at in index.places() if (table := at[2].rpartition("[")[0])}
     for file, number, name in one_row_each.values():
         if columns := read_matrix(index.open(file), number).about.columns.names:
             tables.check_columns(samples, f"{name}, which {index.folder} holds", columns)
@@ -112,11 +106,7 @@ class StoredModel:
         self._samples = {sample.name: sample for sample in samples}
         self._probe = _read_probe(index.folder)
         self._open = lru_cache(maxsize=1)(index.open)
-        self._places = [
-            (file, number, item.name)
-            for file in index.present()
-            for number, item in enumerate(index.files.get(file, ()))
-        ]
+        self._places = index.places()
 
     def check(self, kept: Witness | None) -> Witness | None:
         """Refuse another model. Returns `kept` if that describes this one, or else a new witness.
@@ -155,7 +145,7 @@ class StoredModel:
                 "from spelling a function another way"
             )
 
-    def _check_logits(self, places: Sequence[_Place]) -> None:
+    def _check_logits(self, places: Sequence[Place]) -> None:
         for name, x, stored in self._counted(places):
             self._check_outputs(name, x, stored.logits, stored.classes)
 
@@ -176,19 +166,19 @@ class StoredModel:
         logits = partial(self._recipe.logits, self._model, classes=classes)
         check_same_model(self._index.folder, self._model.name, repr(name), x, old, logits)
 
-    def _of_each_size(self) -> list[_Place]:
+    def _of_each_size(self) -> list[Place]:
         """A model may branch on its input's shape, which no operation shows."""
         shapes = {self._open(at[0]).shape(f"{at[1]}.input"): at for at in self._places}
         by_size = [shapes[shape] for shape in sorted(shapes, key=math.prod)]
         return _spread(by_size, _CHECKED_SIZES) if len(shapes) > 1 else []
 
-    def _counted(self, places: Sequence[_Place]) -> Iterator[_Finished]:
+    def _counted(self, places: Sequence[Place]) -> Iterator[_Finished]:
         with Progress("checking", len(places), self._progress and len(places) > 100) as progress:
             for found in self._inputs(places):
                 yield found
                 progress.advance()
 
-    def _inputs(self, places: Iterable[_Place]) -> Iterator[_Finished]:
+    def _inputs(self, places: Iterable[Place]) -> Iterator[_Finished]:
         """The name, input and stored matrix of each of these that can be had."""
         for file, number, name in places:
             stored = read_matrix(self._open(file), number)
@@ -205,7 +195,7 @@ class StoredModel:
         return another_model(self._index.folder, self._model.name, how)
 
 
-def _spread(places: Sequence[_Place], most: int) -> list[_Place]:
+def _spread(places: Sequence[Place], most: int) -> list[Place]:
     """With the first and the last."""
     chosen = np.linspace(0, len(places) - 1, min(most, len(places))).round()
     return [places[int(at)] for at in chosen]

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from knowmat.core.atomic import remove_abandoned
-from knowmat.core.attempts import Failure
+from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.progress import Progress
 from knowmat.runs.options import RunOptions
-from knowmat.runs.pool import Pool
 from knowmat.runs.tasks import Setup, Work, tasks_failed
 from knowmat.store.manifest import Manifest
 
@@ -83,7 +82,10 @@ class Run(Generic[K]):
         self.failures: dict[str, str] = {}
         self.pending = self._total = 0
         self._options = options or RunOptions()
-        self._pool = Pool(self._options)
+        self._device = self._options.local_device()
+        self._cluster: Any = None
+        self._setup: Setup | None = None
+        self._state: Any = None
         if keeper.folder is None and self._options.shard is not None:
             raise InvalidInput("Shards meet in a folder. Give all of them the same output folder.")
 
@@ -91,7 +93,9 @@ class Run(Generic[K]):
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._pool.close()
+        if self._cluster:
+            self._cluster.close()
+        self._cluster = self._setup = self._state = None
 
     def lacking(self, stage: str, names: Sequence[Any]) -> list[Any]:
         """Those of this shard's tasks that have no result. What a killed run left is removed."""
@@ -113,7 +117,8 @@ class Run(Generic[K]):
             stage: a label, different for each call in one run.
             tasks: name -> argument, in the same order in every shard. An argument is looked up
                 only when its task starts.
-            setup: see `Setup`. Without one, `work` gets None.
+            setup: see `Setup`. Without one, `work` gets None. Stages that pass the same one in a
+                row share what it built.
             bundle: give `work` lists of up to so many names, in place of arguments.
 
         Returns:
@@ -129,7 +134,7 @@ class Run(Generic[K]):
         known: dict[Any, bool | Failure] = dict.fromkeys(self._options.share(names), True)
         if todo:
             with Progress(stage, len(todo), self._options.progress) as progress:
-                for task, outcome in self._pool.run(self.keeper.wrapped(work), calls, setup):
+                for task, outcome in self._outcomes(self.keeper.wrapped(work), calls, setup):
                     if not isinstance(outcome, Failure):  # A false start leaves the folder free.
                         self.keeper.claim()
                     failed = self.keeper.put(stage, task, outcome)
@@ -159,6 +164,23 @@ class Run(Generic[K]):
         """Raise one error that names the failed tasks, if there are any."""
         if self.failures:
             raise tasks_failed(self.failures, self._total, "tasks")
+
+    def _outcomes(
+        self, work: Work, calls: Iterable[tuple[Any, Any]], setup: Setup | None
+    ) -> Iterator[tuple[Any, Any]]:
+        """(name, argument) pairs in, read lazily; (name, result or `Failure`) out, as they end."""
+        if self._options.uses_dask:
+            from knowmat.runs.cluster import Cluster
+
+            self._cluster = self._cluster or Cluster(self._options)
+            yield from self._cluster.run(work, calls, setup)
+            return
+        for name, argument in calls:
+            if setup != self._setup:
+                self._setup = self._state = None  # Free the last stage's models first.
+                self._state = setup(self._device) if setup else None
+                self._setup = setup
+            yield name, attempt(work, self._state, argument)
 
 
 class LazyMapping(Mapping[str, Any]):

@@ -11,7 +11,7 @@ from torch import Tensor
 from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import StoreError
 from knowmat.core.given import Given, Inputs
-from knowmat.core.pytorch import flatten_with_paths
+from knowmat.core.pytorch import map_only
 from knowmat.models import LoadedModel
 from knowmat.runs.operations import Change, Operations, change_since, record
 from knowmat.runs.values import pack, unpack
@@ -59,9 +59,8 @@ class Witness(NamedTuple):
 
 def _operations(model: LoadedModel, x: Inputs) -> Operations:
     device = model.to_device(torch.zeros(0)).device
-    found, layout = flatten_with_paths(x if isinstance(x, Tensor | tuple) else dict(x))
-    moved = [leaf.to(device) if isinstance(leaf, Tensor) else leaf for _, leaf in found]
-    given = Given(layout.unflatten(moved))
+    tree = x if isinstance(x, Tensor | tuple) else dict(x)
+    given = Given(map_only(Tensor, lambda tensor: tensor.to(device), tree))
     args, kwargs = given.arguments({})
     return record(lambda: model.module(*args, **kwargs), list(given.tensors.values()))
 

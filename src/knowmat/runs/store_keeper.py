@@ -64,7 +64,7 @@ class StoreKeeper(Keeper):
             say(format_1.resuming(self.folder, rule))
         self.index = Index(self.folder, self.manifest.identity).read()
         self.finished = self.index.finished()
-        self.changes = reread(self.index, self.share, self.finished)
+        self.new_labels, self.unreadable = reread(self.index, self.share, self.finished)
         self.kept = Witness.read(self.folder / WITNESS_NAME, self.manifest.identity)
         self.witness: Witness | None = None
 
@@ -102,9 +102,9 @@ class StoreKeeper(Keeper):
             with contextlib.suppress(WriteFailed):  # A finished store may be read-only.
                 self.witness.write(self.folder / WITNESS_NAME, self.manifest.identity)
         self.index.note_order([sample.name for sample in self.samples], self.finished)
-        self.index.correct(self.changes.labels, self.class_names)
-        if self.changes.labels and self.options.progress:
-            say(f"Updated {counted(len(self.changes.labels), 'label', 'labels')}.")
+        self.index.correct(self.new_labels, self.class_names)
+        if self.new_labels and self.options.progress:
+            say(f"Updated {counted(len(self.new_labels), 'label', 'labels')}.")
         if self.clears:
             named = {sample.name for sample in self.samples}
             kept = {name: why for name, why in self.index.failures.items() if name in named}
@@ -118,9 +118,9 @@ class StoreKeeper(Keeper):
         _check_cost(cost, self.folder, len(todo), lacking, self.options)
         self.witness = self.witness or Witness.of(self.model, cost.sample.inputs)
         self.begin()
-        defaults = self.source.defaults(images=cost.sample.x.ndim == 4)
+        defaults = self.model.defaults.notes(images=cost.sample.x.ndim == 4)
         if defaults and self.options.progress:
-            say(defaults)
+            say(" ".join(defaults))
         self.index.note(planned=len(self.finished) + lacking)
         if self.recipe.group is not None and not cost.matrix.about.columns.inputs:
             resume.keep_probe(self.folder, cost.matrix)

@@ -22,6 +22,7 @@ from knowmat.store.matrix_file import KIND
 from knowmat.store.tensor_file import Damaged, TensorFile
 
 FILES = "matrices"
+Place = tuple[str, int, str]  # An input's file, its number there, and its name.
 
 # Only a file that is named as `file_name` names them is ever read, or deleted as damaged.
 _OWN_NAME = re.compile(r"[A-Za-z0-9_]+-[0-9a-f]{16}\.safetensors")
@@ -92,6 +93,14 @@ class Index:
         paths = (self.folder / FILES).glob("*.safetensors")
         return sorted(path.name for path in paths if _OWN_NAME.fullmatch(path.name))
 
+    def places(self) -> list[Place]:
+        """Where each indexed input lies, in the files that are on the disk."""
+        return [
+            (file, number, item.name)
+            for file in self.present()
+            for number, item in enumerate(self.files.get(file, ()))
+        ]
+
     def open(self, name: str) -> TensorFile:
         file = TensorFile(self.folder / FILES / name, KIND, _REMEDY)
         if file.content.get("run") != self.run:
@@ -140,9 +149,8 @@ class Index:
 
     def correct(self, labels: Mapping[str, Any], class_names: Sequence[str]) -> None:
         """Record new labels, and new names for the classes if any are given."""
-        names = (
-            {"class_names": class_names} if list(class_names) not in ([], self.class_names) else {}
-        )
+        is_renamed = list(class_names) not in ([], self.class_names)
+        names = {"class_names": class_names} if is_renamed else {}
         if labels or names:
             self._corrections += 1
             self.note(correction=self._corrections, labels=labels, **names)

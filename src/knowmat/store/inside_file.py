@@ -65,10 +65,8 @@ class _FileInside(SavedInside):
         inputs = self._record["inputs"]
         cuts = [cut for own in inputs for cut in own["cuts"]]
         sizes = [math.prod(cut["shape"]) for cut in cuts]
-        cells, dampings = (
-            self._read("cells").split(sizes, 1),
-            iter(self._read("damping").split(sizes)),
-        )
+        cells = self._read("cells").split(sizes, 1)
+        dampings = iter(self._read("damping").split(sizes))
         centres = iter(self._read("centres").split([n for cut in cuts for n in cut["shape"]]))
         maps = (
             DepthMap(
