@@ -73,7 +73,7 @@ _HOMES = {
 
 # The first import of the package `explain` would set that name here, in the function's place.
 import_module("knowmat.explain")
-del globals()["explain"]
+globals().pop("explain", None)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,11 +1,16 @@
 """How much work one explanation takes."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
 
 import knowmat as km
 from knowmat.contract import traced
+from knowmat.explain import questions
+from knowmat.explain.question import Asked, Kind
+from knowmat.explain.questions import classifier, continuation
 from knowmat.models import spec
 from knowmat.quiver import Quiver
 from knowmat.trace import freeze
@@ -47,6 +52,24 @@ def test_one_recording_two_hashes_and_one_sweep(name, monkeypatch):
 
 
 def test_the_function_keeps_its_name_beside_its_package():
-    import knowmat.explain.sweep  # noqa: F401
+    import knowmat.explain.explanation  # noqa: F401
 
     assert km.explain.__name__ == "explain"
+
+
+def test_no_kind_of_question_hides_behind_an_earlier_one():
+    kinds = [classifier.KIND, *questions.KINDS]
+    for number, kind in enumerate(kinds):
+        earlier = [other for other in kinds[:number] if other.task == kind.task]
+        assert not any(set(kind.options) <= set(other.options) for other in earlier)
+
+
+def test_a_new_kind_is_asked_when_its_option_is_given(monkeypatch):
+    def ask(model, sample, asked):
+        return replace(continuation.ask(model, sample, Asked()), target=len(asked.context))
+
+    monkeypatch.setattr(questions, "KINDS", [*questions.KINDS, Kind(ask, "causal", {"context"})])
+    model = llama(len(LETTERS))
+    assert km.explain(model, "a cat", tokenizer=LETTERS, context="seven..").target == 7
+    with pytest.raises(km.InvalidInput, match="--context"):
+        km.explain(model, "a cat", tokenizer=LETTERS, context="seven..", generate=2)

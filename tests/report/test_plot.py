@@ -10,8 +10,8 @@ from torch import nn
 
 import knowmat as km
 from knowmat.core.records import Columns
+from knowmat.explain.explanation import inputs_explained
 from knowmat.explain.outputs import drawn_outputs
-from knowmat.explain.sweep import inputs_explained
 from knowmat.inside.source import TracedInside
 from knowmat.report.charts import displacement_chart, input_charts
 from knowmat.report.inputs import shown_inputs

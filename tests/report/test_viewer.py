@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 import knowmat as km
-from knowmat.explain.sweep import explanation_of
+from knowmat.explain.explanation import explanation_of
 from knowmat.report.viewer import page_html
 from tests.browser import browser, page  # noqa: F401
 

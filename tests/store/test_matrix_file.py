@@ -228,3 +228,14 @@ def test_format_1_still_opens():
     assert store["0"].dense().tolist() == M.dense().tolist()
     assert store["1"].effective().tolist() == [[1, 2, 3, 0.5], [-4, 5, 6, -1]]
     assert store["1"].input.tolist() == [[0, 4, 8]]
+
+
+@pytest.mark.parametrize("value", [None, [], ["control"], "my.csv", {"a": 1}, 3])
+def test_a_user_may_keep_anything_under_any_key(value, tmp_path):
+    keys = "groups", "inputs", "class_names", "output_shape", "label", "note", "mine"
+    M = km.matrix(torch.nn.Linear(3, 2), torch.ones(1, 3))
+    M.provenance |= dict.fromkeys(keys, value)
+    M.save(tmp_path / "m")
+    again = km.load(tmp_path / "m")
+    assert again.rows([1]).equal(M.rows([1]))
+    assert again.provenance == M.provenance

@@ -79,6 +79,11 @@ def picked(p):
         (lambda z: 1 / (1 + torch.exp(-z)), torch.sigmoid),
         (lambda z: torch.log(1 + z.exp()), F.softplus),
         (lambda z: z.exp().log(), torch.clone),
+        (lambda z: ((1 + (z / 4).tanh()) / 2).log(), lambda z: F.logsigmoid(z / 2)),
+        (
+            lambda z: F.binary_cross_entropy(z.sigmoid(), torch.ones_like(z)),
+            lambda z: -F.logsigmoid(z).mean(),
+        ),
     ],
 )
 @pytest.mark.parametrize("first", [0.0, 1e-9, 0.7, -15.0, 15.0])
@@ -86,6 +91,13 @@ def test_after_an_activation_it_starts_where_that_does(spelled, fused, first):
     z = torch.tensor([first, 0.5, -1.0], dtype=torch.float64)
     assert relative(km.matrix(spelled, z).effective(), km.matrix(fused, z).effective()) < 1e-7
     assert relative(km.matrix(spelled, z.float()).dense(), km.matrix(fused, z).dense()) < 1e-4
+
+
+@pytest.mark.parametrize("p", [lambda z: z.sigmoid() ** 2, lambda z: z.sigmoid() * z.exp()])
+def test_the_logarithm_of_a_power_or_a_product_keeps_its_order_and_size(p):
+    z = torch.tensor([-1.0, -3.0, -6.0, -10.0], dtype=torch.float64)
+    shares, whole = km.matrix(lambda z: p(z).log(), z).dense().diagonal(), (p(z) / p(0 * z)).log()
+    assert (shares.diff() < 0).all() and (shares / whole > 0.4).all() and (shares / whole < 1).all()
 
 
 def test_a_function_with_no_derivative_in_autograd_still_has_a_chord():

@@ -156,9 +156,9 @@ def test_a_loss_is_an_activation_and_a_reduction(loss, options, of_the_miss, red
         return z.sigmoid() if loss is F.binary_cross_entropy else z
 
     def frozen(z):
-        z = chord(torch.sigmoid)(z) if loss is F.binary_cross_entropy else z
+        fused = F.binary_cross_entropy_with_logits if loss is F.binary_cross_entropy else loss
         z, target = (z - TARGET, 0 * TARGET) if of_the_miss else (z, TARGET)
-        losses = chord(lambda z: loss(z, target, reduction="none", **options))(z)
+        losses = chord(lambda z: fused(z, target, reduction="none", **options))(z)
         return {"none": losses, "mean": losses.mean(), "sum": losses.sum()}[reduction]
 
     check(lambda z: loss(given(z), TARGET, reduction=reduction, **options), frozen)

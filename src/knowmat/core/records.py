@@ -1,6 +1,7 @@
 """What a matrix knows beside its numbers. `provenance` is these records as JSON values."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -124,26 +125,40 @@ class About:
             found["groups"] = _with_lists(_known(columns.groups))
         if outputs.shape:
             found["output_shape"] = outputs.shape
-        if outputs.names or columns.preprocessing is not None:
+        if outputs.names or (columns.preprocessing and "class_names" not in self.extra):
             found["class_names"] = {str(index): name for index, name in outputs.named().items()}
-        return _with_lists(found) | dict(self.extra)
+        return dict(self.extra) | _with_lists(found)
 
     @staticmethod
     def of(provenance: Mapping[str, Any]) -> "About":
-        left = _with_tuples(provenance)
-        groups, names = left.pop("groups", None), left.pop("class_names", {})
+        """A user may have put anything under any key. What is no field's value stays in `extra`."""
+        extra, given = dict(provenance), _with_tuples(provenance)
+
+        def field_of(key: str, read: Callable[[Any], Any] = lambda value: value) -> Any:
+            if given.get(key) is None or (isinstance(given[key], tuple) and not given[key]):
+                return None
+            try:
+                value = read(given[key])
+            except (AttributeError, TypeError, ValueError):
+                return None
+            del extra[key]
+            return value
+
         columns = Columns(
-            inputs=tuple(Part(**_with_tuples(part)) for part in left.pop("inputs", ())),
-            tokens=left.pop("tokens", None),
-            names=left.pop("columns", None),
-            rate=left.pop("rate", None),
-            preprocessing=left.pop("preprocessing", None),
-            groups=Grouping(**_with_tuples(groups)) if groups else None,
+            inputs=field_of("inputs", lambda v: tuple(Part(**_with_tuples(p)) for p in v)) or (),
+            tokens=field_of("tokens"),
+            names=field_of("columns"),
+            rate=field_of("rate"),
+            preprocessing=field_of("preprocessing"),
+            groups=field_of("groups", lambda v: Grouping(**_with_tuples(v))),
         )
-        outputs = Outputs(left.pop("output_shape", ()), {int(i): name for i, name in names.items()})
-        readout = Readout(**{f.name: left.pop(f.name, None) for f in fields(Readout)})
-        origin = Origin(**{f.name: left.pop(f.name, None) for f in fields(Origin)})
-        return About(columns, outputs, readout, origin, {key: provenance[key] for key in left})
+        names = field_of("class_names", lambda v: {int(index): name for index, name in v.items()})
+        outputs = Outputs(
+            field_of("output_shape", lambda v: tuple(map(operator.index, v))) or (), names or {}
+        )
+        readout = Readout(**{f.name: field_of(f.name) for f in fields(Readout)})
+        origin = Origin(**{f.name: field_of(f.name) for f in fields(Origin)})
+        return About(columns, outputs, readout, origin, extra)
 
 
 def _known(record: Any) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
 from knowmat.core.records import About, Columns
-from knowmat.core.sample import class_index
+from knowmat.core.sample import Sample, class_index
+from knowmat.explain.explanation import explanation_of
 from knowmat.explain.given import labelled, loaded_model, sample_of
 from knowmat.explain.question import Asked, Question
 from knowmat.explain.questions import question_for
@@ -80,25 +81,39 @@ def explain(
     asked = Asked(target, against, at, chat, generate, context)
     question = question_for(loaded, sample, asked)
     recording = _recorded(loaded, question, rule)
-
-    if question.is_of_classes:  # A folder, a file or the caller may name those.
-        count = recording.trace.output.numel()
-        question = replace(
-            question, names=with_names(loaded, [sample], given_names, count).class_names
-        )
-        if own_labels(loaded, [sample], count)[0] is not sample:
-            origin = replace(recording.about.origin, label=None)
-            recording = replace(recording, about=replace(recording.about, origin=origin))
+    if question.is_of_classes:
+        question, recording = _with_classes_named(loaded, sample, given_names, question, recording)
     classes, foil = _rows(recording, question, asked)
 
     def matrix_of(own: Recording) -> KnowledgeMatrix:
-        found = replace(own, about=recording.about).matrix(classes, question.names)
-        columns = labelled(found, labels, None if loaded.processor else rate)
-        return found.replaced(about=replace(found.about, columns=columns))
+        bare = replace(own, about=recording.about).matrix(classes, question.names)
+        columns = labelled(bare, labels, None if loaded.processor else rate)
+        return bare.replaced(about=replace(bare.about, columns=columns))
 
     matrix = matrix_of(recording)
     drawn = matrix_of(_recorded(loaded, question, "chord")) if _misleads(recording) else matrix
-    return Explained(matrix, drawn, foil)
+    others = () if question.about.readout.answer is None else classes
+    found = explanation_of(drawn, classes[0], foil, others, is_fresh=True)
+    return Explained(
+        matrix, foil, drawn, replace(found, asked_rule=None if drawn is matrix else rule)
+    )
+
+
+def _with_classes_named(
+    model: LoadedModel,
+    sample: Sample,
+    names: Sequence[str],
+    question: Question,
+    recording: Recording,
+) -> tuple[Question, Recording]:
+    """Names from the caller or a file, and a label from a folder, must fit the outputs."""
+    count, origin = recording.trace.output.numel(), recording.about.origin
+    if sample.wnid:
+        origin = replace(origin, label=own_labels(model, [sample], count)[0].label)
+    return (
+        replace(question, names=with_names(model, [sample], names, count).class_names),
+        replace(recording, about=replace(recording.about, origin=origin)),
+    )
 
 
 def _recorded(model: LoadedModel, question: Question, rule: str) -> Recording:

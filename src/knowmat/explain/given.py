@@ -1,6 +1,7 @@
 """The model, the input and the names of its parts, in the forms that people give them."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from knowmat.core.lengths import check_lengths
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.records import Columns
 from knowmat.core.sample import Content, Sample
-from knowmat.explain.hearing import full_scale, is_recording, sound_sample
+from knowmat.explain.sound import full_scale, is_recording, sound_sample
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.hf_models import with_processor
@@ -51,10 +52,11 @@ def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:
         return given
     if isinstance(given, str) and model.tokenizer is not None and model.processor is None:
         return open_inputs(text=given)[0]
-    if isinstance(given, str) and not model.task and " " in given and not os.path.exists(given):
+    is_prose = isinstance(given, str) and " " in given and not re.search(r"\.\w+$", given)
+    if is_prose and not model.task and not os.path.exists(given):
         raise InvalidInput(
-            f"There is no file {given[:80]!r}. A text needs a tokenizer: pass tokenizer=, or name "
-            "a model such as 'hf:gpt2'."
+            f"There is no file {given[:80]!r}. A text needs a tokenizer: name a model such as "
+            "'hf:gpt2', or in Python pass tokenizer=."
         )
     if model.processor is not None and isinstance(given, Tensor | np.ndarray):
         return sound_sample(given, rate)

@@ -10,8 +10,8 @@ from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes, Names
 from knowmat.core.errors import KnowmatError
 from knowmat.core.text import printable
+from knowmat.explain.explanation import inputs_explained
 from knowmat.explain.outputs import MAX_ROWS, drawn_outputs, outputs
-from knowmat.explain.sweep import inputs_explained
 from knowmat.report import terminal
 from knowmat.report.charts import input_charts
 from knowmat.report.description import Chart

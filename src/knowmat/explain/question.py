@@ -29,6 +29,11 @@ class Asked:
     generate: int | None = None
     context: str | None = None
 
+    def options(self) -> set[str]:
+        """The names of those that were given, beside the target and the class against it."""
+        given = {k for k, value in vars(self).items() if value is not None and value is not False}
+        return given - {"target", "against"}
+
 
 @dataclass(frozen=True)
 class Question:

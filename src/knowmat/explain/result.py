@@ -10,10 +10,11 @@ from matplotlib.figure import Figure
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.text import json_values
-from knowmat.explain.sweep import explanation_of
+from knowmat.explain.explanation import explanation_of
 from knowmat.report import files
 from knowmat.report.explanation_plot import plot_explanation
 from knowmat.report.explanation_text import explanation_record, explanation_text
+from knowmat.report.record import Explanation
 from knowmat.report.viewer import page_html
 
 
@@ -28,15 +29,15 @@ class Explained:
     """
 
     def __init__(
-        self, matrix: KnowledgeMatrix, drawn: KnowledgeMatrix, against: int | None
+        self,
+        matrix: KnowledgeMatrix,
+        against: int | None,
+        drawn: KnowledgeMatrix,
+        found: Explanation,
     ) -> None:
         self.matrix, self.target, self.against = matrix, matrix.classes[0], against
         self.answer = matrix.about.readout.answer
-        self._drawn = drawn  # `matrix`, or the chord rule's where that of `matrix` misleads.
-        others = () if self.answer is None else matrix.classes
-        self._found = explanation_of(drawn, self.target, against, others, is_fresh=True)
-        if drawn is not matrix:
-            self._found = replace(self._found, asked_rule=matrix.rule)
+        self._drawn, self._found = drawn, found
 
     def heatmap(self) -> Any:
         """That of the target less `against`, or a row for each token of `answer`.
@@ -54,14 +55,17 @@ class Explained:
 
     @leaves_as_found
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the figure, or for an .html a page where the reader picks classes and depths."""
+        """Write the figure, or for an .html a page where the reader picks classes and depths.
+
+        A page offers every row of `matrix`, so it needs the model's weights as they were.
+        """
         path = Path(path).expanduser()
         if not files.is_page_path(path):
             files.check_figure_path(path, also=".html")
             files.save_figure(self.plot(), path)
             return
         found = self._found
-        if len(found.classes) < len(self.matrix.classes):  # The page offers every row.
+        if len(found.classes) < len(self.matrix.classes):
             others = [index for index in self.matrix.classes if index != self.against]
             every = explanation_of(self._drawn, self.target, self.against, others)
             found = replace(every, asked_rule=found.asked_rule)

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import Progress
 from knowmat.core.text import printable
+from knowmat.explain.explanation import explanation_of
 from knowmat.explain.matrices import matrix_record, matrix_text, plot_matrix
 from knowmat.explain.outputs import drawn_outputs, outputs
-from knowmat.explain.sweep import explanation_of
 from knowmat.report.record import Explanation
 from knowmat.report.terminal import listing
 from knowmat.report.viewer import page_html

@@ -7,8 +7,8 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
 from knowmat.core.tokens import named_apart
+from knowmat.explain.generation import Written, generated, of_answer, of_next_token
 from knowmat.explain.question import Asked, Kind, Question, network_of, position_among, text_of
-from knowmat.explain.writing import Written, generated, of_answer, of_next_token
 from knowmat.models import LoadedModel
 from knowmat.models.tokens import encoded, spelled
 

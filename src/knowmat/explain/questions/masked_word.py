@@ -13,7 +13,7 @@ from knowmat.explain.question import (
     text_of,
     vocabulary_at,
 )
-from knowmat.explain.reading import Text
+from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
 

@@ -1,8 +1,8 @@
 """The class of a sound."""
 
 from knowmat.core.sample import Sample
-from knowmat.explain.hearing import heard
 from knowmat.explain.question import Asked, Kind, Question, Scores, about, network_of
+from knowmat.explain.sound import heard
 from knowmat.models import LoadedModel
 
 

@@ -16,7 +16,7 @@ from knowmat.explain.question import (
     output_of,
     text_of,
 )
-from knowmat.explain.reading import Text
+from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
 _SPANS = 5

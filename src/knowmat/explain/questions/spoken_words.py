@@ -10,7 +10,6 @@ from knowmat.core.classes import marked_index
 from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
-from knowmat.explain.hearing import heard
 from knowmat.explain.question import (
     Asked,
     Kind,
@@ -22,6 +21,7 @@ from knowmat.explain.question import (
     output_of,
     position_among,
 )
+from knowmat.explain.sound import heard
 from knowmat.models import LoadedModel
 
 _WORD_MARKS = ("▁", "Ġ")

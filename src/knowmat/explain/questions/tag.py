@@ -6,7 +6,7 @@ from knowmat.core.classes import named_class
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
 from knowmat.explain.question import Asked, Kind, Question, output_of, position_among, text_of
-from knowmat.explain.reading import Text
+from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from knowmat.core.sample import Sample
 from knowmat.explain.question import Asked, Kind, Question, text_of
-from knowmat.explain.reading import Text
+from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
 

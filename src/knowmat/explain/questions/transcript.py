@@ -1,9 +1,9 @@
 """What a speech model writes for a sound."""
 
 from knowmat.core.sample import Sample
-from knowmat.explain.hearing import heard
+from knowmat.explain.generation import of_decoder
 from knowmat.explain.question import Asked, Kind, Question
-from knowmat.explain.writing import of_decoder
+from knowmat.explain.sound import heard
 from knowmat.models import LoadedModel
 
 

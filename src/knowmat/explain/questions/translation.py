@@ -6,8 +6,8 @@ import torch
 
 from knowmat.core.given import Key
 from knowmat.core.sample import Sample
+from knowmat.explain.generation import of_decoder
 from knowmat.explain.question import Asked, Kind, Question, network_of, text_of
-from knowmat.explain.writing import of_decoder
 from knowmat.models import LoadedModel
 from knowmat.models.tokens import encoded, spelled
 

@@ -98,7 +98,10 @@ def frozen_units(call: Call, source: Value, units: Units, context: Context) -> F
             factor, bias = _chord_from_origin(units)
         else:
             origin = torch.zeros_like(z)
-            if not start.isfinite().all() and (rest := resting(source, context)) is not None:
+            if (
+                not start.isfinite().all()
+                and (rest := resting(source, context, elementwise)) is not None
+            ):
                 # Not across zero, where such a function has its pole.
                 origin = rest.where(~start.isfinite() & (rest * z > 0), 0)
                 start = units.function(origin)

@@ -8,39 +8,44 @@ give the chord of the function that they spell.
 import torch
 from torch import Tensor
 
-from knowmat.trace.rules.base import Context, applied, is_linear
+from knowmat.trace.rules.base import RULES, Context, Freezer, applied, is_linear
 from knowmat.trace.rules.derivative import held_argument
 from knowmat.trace.tape import Call, Value
 
 BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
 MASKED = -1e8  # A logit below this was put there by a mask.
 _SOFTMAXES = {"_softmax", "_safe_softmax", "_masked_softmax"}
+_SIGMOIDAL = {"tanh", "erf"}  # They start at zero, and are shifted to make a probability.
 _FURTHEST = 16  # Operations.
 
 
-def resting(value: Value, context: Context) -> Tensor | None:
-    """Its numbers when the activations just before it hold their f(0), if those are not zero."""
+def resting(value: Value, context: Context, elementwise: Freezer) -> Tensor | None:
+    """Its numbers in the frozen model when the activations just before it hold their f(0)."""
     known: dict[Value, Tensor | None] = {}
 
     def rest(value: Value, steps: int) -> Tensor | None:
         if value not in known:
-            known[value] = (
-                None if value.call is None or not steps else after(value, value.call, steps)
-            )
+            known[value] = after(value, value.call, steps) if value.call and steps else None
         return known[value]
 
     def after(value: Value, call: Call, steps: int) -> Tensor | None:
         if (start := _start(call, value, context)) is not None:
             return start
+        if call.frozen is None and all(rest(v, steps - 1) is None for v in call.varying):
+            return None
+        is_activation = call.pointwise and len(call.varying) == 1
+        freeze = (
+            RULES[call.name][0] if call.name in RULES else elementwise if is_activation else None
+        )
+        if (form := call.frozen or (freeze and freeze(call, value, context))) is None:
+            return None
         given: dict[Value, Tensor] = {}
-        for source in [s for s, _ in call.frozen.terms] if call.frozen else call.varying:
+        for source, _ in form.terms:
             if (found := rest(source, steps - 1)) is None:
                 return None
             given[source] = found
-        if call.frozen is None:
-            return _run(call, value, given, context)
-        total = applied(call.frozen.terms, given.__getitem__, value.shape, context)
-        return total if call.frozen.bias is None else total + call.frozen.bias
+        total = applied(form.terms, given.__getitem__, value.shape, context)
+        return total if form.bias is None else total + form.bias
 
     return rest(value, _FURTHEST)
 
@@ -51,15 +56,13 @@ def _start(call: Call, out: Value, context: Context) -> Tensor | None:
         return None
     z = context.numbers(source)
     if call.name in _SOFTMAXES:
-        return _run(call, out, {source: z.where(z < MASKED, 0)}, context)
+        return _run(call, out, z.where(z < MASKED, 0), context)
     if not call.pointwise or call.name in BOUNDS or is_linear(call.name):
         return None
-    start = _run(call, out, {source: torch.zeros_like(z)}, context)
-    return start if start.any() and start.isfinite().all() else None
+    start = _run(call, out, torch.zeros_like(z), context)
+    return start if (start.any() or call.name in _SIGMOIDAL) and start.isfinite().all() else None
 
 
-def _run(call: Call, out: Value, given: dict[Value, Tensor], context: Context) -> Tensor:
-    outputs = call.run(
-        lambda value: given[value] if value.varying else held_argument(value, context)
-    )
+def _run(call: Call, out: Value, z: Tensor, context: Context) -> Tensor:
+    outputs = call.run(lambda value: z if value.varying else held_argument(value, context))
     return outputs[call.outputs.index(out)].to(context.dtype)

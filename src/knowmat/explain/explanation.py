@@ -39,18 +39,18 @@ def explanation_of(
         explained = [own[0].less(own[classes.index(against)])]
     top = matrix.classes[int(matrix.logits.argmax())]
     return Explanation(
-        about,
-        matrix.rule,
-        matrix.residual,
-        shown_inputs(matrix),
-        own,
-        explained,
-        columns,
-        _by_key(matrix, found.maps),
-        _why_not_saved(matrix),
-        found.biases,
-        found.ranking,
-        output_name(top, names.get(top)),
+        about=about,
+        rule=matrix.rule,
+        residual=matrix.residual,
+        inputs=shown_inputs(matrix),
+        outputs=own,
+        explained=explained,
+        columns=columns,
+        maps=_by_key(matrix, found.maps),
+        why_no_maps=_why_not_saved(matrix),
+        biases=found.biases,
+        ranking=found.ranking,
+        top_class=output_name(top, names.get(top)),
     )
 
 
