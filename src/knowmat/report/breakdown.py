@@ -25,6 +25,8 @@ def facts(explanation: Explanation) -> str:
         parts[-1] += f" ({explanation.asked_rule} misleads on this model)"
     if (count := about.readout.cut_after) is not None:
         parts.append(f"the answer is cut after {count:,} token{'s' * (count != 1)}")
+    if defaults := about.origin.defaults:
+        parts.append(visible(", ".join(d.partition(":")[0].lower() for d in defaults), 80))
     if about.readout.note:
         parts.append(visible(str(about.readout.note), 80))
     if (label := true_label(about)) is not None:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from knowmat.core.errors import InvalidInput
-from knowmat.core.records import About, Readout
 from knowmat.core.sample import Sample
 from knowmat.explain.question import Asked, Kind, Question, network_of
 from knowmat.models import LoadedModel
@@ -16,11 +15,13 @@ def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     if model.task and sample.read().arguments is not None:  # Tensors go to the user's own model.
         model = replace(model, task="", module=users_model(network_of(model)))
     prepared = model.prepare(sample, several=True)
-    defaults = prepared.about.origin.defaults or ()
-    note = ", ".join(sentence.partition(":")[0].lower() for sentence in defaults) or None
-    known = prepared.about | About(readout=Readout(note=note))
     return Question(
-        model.module, prepared.inputs, model.class_names, known, at=asked.at, is_of_classes=True
+        model.module,
+        prepared.inputs,
+        model.class_names,
+        prepared.about,
+        at=asked.at,
+        is_of_classes=True,
     )
 
 
