@@ -73,7 +73,8 @@ def traced(call, step):
 def moments(call, everywhere=False):
     """(code, line, event, count): the first and last time that each borrower's line is reached."""
     counts = Counter()
-    call()
+    for _ in range(2):  # Autocast's cache, which the first call fills, is checked in the second.
+        call()
     traced(call, lambda frame, event: counts.update([(frame.f_code, frame.f_lineno, event)]))
     return [
         (*where, count)
