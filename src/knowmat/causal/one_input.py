@@ -49,10 +49,9 @@ class OneInput:
             )
         key, padding = parts[0].key, padding_of(model, given)
         real = None if padding is None else padding.real
-        fits = real is not None and real.shape == (1, *given.tensors[key].shape[1:2])
-        return OneInput(
-            model, given, key, at, padding, real[0] if real is not None and fits else None
-        )
+        if real is not None:
+            real = real[0] if real.shape == (1, *given.tensors[key].shape[1:2]) else None
+        return OneInput(model, given, key, at, padding, real)
 
     @property
     def x(self) -> Tensor:

@@ -31,9 +31,6 @@ class _Narrowed(Arrow):
 
 def without_dead_channels(quiver: Quiver, masks: Masks, device: torch.device) -> Quiver:
     """For pulls alone. It waits for the device once."""
-    readers: dict[int, list[Edge]] = {}
-    for edge in quiver.edges:
-        readers.setdefault(edge.source, []).append(edge)
     found = {}
     for edge in quiver.edges:
         conv, end = edge.arrow, edge.target
@@ -42,7 +39,7 @@ def without_dead_channels(quiver: Quiver, masks: Masks, device: torch.device) ->
         if conv.weight.device != device:
             continue
         # A unit that only feeds factors matters only where it is on after them.
-        while len(own := readers.get(end, [])) == 1 and isinstance(own[0].arrow, Scale):
+        while len(own := quiver.outgoing[end]) == 1 and isinstance(own[0].arrow, Scale):
             if len(quiver.incoming[own[0].target]) > 1:
                 break
             end = own[0].target

@@ -191,9 +191,8 @@ class Plan:
 
 def _narrowest_place(quiver: Quiver, counts: list[int]) -> tuple[int, int]:
     """The vertex after which the fewest live units cross, skips included, and their number."""
-    last_use = {edge.source: edge.target for edge in quiver.edges}
     change = [0] * len(counts)
-    for vertex, last in last_use.items():
+    for vertex, last in quiver.last_reader.items():
         change[vertex] += counts[vertex]
         change[last] -= counts[vertex]
     widths = list(accumulate(change))[:-1]

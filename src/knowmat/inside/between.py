@@ -8,7 +8,6 @@ from knowmat.inside.again import ending_at, with_aliases, with_layers
 from knowmat.inside.sweep import all_rows
 from knowmat.quiver.parts import Stretch
 from knowmat.trace.freeze import Trace
-from knowmat.trace.layers import Site
 
 
 def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
@@ -32,11 +31,7 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
     def again(aliased: frozenset[int]) -> Trace:
         return trace_between(with_aliases(traced, aliased), start, end)
 
-    return replace(_trace_of(traced, stretch, first, last), again=again)
-
-
-def _trace_of(traced: Traced, stretch: Stretch, first: Site | None, last: Site | None) -> Trace:
-    whole, source, target = traced.trace, stretch.vertices[0], stretch.vertices[-1]
+    source, target = stretch.vertices[0], stretch.vertices[-1]
     with traced.computing():
         # One row shows that the activations on the way are those of the model's own pass.
         held = traced.contributions.sweep(all_rows(traced)[:1], {source, target, *stretch.feeding})
@@ -46,5 +41,5 @@ def _trace_of(traced: Traced, stretch: Stretch, first: Site | None, last: Site |
             x = first.taken_from(x)
         if last is not None and last.view is not None:
             quiver, output = quiver.then(last.view), last.taken_from(output)
-    layers = whole.layers.within(numbers)
-    return replace(whole, quiver=quiver, x=x[0].clone(), output=output[0].clone(), layers=layers)
+    x, output, layers = x[0].clone(), output[0].clone(), whole.layers.within(numbers)
+    return replace(whole, quiver=quiver, x=x, output=output, layers=layers, again=again)

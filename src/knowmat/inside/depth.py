@@ -16,6 +16,7 @@ from knowmat.core.pytorch import widest
 from knowmat.inside.heatmap import DepthMap, DepthMaps
 from knowmat.inside.sweep import Reader
 from knowmat.quiver import Adjoint, Arrow, Conv, Gather, Identity, Quiver, Scale, View, positions
+from knowmat.quiver.moves import is_distinct_view
 from knowmat.quiver.parts import Stretch, single_cuts
 from knowmat.trace.layers import Layers
 
@@ -130,17 +131,15 @@ class MapReader(Reader):
         places = np.unravel_index(self._classes[index.tolist()], boxes.shape[1:])
         boxes = boxes[:, *(along.tolist() for along in places)]
         centres = positions.centres(boxes, self._lengths)
-        return centres.masked_fill(~positions.is_local(boxes, self._lengths), torch.nan).T.to(
-            self._x
-        )
+        is_local = positions.is_local(boxes, self._lengths)
+        return centres.masked_fill(~is_local, torch.nan).T.to(self._x)
 
 
 def _excess(grid: _Grid, activations: Tensor, lengths: list[int]) -> Tensor:
     """At the input's size: each cell's norm over the median if it is scratch space, else 1."""
     squares = activations.square().sum_to_size(grid.cells.shape).flatten()
-    norms = squares.new_zeros(math.prod(grid.shape) + 1).index_add_(
-        0, grid.cells.flatten(), squares
-    )
+    norms = squares.new_zeros(math.prod(grid.shape) + 1)
+    norms.index_add_(0, grid.cells.flatten(), squares)
     ratios = (norms[:-1] / norms[:-1].median()).sqrt().nan_to_num(1.0, 1.0).view(grid.shape)
     nearest = [
         torch.bucketize(torch.arange(length).to(along) + 0.5, (along[1:] + along[:-1]) / 2)
@@ -198,7 +197,7 @@ def _cut_names(quiver: Quiver, layers: Layers) -> dict[int, str]:
 
 def _keeps_contributions(arrow: Arrow) -> bool:
     if isinstance(arrow, Adjoint):
-        return isinstance(arrow.arrow, View) and not (arrow.arrow.repeated or arrow.arrow.overlaps)
+        return is_distinct_view(arrow.arrow)
     if isinstance(arrow, Gather):
         return arrow.windows is None and math.prod(arrow.target) >= math.prod(arrow.source)
     return isinstance(arrow, Identity | Scale) or (isinstance(arrow, View) and not arrow.partial)

@@ -13,18 +13,8 @@ import torch
 from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
-from knowmat.quiver import (
-    Adjoint,
-    Arrow,
-    Conv,
-    Gather,
-    Identity,
-    MatMul,
-    Quiver,
-    Scale,
-    Shape,
-    View,
-)
+from knowmat.quiver import Arrow, Conv, MatMul, Quiver, Shape
+from knowmat.quiver.moves import moved_labels
 from knowmat.trace.freeze import Trace
 from knowmat.trace.layers import Heads, numbered
 
@@ -196,7 +186,7 @@ def _followed(
     for edge in quiver.edges:
         if edge.source not in held:
             continue
-        if (moved := _moved(edge.arrow, held[edge.source])) is not None:
+        if (moved := moved_labels(edge.arrow, held[edge.source])) is not None:
             before = held.get(edge.target, moved)
             if ((before != moved) & (before * moved > 0)).any():
                 return None
@@ -211,18 +201,3 @@ def _followed(
     if found and quiver.output in held and torch.isin(held[quiver.output], missing).any():
         return None
     return found or (max(held), held[max(held)][0], None)
-
-
-def _moved(arrow: Arrow, labels: Tensor) -> Tensor | None:
-    """None if the arrow mixes units."""
-    if isinstance(arrow, Scale):
-        selects = arrow.factor.dtype is torch.bool and arrow.sides is None
-        return labels * arrow.factor if selects else labels
-    if isinstance(arrow, Adjoint):
-        move = arrow.arrow
-        is_move = isinstance(move, View) and not move.repeated and not move.overlaps
-    elif isinstance(arrow, Gather):
-        is_move = arrow.windows is None
-    else:
-        is_move = isinstance(arrow, Identity | View)
-    return arrow.push(labels) if is_move else None

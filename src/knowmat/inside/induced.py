@@ -8,7 +8,8 @@ from torch import Tensor
 
 from knowmat.contract.traced import Traced
 from knowmat.core.errors import InvalidInput
-from knowmat.quiver import Adjoint, Arrow, Shape, View
+from knowmat.quiver import Adjoint, Arrow, Shape
+from knowmat.quiver.moves import is_distinct_view
 
 _KINDS = {
     "Identity": "identity",
@@ -95,15 +96,13 @@ def induced_quiver(traced: Traced) -> InducedQuiver:
         layer = layers.name_of(None if place is None else place.call)
         about = _kind(edge.arrow), layer, "" if edge.place is None else str(edge.place)
         arrows.append(InducedArrow(edge.source, edge.target, *about, edge.arrow, traced))
-    return InducedQuiver(
-        quiver.shapes, tuple(arrows), MappingProxyType(layers.vertices), quiver.biases
-    )
+    vertices = MappingProxyType(layers.vertices)
+    return InducedQuiver(quiver.shapes, tuple(arrows), vertices, quiver.biases)
 
 
 def _kind(arrow: Arrow) -> str:
     if isinstance(arrow, Adjoint):
-        pads = isinstance(arrow.arrow, View) and not (arrow.arrow.repeated or arrow.arrow.overlaps)
-        return "padding" if pads else "sum"
+        return "padding" if is_distinct_view(arrow.arrow) else "sum"
     return _KINDS.get(type(arrow).__name__, "operator")
 
 

@@ -60,11 +60,8 @@ class BiasReader(Reader):
     """Finds {layer's name: (rows,)}, or each unit's share if `located`."""
 
     def __init__(self, traced: Traced, rows: int, located: bool = False) -> None:
-        self._biases, self._groups, self._located = (
-            traced.quiver.biases,
-            _bias_groups(traced),
-            located,
-        )
+        self._biases, self._located = traced.quiver.biases, located
+        self._groups = _bias_groups(traced)
         shapes = {name: group.shape if located else () for name, group in self._groups.items()}
         self.found = zeros_for(traced, rows, shapes)
         self._names = {v: name for name, group in self._groups.items() for v in group.vertices}

@@ -11,7 +11,7 @@ from knowmat.core.given import Part
 from knowmat.inside.depth import map_readers
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.layers import BiasReader, SlopeReader
-from knowmat.inside.ranking import Ranking, ranking_reader
+from knowmat.inside.ranking import Ranking, ranker_for
 from knowmat.inside.sweep import all_rows, sweep
 
 
@@ -71,10 +71,10 @@ class TracedInside:
         with traced.computing(is_fresh):
             maps = map_readers(traced, count, self.parts)
             biases, slopes = BiasReader(traced, count), SlopeReader(traced, count)
-            ranking = ranking_reader(traced, count, maps[0])
-            activations = sweep(traced, index, *maps, biases, slopes, ranking)
+            ranker = ranker_for(traced, count, maps[0])
+            activations = sweep(traced, index, *maps, biases, slopes, ranker.reader)
             found = [reader.maps(index, activations) for reader in maps]
-            return Overview(found, biases.found, ranking.ranking(), slopes.found)
+            return Overview(found, biases.found, ranker.ranking(), slopes.found)
 
 
 class SavedInside:

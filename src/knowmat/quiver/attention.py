@@ -75,7 +75,5 @@ class AttentionTangent(Arrow):
             if self.is_causal:
                 late = scores[..., first:]
                 late += torch.full_like(late[0, 0], -torch.inf).triu(1)
-            yield (
-                rows,
-                scores.softmax(-1) if self.mask is None else scores.softmax(-1).nan_to_num_(),
-            )
+            weights = scores.softmax(-1)
+            yield rows, weights if self.mask is None else weights.nan_to_num_()

@@ -1,7 +1,6 @@
 """The induced quiver representation: an affine map, laid out on the network's graph."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -57,6 +56,14 @@ class Quiver:
         return incoming
 
     @cached_property
+    def outgoing(self) -> list[list[Edge]]:
+        """The edges out of each vertex."""
+        outgoing: list[list[Edge]] = [[] for _ in self.shapes]
+        for edge in self.edges:
+            outgoing[edge.source].append(edge)
+        return outgoing
+
+    @cached_property
     def last_reader(self) -> dict[int, int]:
         """The highest vertex that each vertex has an edge to."""
         return {edge.source: edge.target for edge in self.edges}
@@ -90,13 +97,12 @@ class Quiver:
 
         `visit(vertex, stack)` sees each vertex, in order, once it is complete.
         """
-        uses = Counter(edge.source for edge in self.edges)
-        last_use = {edge.source: edge for edge in self.edges}
         sums = Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex, edges in enumerate(self.incoming):
             for edge in edges:
-                sums.carry(edge, pull=False, only_use=uses[edge.source] == 1)
-                if last_use[edge.source] is edge:
+                uses = self.outgoing[edge.source]
+                sums.carry(edge, pull=False, only_use=len(uses) == 1)
+                if uses[-1] is edge:
                     del sums.stacks[edge.source]
             if vertex not in sums.stacks:
                 sums.stacks[vertex] = v.new_zeros(len(v), *self.shapes[vertex])

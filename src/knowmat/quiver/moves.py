@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from knowmat.quiver.arrow import Arrow, Shape
+from knowmat.quiver.arrow import Adjoint, Arrow, Identity, Scale, Shape
 
 Geometry = tuple[Shape, Shape, int]
 """A tensor's shape, strides and offset in its storage."""
@@ -191,3 +191,24 @@ class Gather(Arrow):
         flat = total.contiguous().view(len(g), -1)
         flat.scatter_add_(1, self.index.flatten().expand(len(g), -1), g.reshape(len(g), -1))
         return flat.view(len(g), *self.source)
+
+
+def is_distinct_view(arrow: Arrow) -> bool:
+    """Whether it is a view that takes no number twice. Its transpose is then a padding."""
+    return isinstance(arrow, View) and not arrow.repeated and not arrow.overlaps
+
+
+def moved_labels(arrow: Arrow, labels: Tensor) -> Tensor | None:
+    """A stack of labels, carried along with their units. None if the arrow mixes units."""
+    if isinstance(arrow, Scale):
+        # A boolean factor that is no activation says which of several sources fills a unit.
+        selects = arrow.factor.dtype is torch.bool and arrow.sides is None
+        return labels * arrow.factor if selects else labels
+    if isinstance(arrow, Adjoint):
+        is_move = is_distinct_view(arrow.arrow)
+    elif isinstance(arrow, Gather):
+        # A maximum stands for its whole window, wherever in it the winner was.
+        is_move = arrow.windows is None
+    else:
+        is_move = isinstance(arrow, Identity | View)
+    return arrow.push(labels) if is_move else None

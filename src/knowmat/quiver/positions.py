@@ -22,7 +22,7 @@ from torch import Tensor
 
 from knowmat.quiver.arrow import Adjoint, Arrow, Identity, Scale, Shape
 from knowmat.quiver.graph import Edge, Quiver
-from knowmat.quiver.moves import Gather, View
+from knowmat.quiver.moves import Gather, View, moved_labels
 from knowmat.quiver.nodes import collects, is_halfway, jumps, picks
 from knowmat.quiver.weights import Conv, MatMul
 
@@ -169,19 +169,10 @@ def _collected(boxes: Tensor, target: Shape, lengths: Sequence[int]) -> Tensor:
 
 
 def _carried(arrow: Arrow, boxes: Tensor, lengths: Sequence[int]) -> Tensor:
-    if isinstance(arrow, Scale):
-        # A boolean factor that is no activation says which of several sources fills a unit.
-        selects = arrow.factor.dtype is torch.bool and arrow.sides is None
-        return boxes * arrow.factor if selects else boxes
-    # A maximum stands for its whole window, wherever in it the winner was.
-    pools = isinstance(arrow, Gather) and arrow.windows is not None
-    if isinstance(arrow, Identity | View | Gather) and not pools:
-        return arrow.push(boxes)
+    if (moved := moved_labels(arrow, boxes)) is not None:
+        return moved
     if isinstance(arrow, Adjoint):
-        move = arrow.arrow
-        if isinstance(move, View) and not move.repeated and not move.overlaps:
-            return move.pull(boxes)
-        joined = _scattered(move, boxes)
+        joined = _scattered(arrow.arrow, boxes)
     elif isinstance(arrow, MatMul):
         joined = _joined(compact(boxes), -2 if arrow.left else -1, lengths)
     elif isinstance(arrow, Conv):

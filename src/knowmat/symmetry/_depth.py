@@ -7,10 +7,9 @@ from torch import Tensor, nn
 
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
-from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
-from knowmat.symmetry._draft import Draft
+from knowmat.symmetry._draft import Draft, entry_point
 from knowmat.symmetry._edited import Append, Copy, Edited, Identity
 from knowmat.symmetry._neurons import Slot
 from knowmat.symmetry._record import Activation, Recording, Step, Weight, record
@@ -20,9 +19,7 @@ _WIDEST = 1024
 """A new layer's weights grow with the square of the width, so narrower places are filled first."""
 
 
-@leaves_as_found
-@torch.inference_mode(False)
-@torch.no_grad()
+@entry_point
 def deepen(model: nn.Module, x: Tensor, seed: int = 0, *, layers: int = 1) -> nn.Module:
     """The model with more hidden layers, each after a weight layer chosen at random.
 
@@ -83,9 +80,7 @@ def _pointwise(weight: Tensor, bias: Tensor, axis: int) -> nn.Module:
     return layer
 
 
-@leaves_as_found
-@torch.inference_mode(False)
-@torch.no_grad()
+@entry_point
 def fold(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     """The model with each batch norm merged into the weight layer before it, where there is one.
 
@@ -144,13 +139,9 @@ class _StillPaired:
             if (mean := _mean_of(step)) in self.means:
                 layer = layers.get(step.input) if readers[step.input] == 1 else None
                 fits = layer and layer.axis == 1 - len(step.input.shape)
-                weights = (layer.weight, layer.bias) if layer and fits else ()
-                names = (
-                    ()
-                    if ops.is_training(step)
-                    else tuple(w.name for w in weights if isinstance(w, Weight))
-                )
-                pairs.append((mean, names))
+                is_merged = fits and not ops.is_training(step)
+                weights = (layer.weight, layer.bias) if layer and is_merged else ()
+                pairs.append((mean, tuple(w.name for w in weights if isinstance(w, Weight))))
                 skipped += [step.index] if step.name == "batch_norm" else []
         return pairs, skipped
 

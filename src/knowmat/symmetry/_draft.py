@@ -5,7 +5,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from knowmat.core.errors import (
     TrainingMode,
     UnsupportedOperation,
 )
+from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry._guard import (
     Condition,
     OtherPass,
@@ -29,7 +30,13 @@ from knowmat.symmetry._guard import (
 from knowmat.symmetry._operations import is_training
 from knowmat.symmetry._record import output_tensors, record, weights_of
 
+P = ParamSpec("P")
+
 _LARGE = 1 << 26
+
+
+def entry_point(symmetry: Callable[P, nn.Module]) -> Callable[P, nn.Module]:
+    return leaves_as_found(torch.inference_mode(False)(torch.no_grad()(symmetry)))
 
 
 class Draft:
@@ -123,9 +130,8 @@ class Draft:
     def _close_idle_layers(self) -> None:
         """A layer that the example does not reach has not followed the neurons around it."""
         read = self.recording.weights
-        idle = [
-            name for name, p in self.model.named_parameters() if p.ndim > 1 and name not in read
-        ]
+        weights = self.model.named_parameters()
+        idle = [name for name, weight in weights if weight.ndim > 1 and name not in read]
         for name in idle:
             layer = self.model.get_submodule(name.rpartition(".")[0])
             if name.endswith(".weight") and not any(layer.children()):

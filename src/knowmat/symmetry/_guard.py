@@ -167,10 +167,8 @@ def add_condition(
         guard = module.forward = Guard(module)
         for name in set(dir(type(module))) - set(dir(nn.Module)) - vars(module).keys():
             method = getattr_static(module, name)
-            is_users = isinstance(method, FunctionType) and not str(method.__module__).startswith(
-                "torch."
-            )
-            if is_users and not name.startswith("__"):
+            is_method = isinstance(method, FunctionType) and not name.startswith("__")
+            if is_method and not str(method.__module__).startswith("torch."):
                 vars(module)[name] = Method(guard, name)
     guard.conditions.append((symmetry, condition))
     guard.changed.update(changed)

@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.symmetry import _operations as ops
-from knowmat.symmetry._draft import Draft, number
+from knowmat.symmetry._draft import Draft, entry_point, number
 from knowmat.symmetry._neurons import PINNED, Neurons, SameNeurons, Slot, extent, on_axis, varying
 from knowmat.symmetry._record import Recording, Step, Weight
 from knowmat.trace.tape import leaves
@@ -17,9 +16,7 @@ from knowmat.trace.tape import leaves
 _ADVICE = "It needs a hidden layer of two or more neurons that the next layer treats alike."
 
 
-@leaves_as_found
-@torch.inference_mode(False)
-@torch.no_grad()
+@entry_point
 def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     """A copy of the model with its hidden neurons in another order.
 
@@ -48,9 +45,7 @@ def permute(model: nn.Module, x: Tensor, seed: int = 0) -> nn.Module:
     return draft.verified(draft.model, SameNeurons(_Moving))
 
 
-@leaves_as_found
-@torch.inference_mode(False)
-@torch.no_grad()
+@entry_point
 def widen(model: nn.Module, x: Tensor, seed: int = 0, *, factor: float = 1.5) -> nn.Module:
     """A copy of the model with wider hidden layers.
 

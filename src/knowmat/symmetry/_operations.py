@@ -132,11 +132,8 @@ def batch_norm_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> di
     tensors = ["weight", "bias", "running_mean", "running_var"]
     if function is F.batch_norm:
         tensors = tensors[2:] + tensors[:2]
-    defaults = dict.fromkeys(["input", *tensors]) | {
-        "training": False,
-        "momentum": 0.1,
-        "eps": 1e-5,
-    }
+    options = {"training": False, "momentum": 0.1, "eps": 1e-5}
+    defaults = dict.fromkeys(["input", *tensors]) | options
     given = dict(zip(defaults, args, strict=False)) | kwargs
     return {name: given.get(name, default) for name, default in defaults.items()}
 

@@ -7,17 +7,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from knowmat.core.interrupts import leaves_as_found
 from knowmat.symmetry import _operations as ops
-from knowmat.symmetry._draft import Draft, number
+from knowmat.symmetry._draft import Draft, entry_point, number
 from knowmat.symmetry._edited import Conjugate, Edit, Edited
 from knowmat.symmetry._neurons import PINNED, Neurons, SameNeurons, Slot, on_axis
 from knowmat.symmetry._record import Activation, Recording, Step, Weight
 
 
-@leaves_as_found
-@torch.inference_mode(False)
-@torch.no_grad()
+@entry_point
 def teleport(
     model: nn.Module, x: Tensor, seed: int = 0, *, radius: float = 1.0, signs: bool = False
 ) -> nn.Module:
@@ -44,9 +41,7 @@ def teleport(
     return draft.verified(Edited(draft.model, draft.recording, needed, norms), neurons.condition())
 
 
-@leaves_as_found
-@torch.inference_mode(False)
-@torch.no_grad()
+@entry_point
 def rescale(model: nn.Module, x: Tensor, seed: int = 0, *, limit: float = 4.0) -> nn.Module:
     """A copy of the model with neurons scaled by positive factors, by a change of weights alone.
 

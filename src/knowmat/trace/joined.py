@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.core.given import Given, Key, Part
+from knowmat.core.given import Given, Part
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.padding import at_positions, padding_of, real_positions
 from knowmat.trace.freeze import Trace, trace
@@ -31,19 +31,20 @@ def trace_given(
     while True:
         joined = _Joined(model, given, at)
         frozen = trace(joined, given.joined(dtype), rule)
-        if not joined.unused and not joined.needs_float64:
+        first = joined.passes[0]
+        unused = [key for n, key in enumerate(joined.integers) if n not in first.used]
+        if not unused and not first.needs_float64:
             break
-        dtype = torch.float64 if joined.needs_float64 else dtype
-        for key in joined.unused:
+        dtype = torch.float64 if first.needs_float64 else dtype
+        for key in unused:
             given.keep_constant(key)
     return _without_inputs(frozen, given, joined), joined.parts
 
 
 def _without_inputs(frozen: Trace, given: Given, joined: "_Joined") -> Trace:
     """The inputs, and the indices that are made from them, are no weights in any pass."""
-    own = {
-        pytorch.storage_key(t) for t in (*given.tensors.values(), *given.constants, *joined.made)
-    }
+    made = [tensor for lookups in joined.passes for tensor in lookups.made]
+    own = set(map(pytorch.storage_key, [*given.tensors.values(), *given.constants, *made]))
     weights = [data for data in frozen.weights if pytorch.storage_key(data) not in own]
 
     def again(**options: Any) -> Trace:
@@ -67,32 +68,19 @@ class _Joined(nn.Module):
         self.model, self.parts = model, given.parts()
         self._given, self._at = given, at
         self._padding = None if at is None else padding_of(model, given)
-        self._integers = [part.key for part in self.parts if part.ids is not None]
-        self._passes: list[Lookups] = []
-
-    @property
-    def unused(self) -> list[Key]:
-        """The integer inputs that were not looked up."""
-        return [key for n, key in enumerate(self._integers) if n not in self._passes[0].used]
-
-    @property
-    def needs_float64(self) -> bool:
-        return self._passes[0].needs_float64
-
-    @property
-    def made(self) -> list[Tensor]:
-        return [tensor for lookups in self._passes for tensor in lookups.made]
+        self.integers = [part.key for part in self.parts if part.ids is not None]
+        self.passes: list[Lookups] = []
 
     def __call__(self, x: Tensor) -> Tensor:
         """Not `forward`, since this is no layer of the model."""
         tensors, pieces = self._given.tensors, {self.parts[0].key: x}
         if len(self.parts) > 1:
             pieces = {part.key: x[0, part.columns].view(part.shape).clone() for part in self.parts}
-        real = {k: t.to(tensors[k]) for k, t in pieces.items() if k not in self._integers}
+        real = {k: t.to(tensors[k]) for k, t in pieces.items() if k not in self.integers}
         recorder = pytorch.innermost_mode()
-        lookups = Lookups([(tensors[key], pieces[key]) for key in self._integers], recorder.varies)
-        self._passes.append(lookups)
-        recorder.lookups = lookups if self._integers else None
+        lookups = Lookups([(tensors[key], pieces[key]) for key in self.integers], recorder.varies)
+        self.passes.append(lookups)
+        recorder.lookups = lookups if self.integers else None
         positional, keywords = self._given.arguments(real)
         try:
             output = call_model(self.model, *positional, **keywords)
@@ -115,4 +103,4 @@ class _Joined(nn.Module):
         return at_positions(logits, places)
 
     def _kinds(self) -> str:
-        return f"integers ({self._given.tensors[self._integers[0]].dtype})"
+        return f"integers ({self._given.tensors[self.integers[0]].dtype})"

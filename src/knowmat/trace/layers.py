@@ -148,9 +148,8 @@ class Layers:
     @cached_property
     def _paths(self) -> dict[nn.Module, str]:
         """Of several outermost modules, all but the largest put their class before their names."""
-        roots = {
-            site.call.root: dict(site.call.root.named_modules()) for site in self._outer_sites()
-        }
+        outermost = dict.fromkeys(site.call.root for site in self.sites)
+        roots = {root: dict(root.named_modules()) for root in outermost}
         main = max(roots, key=lambda root: len(roots[root]), default=None)
         paths: dict[nn.Module, str] = {}
         if main is not None and (len(roots) == 1 or len(roots[main]) > 1):
@@ -160,9 +159,6 @@ class Layers:
             for name, module in modules.items():
                 paths.setdefault(module, f"{prefix}.{name}" if name else prefix)
         return paths
-
-    def _outer_sites(self) -> Iterable[Site]:
-        return {site.call.root: site for site in self.sites}.values()
 
     def _path(self, call: ModuleCall) -> str:
         if call.module in self._paths:

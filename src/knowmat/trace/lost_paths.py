@@ -70,9 +70,8 @@ def _warn_of_deciding_columns(
         return False
     read = [value for call in decisions for value in call.varying]
     used = [s for _, v, form in forms if v not in near for s, _ in form.terms] + [tape.output]
-    lost = _columns_behind(read, steps, tape, context) & ~_columns_behind(
-        used, steps, tape, context
-    )
+    lost = _columns_behind(read, steps, tape, context)
+    lost &= ~_columns_behind(used, steps, tape, context)
     if not lost.any():
         return False
     per_sample = lost.flatten(1).any(0) if tape.apart and lost.ndim > 1 else lost.flatten()

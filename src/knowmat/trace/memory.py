@@ -90,7 +90,7 @@ class Memory:
     def __init__(self, calls: list[Call], differentiable: bool) -> None:
         self._calls = calls
         self._differentiable = differentiable
-        self._storages: dict[int, _Storage] = {}
+        self._storages: dict[int | None, _Storage] = {}
         self._undo: list[tuple[Tensor, Tensor]] = []
         self._unrecorded: list[tuple[weakref.ref[Tensor], Tensor]] = []
         self._rebound: list[tuple[Tensor, Tensor]] = []
@@ -99,11 +99,11 @@ class Memory:
 
     def varies(self, tensor: Tensor) -> bool:
         """Whether the tensor's storage holds anything varying."""
-        storage = self._storages.get(storage_key(tensor) or 0)
+        storage = self._storages.get(storage_key(tensor))
         return storage is not None and bool(storage.writes)
 
     def is_decided(self, tensor: Tensor) -> bool:
-        storage = self._storages.get(storage_key(tensor) or 0)
+        storage = self._storages.get(storage_key(tensor))
         return storage is not None and storage.decided
 
     def meet(self, tensor: Tensor, name: str = "") -> None:
@@ -163,13 +163,13 @@ class Memory:
 
     def is_unread(self, tensor: Tensor, since: int) -> bool:
         """Whether the last operation made it, in a storage that is not among the first `since`."""
-        storage = self._storages[storage_key(tensor) or 0]
+        storage = self._storages[storage_key(tensor)]
         last = next((call for call in reversed(self._calls) if call.place is not None), None)
         return storage.number >= since and [v.call for _, v in storage.writes] == [last]
 
     def set_apart(self, tensor: Tensor, source: Value) -> Value:
         """A copy of its value `source`, for all later reads of `tensor` and of its views."""
-        storage, geometry = self._storages[storage_key(tensor) or 0], _geometry(tensor)
+        storage, geometry = self._storages[storage_key(tensor)], _geometry(tensor)
         copy = Call("clone", {"self": source}, None, frozen=Frozen([(source, [])]))
         apart = _Apart(geometry, self._derived(tensor, copy), len(storage.patches))
         apart.reads[geometry, tensor.dtype] = apart.value
@@ -178,14 +178,14 @@ class Memory:
 
     def note_views(self, base: Tensor, views: Tensor | list[Tensor]) -> None:
         """Views of a tensor that was set apart are set apart with it."""
-        storage = self._storages.get(storage_key(base) or 0)
+        storage = self._storages.get(storage_key(base))
         if storage is not None and (apart := storage.seen_through(base)):
             for view in leaves(views, Tensor):
                 storage.apart[tensor_key(view)] = weakref.ref(view), apart
 
     def before_write(self, tensor: Tensor) -> None:
         """Save whatever is about to be overwritten and is still needed."""
-        if (storage := self._storages.get(storage_key(tensor) or 0)) is None:
+        if (storage := self._storages.get(storage_key(tensor))) is None:
             return
         self._release(storage)
         if storage.external:
@@ -193,7 +193,7 @@ class Memory:
 
     def before_rebinding(self, tensor: Tensor) -> None:
         """Save what a tensor from before the pass points to, which `tensor.data = ...` changes."""
-        storage = self._storages.get(storage_key(tensor) or 0)
+        storage = self._storages.get(storage_key(tensor))
         if storage is None or storage.external:
             self.meet(tensor)
             self._rebound.append((tensor, tensor.data))
@@ -227,7 +227,7 @@ class Memory:
     def restore(self) -> None:
         """Undo the pass's writes to tensors that existed before it, such as batch counters."""
         for tensor, old in reversed(self._undo):
-            self._release(self._storages[storage_key(tensor) or 0])
+            self._release(self._storages[storage_key(tensor)])
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(old)
         self._undo.clear()
@@ -244,12 +244,12 @@ class Memory:
     def _resolve_apart(self, storage: _Storage, apart: _Apart, tensor: Tensor) -> Value:
         """What has not been overwritten since comes from the value that was set apart."""
         source, later = apart.value, storage.patches[apart.since :]
-        is_plain = not later and source.dtype == tensor.dtype and tensor.numel()
+        if source.dtype != tensor.dtype:
+            raise _reinterpreted(source.dtype, tensor.dtype)
+        is_plain = not later and tensor.numel()
         if is_plain and (view := View.within(apart.geometry, _geometry(tensor))):
             form = Frozen([(source, [view])])
             return self._derived(tensor, Call("view", {"tensors": [source]}, None, frozen=form))
-        if source.dtype != tensor.dtype:
-            raise _reinterpreted(source.dtype, tensor.dtype)
         own = replace(storage, writes=list(storage.writes))
         if storage.writer is not None and storage.slot is not None:
             own.writer, own.slot = storage.writer.clone(), storage.slot.clone()

@@ -91,14 +91,10 @@ class Samples:
                 self.turns_of(tensor)
         elif results:
             rank = results[0].ndim
-            found = {
-                (
-                    _axis_after(name, pointwise, named, key, t, turns.axis, rank),
-                    turns.run,
-                    t.shape[turns.axis],
-                )
-                for key, t, turns in inputs
-            }
+            found = set()
+            for key, tensor, turns in inputs:
+                axis = _axis_after(name, pointwise, named, key, tensor, turns.axis, rank)
+                found.add((axis, turns.run, tensor.shape[turns.axis]))
             axis, run, length = found.pop()
             if found or axis is None or results[0].shape[axis : axis + 1] != (length,):
                 self.mixed = True
@@ -163,9 +159,8 @@ def _keeps_axis(name: str, named: Mapping[str, Any], key: str, axis: int, behind
     if name == "constant_pad_nd":
         return not any(named["pad"][2 * behind : 2 * behind + 2])
     if name == "index":
-        return all(index is None for index in named["indices"][: axis + 1]) and _adjoin(
-            named["indices"]
-        )
+        indices = named["indices"]
+        return all(index is None for index in indices[: axis + 1]) and _adjoin(indices)
     if name == "repeat":
         return len(named["repeats"]) == axis + 1 + behind and named["repeats"][axis] == 1
     if name in ("tril", "triu", "_cdist_forward"):

@@ -35,8 +35,9 @@ def signature_of(op: Op) -> Signature:
     arguments = schema.arguments
     written = tuple(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
     outs = tuple(a.name for a in arguments if a.is_out)
+    is_aten = namespace == "aten"
     target: Any = op
-    if namespace == "aten" and (outs or (written and name.endswith("_"))):
+    if is_aten and (outs or (written and name.endswith("_"))):
         name = name if name.endswith("__") else name.removesuffix("_")
         target = getattr(torch.ops.aten, name, None)
     positional = [a.name for a in arguments if not a.kwarg_only]
@@ -45,7 +46,6 @@ def signature_of(op: Op) -> Signature:
     def function(args: dict[str, Any]) -> Any:
         return target(*(args[n] for n in positional), **{n: args[n] for n in keywords})
 
-    is_aten = namespace == "aten"
     return Signature(
         name=name if is_aten else schema.name,
         names=tuple(a.name for a in arguments),

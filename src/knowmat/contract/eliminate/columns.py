@@ -1,6 +1,5 @@
 """Drops the columns of a matrix product that nothing reads, such as fused queries and keys."""
 
-from collections import Counter
 from dataclasses import replace
 
 import torch
@@ -11,8 +10,6 @@ from knowmat.quiver import Edge, MatMul, Quiver, Shape, View
 
 def without_unread_columns(quiver: Quiver) -> Quiver:
     """The same linear part. Vertices keep their numbers, and those that go are left empty."""
-    readers = Counter(edge.source for edge in quiver.edges)
-    only_reader = {edge.source: edge for edge in quiver.edges if readers[edge.source] == 1}
     shapes = list(quiver.shapes)
     changed: dict[Edge, Edge | None] = {}
     for edge in quiver.edges:
@@ -20,7 +17,8 @@ def without_unread_columns(quiver: Quiver) -> Quiver:
         if not isinstance(product, MatMul) or product.left or product.weight.ndim != 2:
             continue
         views, vertex = [], edge.target
-        while len(quiver.incoming[vertex]) == 1 and (reader := only_reader.get(vertex)):
+        while len(quiver.incoming[vertex]) == len(quiver.outgoing[vertex]) == 1:
+            (reader,) = quiver.outgoing[vertex]
             if not isinstance(reader.arrow, View):
                 break
             views.append(reader)

@@ -117,9 +117,6 @@ class _Search:
     def __init__(self, quiver: Quiver) -> None:
         self.quiver = quiver
         self.taken: set[Edge] = set()
-        self.outgoing: list[list[Edge]] = [[] for _ in quiver.shapes]
-        for edge in quiver.edges:
-            self.outgoing[edge.source].append(edge)
 
     def around(self, layer: Edge, axis: int, positions: int) -> Iterator[Region]:
         """The regions that end at a weight layer, or at the local arrows that follow it."""
@@ -129,7 +126,7 @@ class _Search:
             yield from self._ending([last], end_axis, positions)
             if len(incoming) > 1:
                 yield from self._ending(incoming, end_axis, positions)
-            for edge in self.outgoing[last.target]:
+            for edge in self.quiver.outgoing[last.target]:
                 if len(ends) >= _MOST_EDGES or weight_layer(edge.arrow):
                     continue
                 for option in feature_axes(edge.arrow.target, positions):
@@ -152,7 +149,7 @@ class _Search:
             waiting.remove(vertex)
             if not waiting and sum(local.work > 0 for local in steps.values()) > 1:
                 yield Region(tuple(steps.items()), dict(axes), positions)
-            if any(edge not in steps for edge in self.outgoing[vertex]):
+            if any(edge not in steps for edge in self.quiver.outgoing[vertex]):
                 return
             edges = self.quiver.incoming[vertex]
 

@@ -17,7 +17,7 @@ from knowmat.contract.live_plan.stencil import Stencil
 from knowmat.contract.live_plan.steps import NO_FLOATS, Program, Step
 from knowmat.contract.plan import Masks, nonzero
 from knowmat.quiver import Adjoint, Conv, Edge, Gather, Identity, MatMul, Quiver, Scale, Shape, View
-from knowmat.quiver.moves import memory_order
+from knowmat.quiver.moves import is_distinct_view, memory_order
 
 _MOST_LINES = 2**31 - 1
 # Each term is as large as its vertex, and a recurrent network slices one vertex at every step.
@@ -90,9 +90,7 @@ class Planner:
         elif isinstance(arrow, View | Gather):
             pulled = self._collect(term, arrow, self._masks[edge.source])
         elif isinstance(arrow, Adjoint) and isinstance(arrow.arrow, View | Gather):
-            inner = arrow.arrow
-            distinct = isinstance(inner, View) and not inner.repeated and not inner.overlaps
-            pulled = _moved(term, arrow, distinct)
+            pulled = _moved(term, arrow, is_distinct_view(arrow.arrow))
         else:
             pulled = self._through_pytorch(edge)
         if pulled is not None:

@@ -8,14 +8,12 @@ from torch import Tensor
 from knowmat.quiver import Operator
 from knowmat.trace.rules.base import (
     Context,
-    kept,
     reduced_axes,
     refusal,
-    reshaped,
     rule,
     scaled,
     spread,
-    summed,
+    summed_to,
     varies,
 )
 from knowmat.trace.rules.derivative import held_argument, vjp_of
@@ -56,7 +54,7 @@ def _multiple(call: Call, out: Value, context: Context) -> Frozen:
 @rule("affine", "sum mean")
 def _sum(call: Call, out: Value, context: Context) -> Frozen:
     source, axes = call["self"], reduced_axes(call)
-    path = summed(source.shape, axes) + reshaped(kept(source.shape, axes), out.shape)
+    path = summed_to(source.shape, axes, out.shape)
     if call.name == "mean":
         path += scaled(out.shape, context.numbers(1 / math.prod(source.shape[a] for a in axes)))
     return Frozen([(source, path)])

@@ -152,6 +152,11 @@ def summed(shape: Shape, axes: Sequence[int]) -> list[Arrow]:
     return [Adjoint.of(arrow) for arrow in spread(kept(shape, axes), shape)]
 
 
+def summed_to(shape: Shape, axes: Sequence[int], target: Shape) -> list[Arrow]:
+    """The sum over `axes`, in the shape `target`."""
+    return summed(shape, axes) + reshaped(kept(shape, axes), target)
+
+
 def reduced_axes(call: Call) -> list[int]:
     """The axes that a reduction's `dim` argument names; all of them if it names none."""
     rank, dim = len(call["self"].shape), call.args.get("dim")

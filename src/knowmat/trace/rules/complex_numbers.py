@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from knowmat.trace.pairs import lazy_signs
-from knowmat.trace.rules.base import Context, reshaped, rule, scaled, summed, varies
+from knowmat.trace.rules.base import Context, rule, scaled, summed_to, varies
 from knowmat.trace.rules.derivative import (
     by_tangent,
     derivative,
@@ -101,8 +101,8 @@ def _magnitude(call: Call, out: Value, context: Context) -> Frozen:
     """It is a norm, whose chord is its gradient."""
     source, size = call["self"], context.numbers(out)[..., None]
     direction = context.numbers(source) / size.masked_fill(size == 0, 1)
-    path = scaled(source.shape, direction) + summed(source.shape, [len(out.shape)])
-    return Frozen([(source, path + reshaped((*out.shape, 1), out.shape))])
+    total = summed_to(source.shape, [len(out.shape)], out.shape)
+    return Frozen([(source, scaled(source.shape, direction) + total)])
 
 
 rule("nonlinear", "complex_linalg_vector_norm complex_norm")(derivative)

@@ -20,17 +20,14 @@ LEAST_WEIGHTS = 512 * 512  # For one head. Below this the spelling is quicker fo
 
 
 def stays_fused(name: str, named: dict[str, Any], varies: Any, rule: str | None) -> bool:
-    if (
-        name not in ATTENTIONS
-        or named["query"].ndim != 4
-        or len(named["query"]) != len(named["value"])
-    ):
+    query = named["query"] if name in ATTENTIONS else None
+    if query is None or query.ndim != 4 or len(query) != len(named["value"]):
         return False
     mask = named.get("attn_mask", named.get("attn_bias"))
     if mask is not None and (varies(mask) or named["is_causal"] or not mask.is_floating_point()):
         return False
     if rule == "tangent":
-        return named["query"].shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
+        return query.shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
     all_vary = all(varies(named[name]) for name in ("query", "key", "value"))
     return rule in ("chord", "paper") and all_vary
 

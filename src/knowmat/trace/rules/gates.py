@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from knowmat.trace.rules.base import RULES, Role, varies
 from knowmat.trace.rules.movement import moved
+from knowmat.trace.rules.resting import SOFTMAXES
 from knowmat.trace.rules.solves import RIGHT_SIDES
 from knowmat.trace.tape import Call, Value
 
 STATISTIC, GATE, ACTIVATION, OTHER = range(4)
 
 _GATES = {"sigmoid", "hardsigmoid", "sign", "sgn", "heaviside"}
-_SOFTMAXES = {"_softmax", "_safe_softmax", "_masked_softmax"}
 _INVERSES = {"linalg_inv_ex", "linalg_pinv", "cholesky_inverse"}
 _ACTIVATIONS = {"hardswish", "log_sigmoid_forward", "_prelu_kernel", "rrelu_with_noise"}
 _ARITHMETIC = {
@@ -54,7 +54,7 @@ def _role(value: Value, known: Mapping[Value, Role]) -> Role:
 def _role_of_output(call: Call, known: Mapping[Value, Role]) -> Role:
     name, out = call.name, call.outputs[0]
     inputs = [_role(value, known) for value in call.values if value.varying]
-    if name in _SOFTMAXES:
+    if name in SOFTMAXES:
         return Role(GATE, out, softmax=True)
     if name in _INVERSES or (name in RIGHT_SIDES and not call[RIGHT_SIDES[name]].varying):
         return Role(STATISTIC, out)
@@ -72,9 +72,8 @@ def _role_of_output(call: Call, known: Mapping[Value, Role]) -> Role:
     if len(inputs) == 1:
         if inverted or name in ("rsqrt", "reciprocal") or _negative_power(call):
             return Role(STATISTIC, root, steps | {call})
-        return Role(
-            GATE if name in _GATES or _hard_sigmoid(call) else ACTIVATION, root, steps | {call}
-        )
+        is_gate = name in _GATES or _hard_sigmoid(call)
+        return Role(GATE if is_gate else ACTIVATION, root, steps | {call})
     if name in ("mul", "div") and one_root:
         return Role(ACTIVATION, root, steps | {call})
     if name in ("mul", "div") and _normalises(call, inputs):

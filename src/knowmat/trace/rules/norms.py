@@ -16,6 +16,7 @@ from knowmat.trace.rules.base import (
     scaled,
     spread,
     summed,
+    summed_to,
     tangent_to,
 )
 from knowmat.trace.rules.derivative import by_tangent, vjp_of, with_argument
@@ -131,7 +132,7 @@ def _statistic(call: Call, out: Value, context: Context) -> Frozen:
     squared = call.name.startswith("var") and out is call.outputs[0]
     halved = squared and not context.tangent
     path = scaled(source.shape, (gradient / 2 if halved else gradient).nan_to_num(0.0))
-    path += summed(source.shape, axes) + reshaped(kept(source.shape, axes), out.shape)
+    path += summed_to(source.shape, axes, out.shape)
     if halved or not squared:
         return Frozen([(source, path)], curved=halved)
     return tangent_to([(source, path)], out, context)

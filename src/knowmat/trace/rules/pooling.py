@@ -9,7 +9,7 @@ from torch import Tensor
 
 from knowmat.quiver import Conv, Gather, Shape
 from knowmat.trace.rules.affine import linear
-from knowmat.trace.rules.base import Context, kept, reshaped, rule, scaled, summed
+from knowmat.trace.rules.base import Context, reshaped, rule, scaled, summed_to
 from knowmat.trace.rules.movement import placed
 from knowmat.trace.tape import Call, Frozen, Value
 
@@ -40,9 +40,8 @@ def _tiled_mean(source: Value, out: Value, axes: int, context: Context) -> Froze
         tiled += [count, size // count]
     shape, within = tuple(tiled), range(len(tiled) - 2 * axes + 1, len(tiled), 2)
     share = context.numbers(math.prod(out.shape) / math.prod(source.shape))
-    path = reshaped(source.shape, shape) + summed(shape, within)
-    path += reshaped(kept(shape, within), out.shape) + scaled(out.shape, share)
-    return Frozen([(source, path)])
+    path = reshaped(source.shape, shape) + summed_to(shape, within, out.shape)
+    return Frozen([(source, path + scaled(out.shape, share))])
 
 
 @rule("affine", "_adaptive_avg_pool2d _adaptive_avg_pool3d")
@@ -108,10 +107,8 @@ def _windows(
             along = first + torch.arange(int((end - first).max()))
         else:
             kernel, stride, padding, dilation = (setting[axis] for setting in geometry)
-            along, end = (
-                window * stride - padding + torch.arange(kernel) * dilation,
-                window * 0 + size,
-            )
+            along = window * stride - padding + torch.arange(kernel) * dilation
+            end = window * 0 + size
         shape = [1] * (2 * axes)
         shape[axis], shape[axes + axis] = along.shape
         position = position * size + along.view(shape)

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from knowmat.trace.rules.base import Context, kept, reduced_axes, reshaped, rule, scaled, summed
+from knowmat.trace.rules.base import Context, reduced_axes, rule, scaled, summed_to
 from knowmat.trace.rules.derivative import derivative, vjp_of, with_argument
 from knowmat.trace.rules.fused import Arguments, spells
 from knowmat.trace.tape import Call, Frozen, Value
@@ -18,7 +18,7 @@ def _product(call: Call, out: Value, context: Context) -> Frozen:
     count = math.prod(source.shape[axis] for axis in axes)
     pull = vjp_of(lambda z: with_argument(call, out, context, source, z), context.numbers(source))
     slopes = pull(context.zeros(out.shape) + 1)
-    total = summed(source.shape, axes) + reshaped(kept(source.shape, axes), out.shape)
+    total = summed_to(source.shape, axes, out.shape)
     if context.tangent:
         bias = (1 - count) * context.numbers(out)
         return Frozen([(source, scaled(source.shape, slopes) + total)], bias)

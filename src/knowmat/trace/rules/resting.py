@@ -14,7 +14,7 @@ from knowmat.trace.tape import Call, Value
 
 BOUNDS = {"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum", "fmax", "fmin"}
 MASKED = -1e8  # A logit below this was put there by a mask.
-_SOFTMAXES = {"_softmax", "_safe_softmax", "_masked_softmax"}
+SOFTMAXES = {"_softmax", "_safe_softmax", "_masked_softmax"}
 _SIGMOIDAL = {"tanh", "erf"}  # They start at zero, and are shifted to make a probability.
 _FURTHEST = 16  # Operations.
 
@@ -55,7 +55,7 @@ def _start(call: Call, out: Value, context: Context) -> Tensor | None:
     if len(call.varying) != 1 or (source := call.varying[0]).held is None:
         return None
     z = context.numbers(source)
-    if call.name in _SOFTMAXES:
+    if call.name in SOFTMAXES:
         return _run(call, out, z.where(z < MASKED, 0), context)
     if not call.pointwise or call.name in BOUNDS or is_linear(call.name):
         return None

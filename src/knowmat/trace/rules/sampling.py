@@ -12,7 +12,7 @@ from torch import Tensor
 
 from knowmat.quiver import Gather, Operator, View
 from knowmat.trace.rules.affine import linear_in
-from knowmat.trace.rules.base import Context, reshaped, rule, scaled, summed, tangent_to
+from knowmat.trace.rules.base import Context, rule, scaled, summed_to, tangent_to
 from knowmat.trace.rules.derivative import (
     by_tangent,
     derivative,
@@ -46,7 +46,7 @@ def _through_grid(call: Call, out: Value, context: Context) -> Term:
     shape = (*out.shape, grid.shape[-1])
     slopes = pull(context.zeros((len(planes), 1, *out.shape[2:])) + 1).view(shape)
     path = [View.of(grid.shape, lambda t: t[:, None].expand(shape)), *scaled(shape, slopes)]
-    return grid, path + summed(shape, [len(out.shape)]) + reshaped((*out.shape, 1), out.shape)
+    return grid, path + summed_to(shape, [len(out.shape)], out.shape)
 
 
 @rule("nonlinear", "torchvision::roi_align torchvision::ps_roi_align")

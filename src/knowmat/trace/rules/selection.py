@@ -15,10 +15,9 @@ from knowmat.trace.rules.base import (
     Context,
     kept,
     reduced_axes,
-    reshaped,
     rule,
     scaled,
-    summed,
+    summed_to,
     times,
     varies,
 )
@@ -67,7 +66,7 @@ def _extreme(call: Call, out: Value, context: Context) -> Frozen:
     small = kept(source.shape, axes)
     wins = (source.tensor == out.tensor.reshape(small)).to(context.dtype)
     shares = wins / wins.sum(axes, keepdim=True).clamp(min=1)
-    path = scaled(source.shape, shares) + summed(source.shape, axes) + reshaped(small, out.shape)
+    path = scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape)
     return Frozen([(source, path)])
 
 

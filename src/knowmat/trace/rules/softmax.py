@@ -11,11 +11,11 @@ from knowmat.trace.rules.base import (
     Context,
     kept,
     reduced_axes,
-    reshaped,
     rule,
     scaled,
     spread,
     summed,
+    summed_to,
     tangent_to,
 )
 from knowmat.trace.rules.elementwise import Units, frozen_units
@@ -83,7 +83,7 @@ def _log_sum_exp(call: Call, out: Value, context: Context) -> Frozen:
     source, axes = call["self"], reduced_axes(call)
     small = kept(source.shape, axes)
     weights = torch.exp(context.numbers(source) - context.numbers(out).reshape(small))
-    path = scaled(source.shape, weights) + summed(source.shape, axes) + reshaped(small, out.shape)
+    path = scaled(source.shape, weights) + summed_to(source.shape, axes, out.shape)
     return tangent_to([(source, path)], out, context)
 
 

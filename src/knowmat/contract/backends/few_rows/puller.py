@@ -55,11 +55,9 @@ class Puller:
 
     def _add_bias(self, vertex: int) -> None:
         waiting = self._waiting[vertex]
-        bias = (
-            None
-            if isinstance(waiting, Tensor)
-            else _by_channel(self._quiver.biases[vertex], waiting.sheet)
-        )
+        bias = None
+        if isinstance(waiting, _Term):
+            bias = _by_channel(self._quiver.biases[vertex], waiting.sheet)
         if bias is None:
             return self.biases.add(vertex, self._stack(vertex))
         term = self._surveyed(vertex)
