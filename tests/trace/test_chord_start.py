@@ -12,6 +12,7 @@ from torch import nn
 
 import knowmat as km
 from tests.support import autograd_matrix, relative
+from tests.trace.oracles import chord
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model ends in")
 
@@ -98,6 +99,15 @@ def test_the_logarithm_of_a_power_or_a_product_keeps_its_order_and_size(p):
     z = torch.tensor([-1.0, -3.0, -6.0, -10.0], dtype=torch.float64)
     shares, whole = km.matrix(lambda z: p(z).log(), z).dense().diagonal(), (p(z) / p(0 * z)).log()
     assert (shares.diff() < 0).all() and (shares / whole > 0.4).all() and (shares / whole < 1).all()
+
+
+def test_cross_entropy_takes_its_tangent_where_the_start_is_no_probability():
+    def loss(p):
+        return F.binary_cross_entropy(3 * p, torch.ones_like(p))
+
+    z = torch.tensor([-3.0], dtype=torch.float64)
+    expected = autograd_matrix(lambda z: loss(chord(torch.sigmoid)(z)), z)
+    assert relative(km.matrix(lambda z: loss(z.sigmoid()), z).dense(), expected) < 1e-12
 
 
 def test_a_function_with_no_derivative_in_autograd_still_has_a_chord():

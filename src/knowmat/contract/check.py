@@ -154,7 +154,13 @@ class Check:
             self._refuse_large(error + noise, sizes)
             if (worst := residuals.max()) > limit and (seen is None or seen.max() <= limit):
                 warn(f"Rows sum to the logits only to {worst:.1e} of the largest. {self._advice()}")
-        self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
+        self.count(residuals)
+
+    def count(self, residuals: Tensor | None) -> None:
+        """Keep the larger of each sample's residual and this one."""
+        if residuals is not None:
+            seen = self.residuals
+            self.residuals = residuals if seen is None else torch.maximum(seen, residuals)
 
     def _refuse_large(self, error: Tensor, sizes: Tensor) -> None:
         """Rounding is no excuse for a row that does not sum to its logit.

@@ -44,9 +44,10 @@ def sweep(traced: Traced, index: Tensor, *readers: Reader) -> dict[int, Tensor]:
             reader.slopes(vertex, rows, slopes)
 
     vertices = {vertex for reader in readers for vertex in reader.vertices}
-    return (readers[0].traced or traced).contributions.sweep(
-        index.to(traced.trace.x.device), vertices, on_units, on_slopes
-    )
+    swept, index = readers[0].traced or traced, index.to(traced.trace.x.device)
+    activations = swept.contributions.sweep(index, vertices, on_units, on_slopes)
+    traced.check.count(swept.check.residuals)
+    return activations
 
 
 def all_rows(traced: Traced) -> Tensor:

@@ -92,20 +92,7 @@ def frozen_units(call: Call, source: Value, units: Units, context: Context) -> F
     if context.tangent:
         factor, bias = _tangent(units)
     else:
-        through_origin = context.paper or call.name in _THROUGH_ORIGIN
-        start = None if through_origin else units.function(torch.zeros_like(z))
-        if start is None or not start.any():
-            factor, bias = _chord_from_origin(units)
-        else:
-            origin = torch.zeros_like(z)
-            if (
-                not start.isfinite().all()
-                and (rest := resting(source, context, elementwise)) is not None
-            ):
-                # Not across zero, where such a function has its pole.
-                origin = rest.where(~start.isfinite() & (rest * z > 0), 0)
-                start = units.function(origin)
-            factor, bias = _chord_from(origin, start, units, torch.finfo(source.dtype).eps)
+        factor, bias = _chord(call, source, units, context)
         curved = not context.curved and not _is_derivative(factor, units)
         if call.name not in _THROUGH_ORIGIN:
             steepness = float((factor.detach().abs() * (z.abs() < _NEAR_ZERO)).max())
@@ -113,6 +100,26 @@ def frozen_units(call: Call, source: Value, units: Units, context: Context) -> F
         factor = without_masked_units(call, factor, y)
         bias = None if bias is None else bias.nan_to_num(0.0, 0.0, 0.0)
     return Frozen([times(source, factor, tuple(y.shape))], bias, curved, steepness)
+
+
+def _chord(
+    call: Call, source: Value, units: Units, context: Context
+) -> tuple[Tensor, Tensor | None]:
+    if context.paper or call.name in _THROUGH_ORIGIN:
+        return _chord_from_origin(units)
+    origin = torch.zeros_like(units.z)
+    # Cross entropy's value at zero is only a cap on its logarithm.
+    of_chances = call.name == "binary_cross_entropy"
+    start = origin + torch.nan if of_chances else units.function(origin)
+    if not start.any():
+        return _chord_from_origin(units)
+    lacking = ~start.isfinite()
+    if lacking.any() and (rest := resting(source, context, elementwise)) is not None:
+        # Not across zero, where such a function has its pole.
+        moves = lacking & (rest * units.z > 0) & (rest < (1 if of_chances else torch.inf))
+        origin = rest.where(moves, 0)
+        start = units.function(rest.where(moves, units.z)).where(moves, start)
+    return _chord_from(origin, start, units, torch.finfo(source.dtype).eps)
 
 
 def _tangent(units: Units) -> tuple[Tensor, Tensor]:

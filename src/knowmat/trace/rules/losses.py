@@ -3,6 +3,8 @@
 Inside its own spelling a loss is recorded as it stands, and is then frozen as any activation is.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -45,21 +47,18 @@ def _soft_margin(args: Arguments) -> Tensor:
 
 @spells("binary_cross_entropy")
 def _on_probabilities(args: Arguments) -> Tensor:
-    p = args["self"]
-    if_no, if_yes = (-chance.log().clamp(min=-100) for chance in (1 - p, p))
-    return _cross_entropy(if_no, if_yes, args)
+    return _cross_entropy(F.binary_cross_entropy, args)
 
 
 @spells("binary_cross_entropy_with_logits")
 def _on_logits(args: Arguments) -> Tensor:
-    z, loss = args["self"], F.binary_cross_entropy_with_logits
-    if_no, if_yes = (loss(z, torch.full_like(z, label), reduction="none") for label in (0, 1))
-    return _cross_entropy(if_no, if_yes, args)
+    return _cross_entropy(F.binary_cross_entropy_with_logits, args)
 
 
-def _cross_entropy(if_no: Tensor, if_yes: Tensor, args: Arguments) -> Tensor:
+def _cross_entropy(loss: Callable[..., Tensor], args: Arguments) -> Tensor:
     """It is linear in the target, between the losses for a target of 0 and of 1."""
-    target = args["target"]
+    z, target = args["self"], args["target"]
+    if_no, if_yes = (loss(z, torch.full_like(z, label), reduction="none") for label in (0, 1))
     if args.get("pos_weight") is not None:
         if_yes = if_yes * args["pos_weight"]
     return _reduced(target * if_yes + (1 - target) * if_no, args)
