@@ -1,11 +1,11 @@
 """What release d32ddfa stored of networks with a sigmoid opens, and resumes with its own slope."""
 
-import csv
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -161,13 +161,13 @@ def test_a_detection_folder_with_every_representation_resumes():
     folder = Path("studies", "every-representation")
 
     def scores():
-        with open(folder / "samples.csv", newline="", encoding="utf-8") as file:
-            return list(csv.DictReader(file))
+        return pd.read_csv(folder / "samples.csv")
 
     released, before = scores(), snapshot(folder / "tasks")
     assert not jobs.DETECTION(folder).failed
     assert snapshot(folder / "tasks") == before
-    assert scores() == released
+    # The detectors are fitted again, so the last digits follow the processor.
+    pd.testing.assert_frame_equal(scores(), released, rtol=1e-6)
 
     # Those that depend on the slope are computed with the one that the others had.
     for path in before:
@@ -176,5 +176,5 @@ def test_a_detection_folder_with_every_representation_resumes():
     result = jobs.DETECTION(folder)
     assert result.settings["rule"] == "paper"
     for column in ("matrix_knn", "biases_knn", "entry_count_eps=0.01"):
-        old = [float(row[column]) for row in released]
+        old = released[column].tolist()
         assert [row[column] for row in result.samples] == pytest.approx(old, rel=1e-3, abs=1e-4)
