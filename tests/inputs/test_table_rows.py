@@ -200,3 +200,17 @@ def test_punctuation_is_not_taken_for_the_delimiter(table, content):
 def test_a_footer_with_commas_does_not_outweigh_one_row(tmp_path):
     (tmp_path / "t.csv").write_text("a;b\n1,5;2,5\nPrinted May 3, 2024, page 1\n")
     assert open_inputs(tmp_path / "t.csv")[0].read().data.tolist() == [1.5, 2.5]
+
+
+def test_a_sample_may_equal_a_numbered_header(tmp_path):
+    rows = [[0, 1], [1, 0], [0, 1], [1, 1]]
+    pd.DataFrame(rows).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.warns(RuntimeWarning, match="Line 2 .* equals the header"):
+        samples = open_inputs(tmp_path / "a.csv", header=True)
+    assert [sample.read().data.tolist() for sample in samples] == rows
+
+
+def test_a_sample_called_max_is_kept_among_the_others(table):
+    with pytest.warns(RuntimeWarning, match="'Max'.* read as a sample"):
+        rows = table("name,a,b\nAnn,1,0\nBob,0,1\nMax,1,1\nZoe,1,1\n")[0]
+    assert rows == [[1, 0], [0, 1], [1, 1], [1, 1]]

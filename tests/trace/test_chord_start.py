@@ -110,6 +110,20 @@ def test_cross_entropy_takes_its_tangent_where_the_start_is_no_probability():
     assert relative(km.matrix(lambda z: loss(z.sigmoid()), z).dense(), expected) < 1e-12
 
 
+@pytest.mark.parametrize("f", [torch.log, torch.reciprocal, torch.rsqrt])
+def test_an_epsilon_after_tanh_is_no_start(f):
+    z = torch.tensor([0.7, 1.3], dtype=torch.float64)
+    expected = autograd_matrix(lambda z: f(chord(torch.tanh)(z) + 1e-8), z)
+    assert relative(km.matrix(lambda z: f(z.tanh() + 1e-8), z).dense(), expected) < 1e-12
+
+
+def test_cross_entropy_of_a_probability_that_underflows():
+    M = km.matrix(
+        lambda z: F.binary_cross_entropy(z.sigmoid(), torch.ones(1)), torch.tensor([-120.0])
+    )
+    assert relative(M.dense(), [[100 - np.log(2), np.log(2)]]) < 1e-5
+
+
 def test_a_function_with_no_derivative_in_autograd_still_has_a_chord():
     x, f = torch.tensor([0.5, 2.0], dtype=torch.float64), torch.special.spherical_bessel_j0
     expected = torch.cat([torch.diag(x.sin() / x - 1), torch.ones(2, 1)], 1)

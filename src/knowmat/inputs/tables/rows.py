@@ -87,11 +87,22 @@ def from_rows(
     summed = ([i for i in features if set(columns[i]) != {"0"}] or features)[:SUMMED_COLUMNS]
     marks = [i for i in range(width) if i not in features or i == 0]
     records, whole = [], {i: list[str]() for i in (*summed, *marks)}
+    # Among whole numbers, a sample may equal a header such as 0,1,2.
+    may_be_sample = all(c.removeprefix("-").isdecimal() for c in (*(header or ()), *numbers))
+    doubted = []
     for line, raw in _without_comments(table, chain(top, filled), first):
-        if not (header and repeats_header(header, raw, f"Line {line} of {path}")):
-            records.append((line, _JOINT.join(raw)))
-            for i, cells in whole.items():
-                cells.append(plain(raw[i]) if i < len(raw) else "")
+        if header and repeats_header(header, raw, f"Line {line} of {path}"):
+            if not may_be_sample:
+                continue
+            doubted.append(line)
+        records.append((line, _JOINT.join(raw)))
+        for i, cells in whole.items():
+            cells.append(plain(raw[i]) if i < len(raw) else "")
+    if doubted:
+        warn(
+            f"Line {doubted[0]} of {path}{and_more(doubted)} equals the header, and is read as a "
+            "sample. If it is the header of a joined file, delete it."
+        )
     if not records:
         raise InvalidInput(f"Every row of {path} is a comment. Take the # from the samples.")
     labels = [""] * len(records) if label is None else whole[label]

@@ -78,6 +78,10 @@ def summary_rows(
         return shown
 
     for row, name in sorted(names.items()):
+        # Max is also a name, and small whole numbers are often the largest so far.
+        is_amid_samples = 0 < row < last and not {row - 1, row + 1} & names.keys()
+        if is_amid_samples and name.lower() in ("min", "max"):
+            continue
         spans = [slice(start, row), slice(0, row)] if row else [slice(1, None)]
         # A workbook that no spreadsheet has opened holds no values for its formulas.
         bare = _TOTAL.search(name) and all(number(cells[row]) is None for cells in columns)

@@ -116,7 +116,7 @@ def _chord(
     lacking = ~start.isfinite()
     if lacking.any() and (rest := resting(source, context, elementwise)) is not None:
         # Not across zero, where such a function has its pole.
-        moves = lacking & (rest * units.z > 0) & (rest < (1 if of_chances else torch.inf))
+        moves = (rest > 0) & (rest < 1) if of_chances else lacking & (rest * units.z > 0)
         origin = rest.where(moves, 0)
         start = units.function(rest.where(moves, units.z)).where(moves, start)
     return _chord_from(origin, start, units, torch.finfo(source.dtype).eps)

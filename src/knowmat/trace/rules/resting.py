@@ -22,6 +22,7 @@ _FURTHEST = 16  # Operations.
 def resting(value: Value, context: Context, elementwise: Freezer) -> Tensor | None:
     """Its numbers in the frozen model when the activations just before it hold their f(0)."""
     known: dict[Value, Tensor | None] = {}
+    starts: set[str] = set()
 
     def rest(value: Value, steps: int) -> Tensor | None:
         if value not in known:
@@ -30,6 +31,7 @@ def resting(value: Value, context: Context, elementwise: Freezer) -> Tensor | No
 
     def after(value: Value, call: Call, steps: int) -> Tensor | None:
         if (start := _start(call, value, context)) is not None:
+            starts.add(call.name)
             return start
         if call.frozen is None and all(rest(v, steps - 1) is None for v in call.varying):
             return None
@@ -47,7 +49,10 @@ def resting(value: Value, context: Context, elementwise: Freezer) -> Tensor | No
         total = applied(form.terms, given.__getitem__, value.shape, context)
         return total if form.bias is None else total + form.bias
 
-    return rest(value, _FURTHEST)
+    found = rest(value, _FURTHEST)
+    if found is not None and starts <= _SIGMOIDAL:  # A shift that is only an epsilon is no start.
+        return found.where(4 * found.abs() >= context.numbers(value).abs(), 0)
+    return found
 
 
 def _start(call: Call, out: Value, context: Context) -> Tensor | None:
