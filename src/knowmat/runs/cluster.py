@@ -1,5 +1,6 @@
 """The Dask side of `Run`: a stage's code and models go to each worker once, tasks one by one."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -198,10 +199,18 @@ def _start(workers: int, stack: contextlib.ExitStack) -> distributed.LocalCluste
                 "allowed_failures": 0,  # `Dispatcher` hears of each death, and decides.
             },
         )
-        return stack.enter_context(cluster)
+        stack.enter_context(cluster)
+        stack.callback(cluster.sync, _close_workers, cluster)
+        return cluster
     finally:
         if handler is not None:
             signal.signal(signal.SIGINT, handler)
+
+
+async def _close_workers(cluster: distributed.LocalCluster) -> None:
+    """Closing one that is just starting again raises an error, which would hide the run's own."""
+    closing = [nanny.close() for nanny in cluster.workers.values()]
+    await asyncio.gather(*closing, return_exceptions=True)
 
 
 def _connect(target: Any) -> distributed.Client:
