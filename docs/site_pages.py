@@ -6,20 +6,9 @@ from pathlib import Path
 import griffe
 from mkdocs.structure.files import File
 
+from knowmat.core.about import INTERNAL_MEMBERS
+
 ROOT = Path(__file__).parents[1]
-# What `KnowledgeMatrix` offers knowmat's other packages.
-INTERNAL = [
-    "about",
-    "blocks",
-    "inside",
-    "not_germ",
-    "parts",
-    "positions",
-    "replaced",
-    "rows_at",
-    "slope",
-    "x",
-]
 
 
 def on_files(files, config):
@@ -75,7 +64,7 @@ def _returned_classes(package, public):
 
 def _entry(member, **options):
     if member.name == "KnowledgeMatrix":
-        options["filters"] = ["!^_", f"!^({'|'.join(INTERNAL)})$", "^__r?matmul__$"]
+        options["filters"] = ["!^_", f"!^({'|'.join(INTERNAL_MEMBERS)})$", "^__r?matmul__$"]
     if member.name == "explain":  # Its heading names it as users do.
         path = "knowmat.explain"
         return f"\n## `explain` {{ #{path} }}\n" + _block(

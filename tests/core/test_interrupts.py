@@ -12,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import knowmat as km
+from knowmat.core.about import INTERNAL_MEMBERS
 from knowmat.trace.record import record
 from tests.interrupting import assert_left_as_found, interrupted, moments, state
-from tests.promises.surface import INTERNAL
 from tests.support import randomised
 
 
@@ -148,7 +148,7 @@ def test_every_public_function_that_runs_a_model_is_guarded():
     functions = [getattr(package, name) for package in packages for name in package.__all__]
     functions += [own for name, own in vars(km.KnowledgeMatrix).items() if name[0] != "_"]
     others = {f.__name__ for f in functions if isfunction(f) and f.__code__ is not guarded}
-    assert others - INTERNAL == {"load", "open_store", "register_rule"}
+    assert others - set(INTERNAL_MEMBERS) == {"load", "open_store", "register_rule"}
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

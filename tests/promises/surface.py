@@ -14,21 +14,9 @@ import typer
 
 import knowmat as km
 from knowmat.cli import build_app
+from knowmat.core.about import INTERNAL_MEMBERS
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
-# What `KnowledgeMatrix` offers knowmat's other packages. The API reference leaves them out too.
-INTERNAL = {
-    "about",
-    "blocks",
-    "inside",
-    "not_germ",
-    "parts",
-    "positions",
-    "replaced",
-    "rows_at",
-    "slope",
-    "x",
-}
 _PROTOCOLS = {
     "__array__", "__bool__", "__call__", "__contains__", "__getitem__", "__iter__", "__len__",
     "__matmul__", "__rmatmul__", "_repr_html_",
@@ -41,7 +29,7 @@ def recorded():
 
 def current():
     facts = {*_module("km", km), *_command("knowmat", typer.main.get_command(build_app()))}
-    internal = re.compile(rf"km\.KnowledgeMatrix\.({'|'.join(INTERNAL)})\b")
+    internal = re.compile(rf"km\.KnowledgeMatrix\.({'|'.join(INTERNAL_MEMBERS)})\b")
     return {fact for fact in facts if not internal.match(fact)}
 
 

@@ -20,7 +20,7 @@ from knowmat.contract.traced import Traced
 from knowmat.core.arguments import whole
 from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Key, Part, main_parts
+from knowmat.core.given import Key, Part
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
@@ -72,8 +72,7 @@ class KnowledgeMatrix:
         inside: Inside | None = None,
     ) -> None:
         self.input, self.logits, self.classes, self.rule = input, logits, tuple(classes), rule
-        # For knowmat's other packages, as are `about`, `parts`, `x`, `positions`, `rows_at`,
-        # `blocks` and `replaced`. They are no part of the public API.
+        # These are among `INTERNAL_MEMBERS`, in core/about.py.
         self.slope, self.inside, self.not_germ = slope, inside, not_germ
         self._bias, self._about = bias, about or About()
 
@@ -242,7 +241,7 @@ class KnowledgeMatrix:
             classes: output indices, or "top5" and the like. By default all the matrix's rows.
         """
         maps = self._inside("M.heatmap").maps(self.positions(classes))
-        inputs = main_parts(self.about.columns.given(self.input.shape))
+        inputs = self.about.columns.mapped(self.input.shape)
         found = {part.key: own.heatmap() for part, own in zip(inputs, maps, strict=True)}
         return found if len(found) > 1 else found.popitem()[1]
 

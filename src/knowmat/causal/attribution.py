@@ -14,7 +14,7 @@ from knowmat.core.arguments import check_options
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Given, main_parts, samples_of
+from knowmat.core.given import Given, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position
 from knowmat.core.padding import padding_of
@@ -103,7 +103,8 @@ class Attribution:
         results = [found.logits.new_zeros(x.shape) for x in sample[:count]]
         if self._heatmap:
             assert found.inside is not None
-            each = zip(main_parts(found.parts), found.inside.maps(torch.tensor([0])), strict=True)
+            parts = found.about.columns.mapped(found.input.shape)
+            each = zip(parts, found.inside.maps(torch.tensor([0])), strict=True)
             for part, maps in each:
                 whole = results[int(part.key)]
                 shape = [n if axis in maps.axes else 1 for axis, n in enumerate(whole.shape)]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from knowmat.core.classes import Outputs
-from knowmat.core.given import Part
+from knowmat.core.given import Part, main_parts
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,12 @@ class Columns:
         labels = self.names if self.tokens is None else self.tokens
         return list(self.inputs) or [Part(0, tuple(shape), labels=labels, rate=self.rate)]
 
+    def mapped(self, shape: Sequence[int]) -> list[Part]:
+        """Those of them that have a heat map, in the order of `Inside.maps`."""
+        return main_parts(self.given(shape))
+
     def parts(self, shape: Sequence[int]) -> list[Part]:
-        """The same, but columns that were stored as sums count as one input."""
+        """As `given`, but columns that were stored as sums count as one input."""
         return (self if self.groups is None else replace(self, inputs=())).given(shape)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import TooLarge
-from knowmat.core.given import Key, main_parts
+from knowmat.core.given import Key
 from knowmat.explain.outputs import output_name, outputs
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.source import Overview
@@ -74,7 +74,7 @@ def inputs_explained(
 
 
 def _by_key(matrix: KnowledgeMatrix, maps: Sequence[DepthMaps]) -> dict[Key | None, DepthMaps]:
-    parts = main_parts(matrix.about.columns.given(matrix.input.shape))
+    parts = matrix.about.columns.mapped(matrix.input.shape)
     return {part.key: own for part, own in zip(parts, maps, strict=False)}
 
 

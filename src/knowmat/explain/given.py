@@ -22,6 +22,7 @@ from knowmat.explain.sound import full_scale, is_recording, sound_sample
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.hf_models import with_processor
+from knowmat.models.spec import with_images
 from knowmat.report.inputs import Labels, shown_inputs
 
 
@@ -37,13 +38,9 @@ def loaded_model(
         return ModelSpec.parse(model, weights=weights, **images).load(device or "cpu")
     if weights is not None:
         raise InvalidInput("weights go with a model's name. For a module, use load_state_dict.")
-    own = (
-        as_model(model, device or "cpu") if processor is None else with_processor(model, processor)
-    )
-    spec = ModelSpec.parse(own.name, **images)
-    own = replace(own, preprocessing=spec.overridden(own.preprocessing))
-    is_bare = processor is None and not isinstance(model, ModelSpec | LoadedModel)
-    return replace(own, defaults=spec.defaults()) if is_bare else own
+    if processor is not None:
+        model = with_processor(model, processor)
+    return with_images(as_model(model, device or "cpu"), model, **images)
 
 
 def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
 from knowmat.models.model import LoadedModel
-from knowmat.models.spec import ModelSpec, as_model
+from knowmat.models.spec import ModelSpec, as_model, with_images
 from knowmat.models.weights import fingerprint, redraw
 
 
@@ -44,13 +44,8 @@ class Source:
                 "weights go with a model's name, such as 'net.py:build'. For a module of your own, "
                 "load each checkpoint into a copy with load_state_dict, and pass that."
             )
-        own = as_model(model)
-        spec = ModelSpec.parse(own.name, **images)
-        if not isinstance(model, ModelSpec | LoadedModel):
-            own = replace(own, defaults=spec.defaults())
-        preprocessing = spec.overridden(own.preprocessing)
-        hashed = own.fingerprint or _function_fingerprint(model)
-        own = replace(own, preprocessing=preprocessing, fingerprint=hashed)
+        own = with_images(as_model(model), model, **images)
+        own = replace(own, fingerprint=own.fingerprint or _function_fingerprint(model))
         if not isinstance(own.module, nn.Module) and len(devices := _devices_of(own.module)) == 1:
             own = replace(own, device=devices.pop())
         return Source(own.name, own)

@@ -155,6 +155,13 @@ def as_model(model: Any, device: str | torch.device = "cpu") -> LoadedModel:
     return from_module(type(model).__name__, model, fingerprint(model))
 
 
+def with_images(own: LoadedModel, given: Any, **images: Any) -> LoadedModel:
+    """`own` with the caller's size, mean and std. If `given` is bare, it notes what is unsaid."""
+    spec = ModelSpec.parse(own.name, **images)
+    defaults = own.defaults if isinstance(given, ModelSpec | LoadedModel) else spec.defaults()
+    return replace(own, preprocessing=spec.overridden(own.preprocessing), defaults=defaults)
+
+
 def _from_source(request: Request) -> LoadedModel:
     name = request.name
     loaders = [load for pattern, load in SOURCES.values() if re.search(pattern, name)]

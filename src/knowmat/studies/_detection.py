@@ -1,6 +1,5 @@
 """The detection study: which representation best tells attacked images from clean ones?"""
 
-import warnings
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
@@ -15,7 +14,7 @@ from knowmat.analysis.detector_data import require_sklearn
 from knowmat.analysis.gaussians import FEWEST
 from knowmat.attacks import NAMES
 from knowmat.core.arguments import whole
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.sample import Sample
 from knowmat.inputs import Inputs
@@ -207,10 +206,10 @@ def _training_samples(study: Study, inputs: Inputs, train: Any, options: Options
 def _installed_attacks() -> Sequence[str]:
     if find_spec("torchattacks") is not None:
         return NAMES
-    warnings.warn(
+    warn(
         "Running six attacks of the paper's sixteen. For the others, run "
         "`pip install --no-deps torchattacks`.",
-        stacklevel=4,
+        UserWarning,
     )
     return NAMES[:6]
 

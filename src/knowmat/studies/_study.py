@@ -2,7 +2,6 @@
 
 import os
 import platform
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ import numpy as np
 from knowmat.core.about import __version__
 from knowmat.core.arguments import whole
 from knowmat.core.attempts import first_success
-from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.errors import InvalidInput, KnowmatError, warn
 from knowmat.core.hashing import digest
 from knowmat.core.progress import say
 from knowmat.core.sample import Sample, at_any_scale, class_index
@@ -267,9 +266,9 @@ class Study:
         if self.out is not None:
             result.save(self.out)
         if self.failed:
-            warnings.warn(
+            warn(
                 f"The study leaves out {len(self.failed):,} inputs or tasks that failed.",
-                stacklevel=4,
+                UserWarning,
             )
         return result
 
