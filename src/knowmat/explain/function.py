@@ -18,7 +18,8 @@ from knowmat.core.outputs import Position
 from knowmat.core.records import About, Columns
 from knowmat.core.sample import Sample, class_index
 from knowmat.explain.explanation import explanation_of
-from knowmat.explain.given import labelled, loaded_model, sample_of
+from knowmat.explain.given import loaded_model, sample_of
+from knowmat.explain.labels import labelled
 from knowmat.explain.question import Asked, Question
 from knowmat.explain.questions import question_for
 from knowmat.explain.result import Explained

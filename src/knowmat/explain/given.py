@@ -1,9 +1,8 @@
-"""The model, the input and the names of its parts, in the forms that people give them."""
+"""The model and the input, in the forms that people give them."""
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,19 +10,16 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.arguments import check_single
 from knowmat.core.errors import InvalidInput
 from knowmat.core.lengths import check_lengths
 from knowmat.core.pytorch import flatten_with_paths
-from knowmat.core.records import Columns
 from knowmat.core.sample import Content, Sample
 from knowmat.explain.sound import full_scale, is_recording, sound_sample
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.hf_models import with_processor
 from knowmat.models.spec import with_images
-from knowmat.report.inputs import Labels, shown_inputs
 
 
 def loaded_model(
@@ -79,27 +75,3 @@ def _sample_of_tensors(
         raise InvalidInput("The inputs hold no tensor. A second text goes in context=.")
     check_lengths(getattr(model.module, "wrapped", model.module), given)
     return Sample("the input", partial(Content, tensors[0], arguments=arguments))
-
-
-def labelled(matrix: KnowledgeMatrix, labels: Labels | None, rate: int | None) -> Columns:
-    """The matrix's columns with the caller's labels and rate, for its tables and files."""
-    shown, columns = shown_inputs(matrix, labels, rate=rate), matrix.about.columns
-    inputs = list(columns.inputs)
-    if rate is not None:
-        inputs = [replace(part, rate=rate) if part.ids is None else part for part in inputs]
-        columns = columns if inputs else replace(columns, rate=rate)
-    by_key: Mapping[Any, Sequence[str]] = {}
-    if isinstance(labels, Mapping) and inputs:
-        by_key = labels
-    elif labels is not None:
-        flat = tuple(map(str, shown[0].labels or ()))
-        if len(inputs) > 1 and len(flat) != matrix.shape[1] - 1:
-            raise InvalidInput(f"labels must list {matrix.shape[1] - 1:,} names, one a column.")
-        by_key = {part.key: flat[part.columns] if len(inputs) > 1 else flat for part in inputs}
-        if len(inputs) < 2 and all(part.ids is None for part in inputs):
-            is_text = matrix.input.ndim == 3
-            columns = replace(columns, tokens=flat) if is_text else replace(columns, names=flat)
-    named = (
-        replace(p, labels=tuple(map(str, by_key[p.key]))) if p.key in by_key else p for p in inputs
-    )
-    return replace(columns, inputs=tuple(named))

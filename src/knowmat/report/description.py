@@ -105,6 +105,7 @@ class Chart:
         heading: says what is drawn.
         quantity: what the values are. Only contributions sum to the output.
         depths: the maps that a heat map is made from.
+        entries: each bar's value in the input, as text.
     """
 
     input: Input
@@ -120,6 +121,7 @@ class Chart:
     heading: str = ""
     quantity: Literal["contribution", "heat", "difference"] = "contribution"
     depths: DepthMaps | None = None
+    entries: tuple[str, ...] = ()
 
     @property
     def meaning(self) -> str:
