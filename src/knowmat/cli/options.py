@@ -57,6 +57,15 @@ Rule = Annotated[
         "--rule", metavar="chord|tangent|hybrid|paper", help="How smooth operations are frozen."
     ),
 ]
+Baseline = Annotated[
+    str | None,
+    Option(
+        "--baseline",
+        metavar="blur|NUMBER|PATH|none",
+        help="Measure from this input, or from the mean over a file or folder of them. For a "
+        "text, a token such as [MASK].",
+    ),
+]
 Device = Annotated[
     str | None, Option("--device", metavar="NAME", help="cpu (the default), cuda, cuda:1, mps, ...")
 ]
@@ -156,6 +165,20 @@ def parse_classes(text: str | None) -> list[Any] | str | None:
 
 def parse_class(text: str) -> int | str:
     return int(text) if text.strip().isdecimal() else text
+
+
+def parse_baseline(text: str | None) -> float | str | None:
+    """The value of --baseline. A file that is named like a number or a word is ./0 or ./blur."""
+    if text is None or text.strip().lower() == "none":
+        return None
+    if text.strip().lower() == "blur":
+        return "blur"
+    if re.fullmatch(r"[+-]?\d+", text.strip()):
+        return int(text)  # It may be an id.
+    try:
+        return float(text)
+    except ValueError:
+        return text
 
 
 def parse_max_change(text: str | None) -> float | None:
