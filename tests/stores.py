@@ -40,10 +40,10 @@ def flip(path, at):
     path.write_bytes(data)
 
 
-def with_version(path, version):
+def with_next_version(path):
     data = path.read_bytes()
     for form in (b'"knowmat_format":"%d"', b'"knowmat_format": %d'):
-        data = data.replace(form % 2, form % version)
+        data = data.replace(form % 3, form % 4)
     path.write_bytes(data)
 
 

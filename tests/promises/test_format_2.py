@@ -55,6 +55,17 @@ def test_a_store_resumes():
         torch.testing.assert_close(matrix.dense(), chord_matrix(matrix.input))
 
 
+def test_a_store_with_files_of_two_formats_resumes_without_its_manifest():
+    folder = Path("format-2/store")
+    written = (folder / "knowmat.json").read_text()
+    STORE(folder, 2)
+    (folder / "knowmat.json").unlink()
+    before = snapshot(folder / "matrices")
+    assert len(STORE(folder, 3)) == 3
+    assert before.items() < snapshot(folder / "matrices").items()
+    assert (folder / "knowmat.json").read_text() == written
+
+
 def test_a_study_resumes():
     folder = Path("format-2/study")
     before = snapshot(folder)

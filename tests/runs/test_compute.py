@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import knowmat as km
 from knowmat.runs import cost, recipe, store_keeper
 from knowmat.store import tensor_file
-from tests.stores import assert_same, flip, result_files, snapshot, with_version
+from tests.stores import assert_same, flip, result_files, snapshot, with_next_version
 from tests.support import autograd_matrix, randomised, relative
 
 
@@ -207,11 +207,11 @@ def test_a_damaged_manifest_is_named_and_can_be_made_again(store, x):
 
 @pytest.mark.parametrize("manifest", [False, True])
 def test_a_newer_format_is_refused_and_kept(store, x, manifest):
-    with_version(store.folder / "knowmat.json" if manifest else result_files(store.folder)[0], 3)
+    with_next_version(store.folder / "knowmat.json" if manifest else result_files(store.folder)[0])
     before = snapshot(store.folder)
-    with pytest.raises(km.StoreError, match="version 3"):
+    with pytest.raises(km.StoreError, match="version 4"):
         km.open_store(store.folder)["0"]
-    with pytest.raises(km.StoreError, match="version 3"):
+    with pytest.raises(km.StoreError, match="version 4"):
         km.compute(network(), x, store.folder)
     assert snapshot(store.folder) == before
 

@@ -12,7 +12,7 @@ from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run, Unfinished
 from knowmat.runs.task_folder import TaskFolder
 from knowmat.runs.values import pack, unpack
-from tests.stores import flip, snapshot, with_version
+from tests.stores import flip, snapshot, with_next_version
 
 TASKS = {f"task {n}": n for n in range(7)}
 
@@ -72,8 +72,8 @@ def test_damaged_results_are_recomputed_and_newer_ones_refused(tmp_path):
     cut.write_bytes(cut.read_bytes()[:-3])
     flip(flipped, -20)
     assert len(squares(tmp_path)[2]) == 3
-    with_version(newer, 3)
-    with pytest.raises(km.StoreError, match="version 3"):
+    with_next_version(newer)
+    with pytest.raises(km.StoreError, match="version 4"):
         squares(tmp_path)
 
 

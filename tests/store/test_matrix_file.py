@@ -14,7 +14,7 @@ from torch import nn
 import knowmat as km
 from knowmat.api.slope import Held
 from knowmat.store import file_slope, matrix_file, tensor_file
-from tests.stores import flip, with_version
+from tests.stores import flip, with_next_version
 from tests.support import autograd_matrix, randomised, relative
 
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -116,7 +116,7 @@ def test_the_safetensors_library_reads_the_file(tmp_path):
     matrix, expected = made(torch.randn(3, 7), torch.randn(9, 3))
     matrix_file.write_matrices(tmp_path / "m", [matrix], half=True)
     with safe_open(tmp_path / "m", "np") as file:
-        assert file.metadata()["knowmat_format"] == "2"
+        assert file.metadata()["knowmat_format"] == "3"
         assert json.loads(file.metadata()["content"])["matrices"][0]["rule"] == "chord"
         head, scale, body, x = (
             file.get_tensor(f"0.{n}") for n in ("head", "scale", "body", "input")
@@ -176,8 +176,8 @@ def test_a_replaced_file_is_never_mixed_into_a_loaded_matrix(tmp_path, streamed)
 
 def test_a_newer_format_is_refused(tmp_path):
     made(torch.randn(2, 5))[0].save(tmp_path / "m")
-    with_version(tmp_path / "m", 3)
-    with pytest.raises(km.StoreError, match=r"format version 3.*Upgrade"):
+    with_next_version(tmp_path / "m")
+    with pytest.raises(km.StoreError, match=r"format version 4.*Upgrade"):
         km.load(tmp_path / "m")
 
 

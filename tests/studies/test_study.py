@@ -48,7 +48,7 @@ def test_the_files_hold_the_result_and_keep_their_format(tmp_path):
         nested = [keys(v, (*path, k)) for k, v in items if isinstance(v, dict | list)]
         return {(*path, key) for key in value if isinstance(value, dict)}.union(*nested)
 
-    assert (record["knowmat_format"], old["knowmat_format"]) == (2, 1)
+    assert (record["knowmat_format"], old["knowmat_format"]) == (3, 1)
     assert keys(old | {"versions": {}}) <= keys(record)
     assert table(FORMAT_1)[0].keys() <= table(tmp_path)[0].keys()
 

@@ -101,12 +101,16 @@ def format_of(*folders: Path) -> int:
     for folder in folders:
         if manifest := Manifest.read(folder):
             return manifest.version
-        # A damaged manifest may have been deleted. The results of its run are still there.
+        # A damaged manifest may have been deleted. The results of its run are still there, and
+        # the oldest is from the release that began it.
+        versions = set()
         for path in chain(folder.glob("matrices/*.safetensors"), folder.glob("tasks/*")):
             with suppress(StoreError):
                 file = TensorFile(path, None, "")
-                if file.version == 1 and "run" in file.content and "failure" not in file.content:
-                    return 1
+                if "run" in file.content and "failure" not in file.content:
+                    versions.add(file.version)
+        if versions:
+            return min(versions)
     return VERSION
 
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from knowmat.core.atomic import replacing
 from knowmat.core.errors import StoreError
 
-VERSION = 2
+VERSION = 3
 
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
