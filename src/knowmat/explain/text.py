@@ -1,22 +1,37 @@
 """What the questions about a whole text share."""
 
-from collections.abc import Sequence
+import re
 from typing import Any
 
+from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
-from knowmat.explain.question import Question, Scores, about, network_of
+from knowmat.explain.question import Asked, Question, Scores, about, network_of, text_of
 from knowmat.models import LoadedModel
 from knowmat.models.tokens import encoded, spelled
+
+
+def encoding_of(model: LoadedModel, text: str, name: str, asked: Asked, room: int = 0) -> Any:
+    """A text as it is put to the model: with its context, or in the chat template."""
+    tokenizer = model.tokenizer
+    if model.task == "masked":
+        text = re.sub(r"\[MASK\]|<mask>", tokenizer.mask_token, text)
+    if asked.chat:
+        if not getattr(tokenizer, "chat_template", None):
+            raise InvalidInput(f"{model.name} has no chat template. Leave out --chat.")
+        turn = [{"role": "user", "content": text}]
+        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    texts = [text] if asked.context is None else [text, asked.context]
+    options = {"add_special_tokens": not asked.chat}
+    return encoded(tokenizer, network_of(model), texts, name, room, **options)
 
 
 class Text:
     """One text, or a pair, as the model takes it."""
 
-    def __init__(self, model: LoadedModel, sample: Sample, texts: Sequence[str | None]) -> None:
+    def __init__(self, model: LoadedModel, sample: Sample, asked: Asked) -> None:
         self.network, self._sample = network_of(model), sample
-        given = [text for text in texts if text is not None]
-        self.encoding = encoded(model.tokenizer, self.network, given, sample.name)
+        self.encoding = encoding_of(model, text_of(model, sample), sample.name, asked)
         self.inputs = {key: ids.to(self.network.device) for key, ids in self.encoding.items()}
         self.ids = self.encoding["input_ids"][0].tolist()
         self.tokens = spelled(model.tokenizer, self.ids)

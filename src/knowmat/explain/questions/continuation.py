@@ -3,30 +3,24 @@
 import torch
 
 from knowmat.core.arguments import whole
-from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
 from knowmat.core.tokens import named_apart
 from knowmat.explain.generation import Written, generated, of_answer, of_next_token
-from knowmat.explain.question import Asked, Kind, Question, network_of, position_among, text_of
+from knowmat.explain.question import Asked, Kind, Question, position_among, text_of
+from knowmat.explain.text import encoding_of
 from knowmat.models import LoadedModel
-from knowmat.models.tokens import encoded, spelled
+from knowmat.models.tokens import spelled
 
 _LONGEST = 64  # Tokens. A continuation need never end, where a translation does.
 
 
 def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    network, tokenizer, text = network_of(model), model.tokenizer, text_of(model, sample)
+    tokenizer, text = model.tokenizer, text_of(model, sample)
     count = 0
     if asked.generate is not None:
         count = whole(asked.generate, "generate", 1, _LONGEST)
-    if asked.chat:
-        if not getattr(tokenizer, "chat_template", None):
-            raise InvalidInput(f"{model.name} has no chat template. Leave out --chat.")
-        turn = [{"role": "user", "content": text}]
-        text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    options = {"add_special_tokens": not asked.chat}
-    prompt = encoded(tokenizer, network, [text], sample.name, count, **options)["input_ids"]
+    prompt = encoding_of(model, text, sample.name, asked, count)["input_ids"]
     ids = prompt[0].tolist()
     if count:
         inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}

@@ -1,26 +1,15 @@
 """The word that fills a text's mask."""
 
-import re
-
 from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
-from knowmat.explain.question import (
-    Asked,
-    Kind,
-    Question,
-    position_among,
-    text_of,
-    vocabulary_at,
-)
+from knowmat.explain.question import Asked, Kind, Question, position_among, vocabulary_at
 from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
 
 def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
-    mask = model.tokenizer.mask_token
-    words = re.sub(r"\[MASK\]|<mask>", mask, text_of(model, sample))
-    text = Text(model, sample, [words, asked.context])
+    text, mask = Text(model, sample, asked), model.tokenizer.mask_token
     masks = [n for n, token in enumerate(text.ids) if token == model.tokenizer.mask_token_id]
     if asked.at is None and not masks:
         raise InvalidInput(f"{model.name} fills in a word. Write {mask} where the word should be.")

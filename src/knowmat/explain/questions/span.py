@@ -9,13 +9,7 @@ from knowmat.core.classes import marked_index
 from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
-from knowmat.explain.question import (
-    Asked,
-    Kind,
-    Question,
-    output_of,
-    text_of,
-)
+from knowmat.explain.question import Asked, Kind, Question, output_of
 from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
@@ -30,7 +24,7 @@ def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
             f"{model.name} finds the answer in a passage. Give the question as the input, and the "
             "passage with --context (context= in Python)."
         )
-    text = Text(model, sample, [text_of(model, sample), context])
+    text = Text(model, sample, asked)
     scores = _span_scores(text)
     named = [
         _span_of(text, scores, context, a)

@@ -5,14 +5,14 @@ import torch
 from knowmat.core.classes import named_class
 from knowmat.core.records import Readout
 from knowmat.core.sample import Sample
-from knowmat.explain.question import Asked, Kind, Question, output_of, position_among, text_of
+from knowmat.explain.question import Asked, Kind, Question, output_of, position_among
 from knowmat.explain.text import Text
 from knowmat.models import LoadedModel
 
 
 def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     """By default at the token that is most surely the target, or else most surely not "O"."""
-    text, names = Text(model, sample, [text_of(model, sample)]), model.class_names
+    text, names = Text(model, sample, asked), model.class_names
     if asked.at is None:
         sureness = output_of(text.network, text.inputs).logits[0].log_softmax(1).cpu()
         tags = [n for n, name in enumerate(names) if name != "O"]
