@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import TooLarge
 from knowmat.core.given import Key
-from knowmat.explain.outputs import output_name, outputs
+from knowmat.explain.outputs import baseline_of, output_name, outputs
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.source import Overview
 from knowmat.report.inputs import Input, shown_inputs
@@ -33,7 +33,8 @@ def explanation_of(
         columns, bias = found.slopes * matrix.x, sum(found.biases.values(), 0 * logits)
     names = about.outputs.named()
     numbers = zip(classes, logits.tolist(), bias.tolist(), strict=True)
-    own = [Output(i, output_name(i, names.get(i)), logit, b) for i, logit, b in numbers]
+    base = baseline_of(matrix)
+    own = [Output(i, output_name(i, names.get(i)), y, b, baseline=base) for i, y, b in numbers]
     explained = own if about.readout.answer is not None else own[:1]
     if against is not None:
         explained = [own[0].less(own[classes.index(against)])]

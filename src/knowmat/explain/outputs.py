@@ -7,7 +7,7 @@ from typing import Any
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput, TooLarge
-from knowmat.report.record import Output
+from knowmat.report.record import Baseline, Output
 
 MAX_ROWS = 32
 
@@ -63,8 +63,15 @@ def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
         )
     else:
         name = names[index]
-    name = output_name(index, name)
-    return Output(index, name, float(matrix.logits[row]), float(matrix.bias[row]))
+    numbers = float(matrix.logits[row]), float(matrix.bias[row])
+    return Output(index, output_name(index, name), *numbers, baseline=baseline_of(matrix))
+
+
+def baseline_of(matrix: KnowledgeMatrix) -> Baseline | None:
+    if matrix.rule != "secant":
+        return None
+    is_background = matrix.baseline is not None and matrix.baseline.shape != matrix.input.shape
+    return Baseline(str(matrix.about.readout.baseline or "a baseline"), is_background)
 
 
 def output_name(index: int, name: object) -> str:

@@ -42,7 +42,8 @@ class Explained:
     def heatmap(self) -> Any:
         """That of the target less `against`, or a row for each token of `answer`.
 
-        Several inputs give a dict, with the map of each under its position or key.
+        With a baseline, it is in the output's units. Several inputs give a dict, with the map of
+        each under its position or key.
         """
         if self.answer is None:
             maps = {key: own.heatmap()[0] for key, own in self._found.explained_maps().items()}
@@ -68,7 +69,9 @@ class Explained:
         if len(found.classes) < len(self.matrix.classes):
             others = [index for index in self.matrix.classes if index != self.against]
             every = explanation_of(self._drawn, self.target, self.against, others)
-            found = replace(every, asked_rule=found.asked_rule)
+            found = replace(
+                every, asked_rule=found.asked_rule, why_no_baseline=found.why_no_baseline
+            )
         name = str(self.matrix.about.origin.name)
         files.save_page(page_html(name, [(name, found)]), path)
 

@@ -37,7 +37,7 @@ def plot_answer(explanation: Explanation) -> Figure:
             drawing.draw_strip(above, chart, chart.strip.image)
             above.set(xlabel="", xticks=[])
         above.set_title(title.capitalize() + note, loc="left", **TITLE)
-        meaning = f"{chart.quantity}, row by row"
+        meaning = f"{chart.measure}, row by row"
         place = BAR_AT_LEFT | {"shrink": min(0.9, 0.25 * sum(widths) / _width(chart))}
         drawing.colour_bar([axes], meaning, 1, values, signed=True, **place)
     return figure

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,12 +16,15 @@ from knowmat.report.inputs import Input
 from knowmat.report.record import Explanation, Output, as_array, true_label
 
 _FEWEST_BLOCKS = 12
+_ALL = "all units"
 
 
 def facts(explanation: Explanation) -> str:
-    """One line on the model, the rule, the place that is explained and the true label."""
+    """One line on the model, the rule or baseline, the place that is explained and the label."""
     about = explanation.about
     parts = [visible(str(about.origin.model or ""), 60), f"rule {explanation.rule}"]
+    if explanation.baseline:
+        parts[-1] = explanation.baseline.fact
     if explanation.asked_rule:
         parts[-1] += f" ({explanation.asked_rule} misleads on this model)"
     if (count := about.readout.cut_after) is not None:
@@ -43,28 +47,61 @@ def depth_curves(
     if not explanation.maps:
         return None
     depths = explanation.maps.get(input.key)
+    if explanation.baseline:
+        return None if depths is None else _difference_curves(explanation, depths, outputs)
     logits = np.array([output.logit for output in explanation.outputs])
     if depths is None or len(depths.maps) == 1:
         # No positions, so the layers that add a bias mark the depth.
         names = short_names(["input", *explanation.biases])
         biases = list(map(as_array, explanation.biases.values()))
-        lines = {"all units": np.cumsum([logits - sum(biases), *biases], 0)}
+        lines = {_ALL: np.cumsum([logits - sum(biases), *biases], 0)}
     else:
-        names = [*cut_names(depths), "output"]
-        lines = {"all units": np.array([*(as_array(cut.total) for cut in depths.maps), logits])}
-        gathered = [as_array(cut.unplaced + depths.at_readout(cut)) for cut in depths.maps]
-        if np.any(gathered):
-            is_read = not depths.readout.isnan().all()
-            where = "the position that is read" if is_read else "the class token, or the like"
-            lines[where] = np.array([*gathered, logits])
+        names, lines = [*cut_names(depths), "output"], _lines(depths, logits)
+    return _curves(explanation, outputs, names, lines) if len(names) > 1 else None
+
+
+def _difference_curves(
+    explanation: Explanation, depths: DepthMaps, outputs: Sequence[Output]
+) -> Curves | None:
+    """From a baseline, all the units hold the whole difference, unless there are other inputs."""
+    lines = _lines(depths, np.array([output.input for output in explanation.outputs]))
+    if len(explanation.inputs) == 1:
+        del lines[_ALL]
+    if not lines or len(depths.maps) == 1:
+        return None
+    return replace(
+        _curves(explanation, outputs, [*cut_names(depths), "output"], lines),
+        title="Where the difference gathers",
+        goal="the whole difference",
+        meaning="held of the difference from the baseline",
+    )
+
+
+def _lines(depths: DepthMaps, ends: np.ndarray) -> dict[str, np.ndarray]:
+    """What all the units hold, and those where the output gathers: each (cuts + 1, rows)."""
+    lines = {_ALL: np.array([*(as_array(cut.total) for cut in depths.maps), ends])}
+    gathered = [as_array(cut.unplaced + depths.at_readout(cut)) for cut in depths.maps]
+    if np.any(gathered):
+        is_read = not depths.readout.isnan().all()
+        where = "the position that is read" if is_read else "the class token, or the like"
+        lines[where] = np.array([*gathered, ends])
+    return lines
+
+
+def _curves(
+    explanation: Explanation,
+    outputs: Sequence[Output],
+    names: Sequence[str],
+    lines: dict[str, np.ndarray],
+) -> Curves:
     values = explanation.rows_for(outputs, np.stack([line.T for line in lines.values()], 1))
-    return Curves(outputs, list(lines), names, values) if len(names) > 1 else None
+    return Curves(outputs, list(lines), names, values)
 
 
 def inner_bars(explanation: Explanation, outputs: Sequence[Output]) -> list[Bars]:
     """The bias column by layer, and the top heads or channels, where each is known."""
     bars = []
-    if explanation.biases:
+    if explanation.biases and not explanation.baseline:
         names, rows = _by_block(explanation.biases)
         values = as_array(explanation.rows_for(outputs, rows))
         bars.append(Bars("The bias column, by layer", outputs, names, values, order="place"))

@@ -1,17 +1,19 @@
 """What is shown, with its scales, choices and words. Figures, text and pages all draw these.
 
-A `Chart`, `Bars` and `Curves` each have `values`, with a row for each of their `outputs`.
+A `Chart`, `Bars` and `Curves` each have `values`, with a row for each of their `outputs`. A
+`Waterfall` is one row of `Bars`, laid end to end.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
+from knowmat.core.text import visible
 from knowmat.inside.heatmap import DepthMap, DepthMaps
 from knowmat.report.inputs import Input
-from knowmat.report.record import Output, aligned, as_array
+from knowmat.report.record import Baseline, Output, aligned, as_array
 
 _FEW_CELLS = 20
 
@@ -51,7 +53,7 @@ class Bars:
             names.append(f"the other {others.shape[1]:,}")
             columns.append(others.sum(1) if self.rest == "sum" else np.linalg.norm(others, axis=1))
         if self.has_bias:
-            names.append("bias")
+            names.append(self.outputs[0].bias_name)
             columns.append(np.array([output.bias for output in self.outputs]))
         return names, np.column_stack(columns)
 
@@ -61,18 +63,51 @@ class Bars:
 
 
 @dataclass(frozen=True, eq=False)
+class Waterfall:
+    """Steps from the output at the baseline, `start`, to the output at the input."""
+
+    names: Sequence[str]
+    steps: np.ndarray
+    start: float
+    start_name: str
+    end_name: str = "this input"
+
+    @property
+    def levels(self) -> np.ndarray:
+        """Where each step starts, and where the last one ends."""
+        return self.start + np.cumsum([0, *self.steps])
+
+    @property
+    def span(self) -> tuple[float, float]:
+        low, high = self.levels.min(), self.levels.max()
+        margin = 0.03 * ((high - low) or abs(high) or 1)
+        return float(low - margin), float(high + margin)
+
+
+@dataclass(frozen=True, eq=False)
 class Curves:
-    """Values along the depth, (outputs, lines, names), from the input to the output."""
+    """Values along the depth, (outputs, lines, names), from the input to the output.
+
+    Attributes:
+        goal: the name of what each line ends at.
+    """
 
     outputs: Sequence[Output]
     lines: Sequence[str]
     names: Sequence[str]
     values: np.ndarray
     title: str = "Where the logit is made"
+    goal: str = "the logit"
+    meaning: str = "held by the units; the rest is added later"
+
+    @property
+    def ends(self) -> np.ndarray:
+        """The goal of each output."""
+        return self.values[:, 0, -1]
 
     @property
     def limit(self) -> float:
-        return max(_axis_limit(self.values), *(abs(output.logit) for output in self.outputs))
+        return max(_axis_limit(self.values), *np.abs(self.ends).tolist())
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +138,7 @@ class Chart:
         picture, strip: what lies under a map. An image is (height, width, 3) in [0, 1].
         smooth: whether a map's values are blended into one another.
         heading: says what is drawn.
-        quantity: what the values are. Only contributions sum to the output.
+        quantity: how the values were made. `measure` says what they are.
         depths: the maps that a heat map is made from.
         entries: each bar's value in the input, as text.
     """
@@ -124,8 +159,35 @@ class Chart:
     entries: tuple[str, ...] = ()
 
     @property
+    def baseline(self) -> Baseline | None:
+        return self.outputs[0].baseline if self.outputs else None
+
+    @property
+    def measure(self) -> str:
+        """Only contributions sum to the output. From a baseline, a heat map's values are such."""
+        return "contribution" if self.baseline else self.quantity
+
+    @property
     def meaning(self) -> str:
-        return f"{self.quantity} per {self.unit}"
+        return f"{self.measure} per {self.unit}"
+
+    @property
+    def title(self) -> str:
+        if self.is_waterfall:
+            return f"From the baseline's output to this input's, {self.unit} by {self.unit}"
+        return self.heading
+
+    @property
+    def is_waterfall(self) -> bool:
+        return self.kind == "bars" and self.baseline is not None
+
+    @property
+    def names(self) -> list[str]:
+        """Its labels. From a baseline, each with its value in the input, as in "age = 59"."""
+        if not (self.baseline and self.entries):
+            return list(self.labels)
+        pairs = zip(self.labels, self.entries, strict=True)
+        return [f"{visible(name, 22)} = {visible(e, 14)}" if e else name for name, e in pairs]
 
     @property
     def limit(self) -> float:
@@ -134,7 +196,7 @@ class Chart:
 
     @property
     def captions(self) -> list[str]:
-        if self.quantity == "heat":
+        if self.measure == "heat":
             return [f"logit {aligned(output.logit)[0]}" for output in self.outputs]
         if self.quantity == "difference":
             shares = ((output.bias / (output.logit or 1)) ** 2 for output in self.outputs)
@@ -144,16 +206,28 @@ class Chart:
     @property
     def warnings(self) -> list[str]:
         """For each output, a sentence if the input columns are a poor account of it."""
-        if self.quantity != "contribution" or self.input.title:
+        if self.quantity != "contribution" or self.input.title or self.is_waterfall:
             return [""] * len(self.outputs)
-        return [_warning(v, o.bias) for v, o in zip(self.values, self.outputs, strict=True)]
+        return [_warning(v, o) for v, o in zip(self.values, self.outputs, strict=True)]
 
     @property
     def bars(self) -> Bars:
         """Its labelled values, and the bias."""
         title = self.input.title or self.unit
         rest: Literal["sum", "norm"] = "norm" if self.quantity == "difference" else "sum"
-        return Bars(title, self.outputs, self.labels, self.values, rest=rest, has_bias=True)
+        return Bars(title, self.outputs, self.names, self.values, rest=rest, has_bias=True)
+
+    @property
+    def waterfalls(self) -> list[Waterfall]:
+        """One for each output, with the same steps, the largest first."""
+        assert self.baseline is not None
+        names, steps = replace(self.bars, has_bias=False).drawn()
+        if self.input.title:
+            others = np.array([output.input for output in self.outputs]) - steps.sum(1)
+            names, steps = [*names, "the other inputs"], np.column_stack([steps, others])
+        start = "the background's mean" if self.baseline.is_background else "the baseline"
+        pairs = zip(steps, self.outputs, strict=True)
+        return [Waterfall(names, own, output.bias, start) for own, output in pairs]
 
     def in_cells(self, maps: np.ndarray) -> np.ndarray:
         """Maps at the input's size, summed into the shape of `values`."""
@@ -212,12 +286,14 @@ def _axis_limit(values: np.ndarray) -> float:
     return float(3 * typical if sizes.max() > 5 * typical else sizes.max())
 
 
-def _warning(values: np.ndarray, bias: float) -> str:
+def _warning(values: np.ndarray, output: Output) -> str:
     raising, lowering = values[values > 0].sum(), values[values < 0].sum()
     total = raising + lowering
-    logit = total + bias
+    logit = total + output.bias
     if abs(total) < 0.1 * (raising - lowering):
         return "These nearly cancel: +{} and {}".format(*aligned(raising, lowering))
+    if output.baseline:  # They are all of the difference, however large the baseline's output is.
+        return ""
     if abs(total) < 0.25 * abs(logit):
         return f"These are only {abs(total / logit):.0%} of the logit's size"
     if total * logit < 0 or abs(total) > 2 * abs(logit):

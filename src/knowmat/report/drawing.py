@@ -15,7 +15,8 @@ from matplotlib.patches import Rectangle
 from knowmat.core.text import visible
 from knowmat.core.tokens import named_apart
 from knowmat.report.colours import GREY, SCALE, bar_colours, coloured, ink, overlay
-from knowmat.report.description import Chart
+from knowmat.report.description import Chart, Waterfall
+from knowmat.report.record import aligned
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
 WARNING: dict[str, Any] = {"color": "#9a4a00", "fontsize": 8.5}
@@ -157,10 +158,47 @@ def draw_bars(
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set_yticks(range(len(names)), [visible(name, 28) for name in names], fontsize=9, **PLAIN)
     axes.set_ylim(len(names) - 0.4, -0.6)
+    _bare(axes)
+
+
+def draw_waterfall(axes: Axes, fall: Waterfall) -> None:
+    """From the top down: the start, a bar for each step, and the end. Each has its number."""
+    levels, count = fall.levels, len(fall.steps)
+    rows, ends = np.arange(1, count + 1), levels[[0, -1]]
+    axes.barh(rows, fall.steps, 0.7, levels[:-1], color=list(map(tuple, bar_colours(fall.steps))))
+    axes.vlines(
+        levels, np.arange(count + 1), np.arange(1, count + 2), GREY, linewidth=0.7, zorder=0
+    )
+    axes.plot(ends, [0, count + 1], "o", color="black", markersize=5)
+    for level in ends:
+        axes.axvline(level, color=GREY, linestyle=":", linewidth=0.7, zorder=0)
+    names = [fall.start_name, *(visible(name, 40) for name in fall.names), fall.end_name]
+    axes.set_yticks(range(count + 2), names, fontsize=9, **PLAIN)
+    axes.set(xlim=fall.span, ylim=(count + 1.6, -0.6))
+    _bare(axes)
+    start, end, *steps = aligned(*ends, *fall.steps)
+    signed = (
+        f"+{text}" if step > 0 else text for text, step in zip(steps, fall.steps, strict=True)
+    )
+    value_column(axes, [start, *signed, end], 9)
+    for side in (axes, axes.child_axes[0]):
+        for row in (0, -1):
+            side.get_yticklabels()[row].set_fontweight("bold")
+
+
+def _bare(axes: Axes) -> None:
     axes.tick_params("x", labelsize=8)
     axes.locator_params("x", nbins=5)
     axes.tick_params("y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+def value_column(axes: Axes, numbers: Sequence[str], size: float = 8) -> None:
+    """At the right of the bars."""
+    column = axes.secondary_yaxis("right")
+    column.set_ticks(range(len(numbers)), numbers, fontsize=size, ha="right")
+    column.tick_params(length=0, pad=0.625 * size * max(map(len, numbers)) + 3)
+    column.spines["right"].set_visible(False)
 
 
 def colour_bar(

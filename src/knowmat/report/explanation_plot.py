@@ -1,5 +1,6 @@
 """An explanation as one figure: where in the input, at what depth, and through which parts."""
 
+import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from knowmat.report.record import Explanation, aligned, as_array
 
 _WIDTH = 12  # Inches.
 _LINE = 136  # Characters.
+_TITLE = 96  # Characters.
 _SMALL_MAPS = 6
 
 
@@ -29,9 +31,12 @@ def plot_explanation(explanation: Explanation) -> Figure:
     (output,), charts = explanation.explained, input_charts(explanation)
     # Each band's height, and what draws it.
     bands: list[tuple[float, Callable[[SubFigure], None]]] = []
-    title = f"{visible(output.name, 70)}:  {output.caption}"
+    room = min(70, max(20, _TITLE - len(output.headline)))
+    title = f"{visible(output.name, room)}:  {output.headline}"
     facts = f"{breakdown.facts(explanation)} · top class: {explanation.top_class}"
     bands.append((0.65, partial(drawing.heading, title=title, facts=facts)))
+    if why := textwrap.wrap(visible(explanation.why_no_baseline, 400), 180):
+        bands.append((0.1 + 0.15 * len(why), partial(_remark, text="\n".join(why))))
     for chart in charts:
         is_picture = chart.kind == "map" and chart.strip is None
         bands.append(
@@ -54,6 +59,10 @@ def plot_explanation(explanation: Explanation) -> Figure:
     return figure
 
 
+def _remark(band: SubFigure, text: str) -> None:
+    band.text(0.008, 0.9, text, va="top", **PLAIN, **WARNING)
+
+
 def _inside(band: SubFigure, curves: Curves | None, splits: list[Bars]) -> None:
     widths = ([1.3] if curves else []) + [1.0] * len(splits)
     grid = list(band.subplots(1, len(widths), width_ratios=widths, squeeze=False)[0])
@@ -70,6 +79,8 @@ def _input_height(chart: Chart) -> float:
         return 1.2 + max(3.2 * min(drawing.map_ratio(chart), 1.2), 1.6)
     if chart.kind == "tokens":
         return 1 + drawing.LINE_HEIGHT * drawing.TokenLines(chart.labels, _LINE).count
+    if chart.is_waterfall:
+        return 0.8 + 0.24 * (len(chart.waterfalls[0].steps) + 2)
     return 0.8 + 0.19 * len(chart.bars.drawn()[0])
 
 
@@ -118,11 +129,13 @@ def _sequence(band: SubFigure, chart: Chart) -> None:
     """Bars, tokens or a sound."""
     (values,), (warning,) = chart.values, chart.warnings
     axes = band.add_subplot()
-    title = ": ".join(filter(None, [visible(chart.input.title, 30), chart.heading]))
-    if chart.kind == "bars":
+    title = ": ".join(filter(None, [visible(chart.input.title, 30), chart.title]))
+    if chart.is_waterfall:
+        drawing.draw_waterfall(axes, *chart.waterfalls)
+    elif chart.kind == "bars":
         names, (values,) = chart.bars.drawn()
         drawing.draw_bars(axes, names, values, grey_last=True)
-        _value_column(axes, values)
+        drawing.value_column(axes, aligned(*values))
     else:
         if chart.kind == "map":
             drawing.draw_map(axes, chart, values, chart.limit)
@@ -150,7 +163,7 @@ def _depth_grid(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
 
 
 def _curves(axes: Axes, curves: Curves) -> None:
-    names, limit, logit = curves.names, curves.limit, curves.outputs[0].logit
+    names, limit = curves.names, curves.limit
     for name, values, colour in zip(curves.lines, curves.values[0], LINES, strict=False):
         axes.plot(values.clip(-limit, limit), ".-", color=colour, linewidth=1.2, label=name)
         beyond = np.flatnonzero(np.abs(values) > limit)
@@ -160,13 +173,13 @@ def _curves(axes: Axes, curves: Curves) -> None:
             text = f"off the scale, to {aligned(values[far])[0]}"
             at = beyond[-1], np.sign(values[far]) * limit
             axes.annotate(text, at, (7, -3), textcoords="offset points", fontsize=8)
-    axes.axhline(logit, color=GREY, linestyle="--", linewidth=1, label="the logit")
+    axes.axhline(curves.ends[0], color=GREY, linestyle="--", linewidth=1, label=curves.goal)
     axes.axhline(0, color="black", linewidth=0.5)
     ticks = _labelled_cuts(names, 8)
     labels = [_ending(names[i], 18) for i in ticks]
     axes.set_xticks(ticks, labels, rotation=35, ha="right", rotation_mode="anchor", **PLAIN)
     axes.tick_params(labelsize=8)
-    axes.set_ylabel("held by the units; the rest is added later", fontsize=8.5)
+    axes.set_ylabel(curves.meaning, fontsize=8.5)
     axes.legend(fontsize=8, edgecolor="none")
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_title(curves.title, loc="left", **TITLE)
@@ -178,15 +191,8 @@ def _bars(axes: Axes, bars: Bars) -> None:
     for row in np.flatnonzero(np.abs(values) > limit).tolist():
         axes.text(0.8 * limit * np.sign(values[row]), row, "//", color="white", va="center")
     axes.tick_params("y", labelsize=8)
-    _value_column(axes, values)
+    drawing.value_column(axes, aligned(*values))
     axes.set_title(visible(bars.title, 40), **TITLE)
-
-
-def _value_column(axes: Axes, values: np.ndarray) -> None:
-    column = axes.secondary_yaxis("right")
-    column.set_ticks(range(len(values)), aligned(*values), fontsize=8, ha="right")
-    column.tick_params(length=0, pad=5 * max(map(len, aligned(*values))) + 3)
-    column.spines["right"].set_visible(False)
 
 
 def _labelled_cuts(names: Sequence[str], most: int) -> list[int]:

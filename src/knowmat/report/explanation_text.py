@@ -20,6 +20,8 @@ def explanation_record(explanation: Explanation) -> dict[str, Any]:
         "answer": readout.answer,
         "position": readout.position,
         "asked_rule": explanation.asked_rule,
+        "baseline": explanation.baseline and explanation.baseline.words,
+        "why_no_baseline": explanation.why_no_baseline or None,
     }
     record = origin_record(about) | {k: v for k, v in asked.items() if v is not None}
     if "answer" in record or "position" in record:
@@ -56,10 +58,12 @@ def explanation_record(explanation: Explanation) -> dict[str, Any]:
 
 def _input_record(explanation: Explanation, chart: Chart) -> dict[str, Any]:
     key = chart.input.key
-    record: dict[str, Any] = {"key": key, "of": chart.quantity, "per": chart.unit}
+    record: dict[str, Any] = {"key": key, "of": chart.measure, "per": chart.unit}
     record["values"] = chart.values if explanation.answer is not None else chart.values[0]
     if chart.labels:
         record["tokens" if chart.kind == "tokens" else "columns"] = list(chart.labels)
+    if chart.entries:
+        record["entries"] = list(chart.entries)
     if key in explanation.maps:
         has_tokens = chart.kind == "tokens" and chart.quantity == "heat"
         record["depths"] = [
@@ -78,33 +82,50 @@ def explanation_text(explanation: Explanation) -> str:
         heading = [name, facts, f"Answer: {printable(explanation.answer, keep='')}"]
         return "\n".join(filter(None, heading)) + f"\n\n{_answer_text(explanation)}"
     facts += f" · top class: {visible(explanation.top_class)}"
-    parts = ["\n".join(filter(None, [name, facts, f"{visible(output.name)}: {output.caption}"]))]
+    why, total = visible(explanation.why_no_baseline, 400), visible(output.name)
+    parts = ["\n".join(filter(None, [name, facts, why, f"{total}: {output.headline}"]))]
     for chart in input_charts(explanation):
         if not chart.labels:
+            continue
+        if chart.is_waterfall:
+            parts.append(_waterfall_text(chart))
             continue
         names = [_entry_name(chart, index) for index in range(len(chart.labels))]
         bars = replace(chart.bars, names=names, order="place", rest=None, has_bias=False)
         if bars.count < len(names):
             bars = replace(bars, title=f"{bars.title} (the largest {bars.count} of {len(names):,})")
-        parts.append(_table(bars, chart.quantity))
+        parts.append(_table(bars, chart.measure))
     for bars in breakdown.inner_bars(explanation, [output]):
         parts.append(_table(replace(bars, names=list(map(visible, bars.names))), "contribution"))
     return "\n\n".join(parts)
+
+
+def _waterfall_text(chart: Chart) -> str:
+    (fall,) = chart.waterfalls
+    numbers, count = aligned(*fall.steps, *fall.levels), len(fall.steps)
+    steps, levels = numbers[:count], numbers[count:]
+    lines = [
+        (fall.start_name, "", levels[0]),
+        *zip((visible(name, 40) for name in fall.names), steps, levels[1:], strict=True),
+        (fall.end_name, "", levels[-1]),
+    ]
+    return table([visible(chart.bars.title), "contribution", "sum so far"], lines, left={0})
 
 
 def _answer_text(explanation: Explanation) -> str:
     """A line for each token of the answer, with what raises it most in each input."""
     charts, lines = input_charts(explanation), []
     for row, output in enumerate(explanation.explained):
-        line = [visible(output.name, 30), *aligned(output.logit)]
+        numbers = [output.logit, output.bias] if output.baseline else [output.logit]
+        line = [visible(output.name, 30), *aligned(*numbers)]
         for chart in charts:
             values = chart.values[row].ravel()
             top = np.argsort(-values, kind="stable")[: 3 if chart.labels else 1]
             line.append(" ".join(_entry_name(chart, i) for i in top if values[i] > 0))
         lines.append(line)
     sources = (f"most from {chart.input.title}".rstrip() for chart in charts)
-    header = ["answer", "logit", *sources]
-    return table(header, lines, left={0, *range(2, len(header))})
+    header = ["answer", "logit", *(["at the baseline"] if explanation.baseline else []), *sources]
+    return table(header, lines, left={0, *range(len(header) - len(charts), len(header))})
 
 
 def _entry_name(chart: Chart, index: int) -> str:

@@ -27,8 +27,7 @@ def plot_charts(charts: list[Chart]) -> drawing.NotebookFigure:
     """The charts one under another, with a panel for each output."""
     sizes = [_size(chart) for chart in charts]
     width = max(size[0] for size in sizes)
-    titles = (filter(None, [visible(chart.input.title, 40), chart.heading]) for chart in charts)
-    headings = [textwrap.wrap(": ".join(title), int(13 * width)) for title in titles]
+    headings = [textwrap.wrap(_heading(chart), int(13 * width)) for chart in charts]
     heights = [size[1] + 0.2 * len(lines) for size, lines in zip(sizes, headings, strict=True)]
     is_one_picture = len(charts) == 1 and charts[0].kind == "map" and not _is_wide(charts[0])
     figure = drawing.NotebookFigure(
@@ -44,7 +43,15 @@ def plot_charts(charts: list[Chart]) -> drawing.NotebookFigure:
     return figure
 
 
+def _heading(chart: Chart) -> str:
+    heading = ": ".join(filter(None, [visible(chart.input.title, 40), chart.title]))
+    return f"{heading} · {chart.baseline.fact}" if chart.baseline else heading
+
+
 def _draw_chart(band: FigureBase, chart: Chart) -> None:
+    if chart.is_waterfall:
+        _waterfalls(band, chart)
+        return
     signed = chart.quantity != "difference"
     if chart.kind == "bars":
         _bars(band, chart, "contribution" if signed else "norm of the difference")
@@ -75,6 +82,8 @@ def _layout(chart: Chart) -> tuple[int, int]:
 def _size(chart: Chart) -> tuple[float, float]:
     """In inches."""
     down, across = _layout(chart)
+    if chart.is_waterfall:
+        return 3.6 * across + 1.8, down * (0.24 * len(chart.waterfalls[0].steps) + 1.7)
     if chart.kind == "bars":
         return 3.2 * across + 1, down * (0.24 * len(chart.bars.drawn()[0]) + 1.3)
     if not _is_wide(chart):
@@ -130,6 +139,14 @@ def _tokens(band: FigureBase, chart: Chart, limit: float) -> list[Axes]:
         if warning:
             axes.text(1, 0, warning, transform=axes.transAxes, ha="right", va="top", **WARNING)
     return grid
+
+
+def _waterfalls(band: FigureBase, chart: Chart) -> None:
+    grid = _grid(band, chart, len(chart.outputs))
+    for axes, fall in zip(grid, chart.waterfalls, strict=True):
+        drawing.draw_waterfall(axes, fall)
+        axes.tick_params("y", labelleft=axes.get_subplotspec().is_first_col())  # type: ignore[union-attr]
+    _titles(grid, chart, 30)
 
 
 def _bars(band: FigureBase, chart: Chart, meaning: str) -> None:

@@ -38,7 +38,7 @@ _CELL = """<div class="tex2jax_ignore mathjax_ignore">
 
 def cell_html(summary: str, outputs: Sequence[Output], png: bytes | None, problem: str) -> str:
     """A notebook's cell, with a figure or with why there is none. Notebooks may drop scripts."""
-    lines = [f"{visible(output.name)}: {output.caption}" for output in outputs]
+    lines = [f"{visible(output.name)}: {output.headline}" for output in outputs]
     figure, template = png and image_url(png, "png"), TEMPLATES.from_string(_CELL)
     return template.render(summary=summary, lines=lines, figure=figure, problem=problem)
 

@@ -10,42 +10,91 @@ from torch import Tensor
 
 from knowmat.core.given import Key
 from knowmat.core.records import About
+from knowmat.core.text import visible
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.ranking import Ranking
 from knowmat.report.inputs import Input
 
 Rows = TypeVar("Rows", Tensor, np.ndarray)
 
+_LONGEST_PLACE = 40  # Characters.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What an output is measured from.
+
+    Attributes:
+        words: they follow "measured from".
+        is_background: whether it is several inputs, whose outputs are averaged.
+    """
+
+    words: str
+    is_background: bool = False
+
+    @property
+    def fact(self) -> str:
+        return f"measured from {visible(self.words, 80)}"
+
+    @property
+    def place(self) -> str:
+        """Follows its output in a sum, as in "1.20 at a blurred copy + 8.63"."""
+        words = visible(self.words)
+        if len(words) > _LONGEST_PLACE or words[-1:].isdigit():
+            words = "the background" if self.is_background else "the baseline"
+        return f"{'on average over' if self.is_background else 'at'} {words}"
+
 
 @dataclass(frozen=True)
 class Output:
-    """One output, or one less `against`, and how it divides between input and bias."""
+    """One output, or one less `against`, and how it divides between input and bias.
+
+    With a `baseline`, `bias` is the output there, and `input` is the difference from that.
+    """
 
     index: int
     name: str
     logit: float
     bias: float
     against: int | None = None
+    baseline: Baseline | None = None
 
     @property
     def input(self) -> float:
         return self.logit - self.bias
 
     @property
-    def equation(self) -> tuple[str, tuple[float, ...]]:
-        """`caption` with gaps, and the numbers for those."""
-        text = f"{{}} = {{}} input {'−' if self.bias < 0 else '+'} {{}} bias"
-        return text, (self.logit, self.input, abs(self.bias))
+    def bias_name(self) -> str:
+        return "baseline" if self.baseline else "bias"
+
+    @property
+    def shares(self) -> dict[str, float]:
+        """The two that sum to the logit, by name, in the order in which they are read."""
+        input, bias = {"input": self.input}, {self.bias_name: self.bias}
+        return bias | input if self.baseline else input | bias
+
+    def equation(self, in_full: bool = False) -> tuple[tuple[float, ...], tuple[str, ...]]:
+        """The numbers of `caption`, or of `headline`, and the text after each."""
+        (name, first), (other, second) = self.shares.items()
+        if in_full and self.baseline:
+            name, other = self.baseline.place, "from the input"
+        sign = "−" if second < 0 else "+"
+        return (self.logit, first, abs(second)), (" = ", f" {name} {sign} ", f" {other}")
 
     @property
     def caption(self) -> str:
-        """Such as "9.31 = 7.10 input + 2.21 bias"."""
-        text, numbers = self.equation
-        return text.format(*aligned(*numbers))
+        """Such as "9.31 = 7.10 input + 2.21 bias", or "9.31 = 1.20 baseline + 8.11 input"."""
+        return _written(*self.equation())
+
+    @property
+    def headline(self) -> str:
+        """The caption, with what the baseline is."""
+        return _written(*self.equation(in_full=True))
 
     def less(self, other: "Output") -> "Output":
         logit, bias = self.logit - other.logit, self.bias - other.bias
-        return Output(self.index, f"{self.name} − {other.name}", logit, bias, other.index)
+        name = f"{self.name} − {other.name}"
+        return replace(self, name=name, logit=logit, bias=bias, against=other.index)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +111,7 @@ class Explanation:
         ranking: missing for any saved matrix, and for a model with no named layer.
         top_class: the name of the largest output that the matrix had a row for.
         asked_rule: the rule that was asked for, where it misleads and the chord rule is drawn.
+        why_no_baseline: a sentence, where the baseline that `explain` picked could not be used.
     """
 
     about: About
@@ -77,6 +127,11 @@ class Explanation:
     ranking: Ranking | None = None
     top_class: str = ""
     asked_rule: str | None = None
+    why_no_baseline: str = ""
+
+    @property
+    def baseline(self) -> Baseline | None:
+        return self.outputs[0].baseline
 
     @property
     def classes(self) -> list[int]:
@@ -129,6 +184,10 @@ def aligned(*numbers: float) -> list[str]:
         return [f"{number:.2e}".replace("-", "−") for number in numbers]
     decimals = 0 if top >= 1000 else max(2, 2 - math.floor(math.log10(top)))
     return [f"{number:z.{decimals}f}".replace("-", "−") for number in numbers]
+
+
+def _written(numbers: Sequence[float], texts: Sequence[str]) -> str:
+    return "".join(number + text for number, text in zip(aligned(*numbers), texts, strict=True))
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

@@ -39,6 +39,8 @@ def summary_record(
         rows = np.concatenate([chart.values for chart in charts], 1)
         for entry, row in zip(entries, rows, strict=False):
             entry["contributions"] = row.tolist()
+    if baseline := chosen[0].baseline:
+        record["baseline"] = baseline.words
     return record | {
         "shape": list(matrix.shape),
         "rule": matrix.rule,
@@ -53,38 +55,42 @@ def summary_text(matrix: KnowledgeMatrix, chosen: list[Output], charts: list[Cha
     """The chosen outputs with their input and bias shares, then any tokens or columns."""
     rows, columns = matrix.shape
     facts = [f"{rows:,} × {columns:,} matrix", f"rule {matrix.rule}"]
+    if baseline := chosen[0].baseline:
+        facts.append(baseline.fact)
     if matrix.residual is not None:
         facts.append(f"residual {matrix.residual:.1e}")
     origin = matrix.about.origin
     about = [visible(str(text)) for text in (origin.name, origin.model) if text is not None]
     defaults = map(visible, origin.defaults or ())
-    numbers = aligned(*(number for o in chosen for number in (o.logit, o.input, o.bias)))
+    numbers = aligned(*(number for o in chosen for number in (o.logit, *o.shares.values())))
     shares = [
         [str(o.index), visible(o.name, 50), *numbers[3 * n : 3 * n + 3]]
         for n, o in enumerate(chosen)
     ]
     parts = [
         "\n".join(filter(None, [", ".join(about), ", ".join(facts), *defaults])),
-        table(["class", "name", "logit", "= input", "+ bias"], shares, left={1}),
+        table(["class", "name", *_sum_header(chosen[0])], shares, left={1}),
     ]
     return "\n\n".join(parts + list(map(_items_text, charts)))
 
 
 def listing(matrices: Iterable[tuple[str, KnowledgeMatrix, Output]]) -> str:
     """One line for each matrix, from its name and its top class."""
-    lines = [
-        [
-            visible(name, 400),
-            visible(true_label(matrix.about) or "", 30),
-            str(top.index),
-            visible(top.name, 30),
-            *aligned(top.logit, top.input, top.bias),
-            "" if matrix.residual is None else f"{matrix.residual:.1e}",
-        ]
-        for name, matrix, top in matrices
-    ]
-    header = ["input", "label", "top", "name", "logit", "= input", "+ bias", "residual"]
+    header, lines = [], []
+    for name, matrix, top in matrices:
+        header = ["input", "label", "top", "name", *_sum_header(top), "residual"]
+        label = visible(true_label(matrix.about) or "", 30)
+        residual = "" if matrix.residual is None else f"{matrix.residual:.1e}"
+        numbers = aligned(top.logit, *top.shares.values())
+        lines.append(
+            [visible(name, 400), label, str(top.index), visible(top.name, 30), *numbers, residual]
+        )
     return table(header, lines, left={0, 3})
+
+
+def _sum_header(output: Output) -> list[str]:
+    first, second = output.shares
+    return ["logit", f"= {first}", f"+ {second}"]
 
 
 def table(header: Sequence[str], lines: Sequence[Sequence[str]], left: set[int]) -> str:
@@ -126,7 +132,7 @@ def _grid(
 def _items_text(chart: Chart) -> str:
     """A line for each token or column, in their own order, and a column for each class."""
     quoted = '"{}"' if chart.kind == "tokens" else "{}"
-    labels = [quoted.format(visible(label, 30)) for label in chart.labels]
+    labels = [quoted.format(visible(name, 40 if chart.baseline else 30)) for name in chart.names]
     names, values = replace(chart.bars, names=labels, count=_MAX_LINES, order="place").drawn()
     cells = np.reshape(aligned(*values.T.ravel()), (len(names), -1)).tolist()
     header = [visible(chart.bars.title, 30), *(visible(o.name, 24) for o in chart.outputs)]

@@ -21,14 +21,15 @@ function chosen(rows) {
   return own.map((value, at) => value - theirs[at]);
 }
 
-function caption(at) {
-  const [, , text, numbers] = sample.offers[at];
-  return filled(text, numbers.map(number));
+function caption(at, inFull = false) {
+  const [, , numbers, short, full] = sample.offers[at];
+  return numbers.map((value, place) => number(value) + (inFull ? full : short)[place]).join("");
 }
 
-function chosenBars({ names, rows, choices, hasBias }) {
-  const values = chosen(rows), [places, more, limit] = choices[offer];
-  return bars([...places.map((at) => [names[at], values[at]]), ...more], limit, hasBias);
+function chosenBars({ names, rows, choices, hasBias, ends }) {
+  const values = chosen(rows), [places, more, scale] = choices[offer];
+  const entries = [...places.map((at) => [names[at], values[at]]), ...more];
+  return ends ? waterfall(entries, scale, ends) : bars(entries, scale, hasBias);
 }
 
 function showSample(wanted) {
@@ -38,6 +39,8 @@ function showSample(wanted) {
   $("#previous").disabled = index === 0;
   $("#next").disabled = index === samples.length - 1;
   $("#facts").textContent = sample.facts;
+  $("#remark").textContent = sample.remark;
+  $("#sum").textContent = sample.sum;
   $("#picture").hidden = !sample.picture;
   if (sample.picture) $("#picture").src = sample.picture;
   $("#classes").replaceChildren(...sample.classes.map((output, at) => element("label", {},
@@ -67,7 +70,7 @@ function choose(wanted) {
   for (const option of $("#against").options) option.disabled = option.value === `${row}`;
   $("#depth").selectedIndex = $("#slider").value = depth;
   const names = [row, other].filter((at) => at !== null).map((at) => sample.classes[at].name);
-  $("#title").textContent = `${names.join(" − ")}: ${caption(offer)}`;
+  $("#title").textContent = `${names.join(" − ")}: ${caption(offer, true)}`;
   showView();
   showTokenGrid();
   showInside();
@@ -76,7 +79,7 @@ function choose(wanted) {
 function showView() {
   const own = sample.views[depth];
   const view = own.kind ? own : { ...sample.views[0], ...own };
-  const sums = own.sums ? ` ${filled(own.sums.text, chosen(own.sums.rows).map(signed))}` : "";
+  const sums = own.sums ? ` ${filled(own.sums.text, chosen(own.sums.rows).map(signed))}.` : "";
   $("#heading").textContent = `${view.heading}.${sums}`;
   $("#warning").textContent = own.warnings?.[offer] ?? "";
   const figure = $("#drawing");
@@ -117,7 +120,7 @@ function showInside() {
   if (sample.curves) {
     const lines = sample.curves.lines.map(({ name, rows }) => ({ name, values: chosen(rows) }));
     const goTo = (cut) => choose({ depth: sample.views.findLastIndex((view) => view.cut <= cut) });
-    const drawn = curves(sample.curves.names, lines, sample.curves.ranges[offer], sample.views[depth].cut, goTo);
+    const drawn = curves(sample.curves, lines, sample.curves.ranges[offer], sample.views[depth].cut, goTo);
     sections.unshift(section(sample.curves.title, drawn));
   }
   $("#inside").replaceChildren(...sections);

@@ -19,9 +19,11 @@ from knowmat.report.charts import column_chart, heat_chart
 from knowmat.report.description import Bars, Chart, Curves, as_planes, colour_limit
 from knowmat.report.inputs import Input
 from knowmat.report.pages import TEMPLATES, photograph_url
-from knowmat.report.record import Explanation, as_array
+from knowmat.report.record import Explanation, Output, as_array
 
 _COMPARED = 6  # Classes that are offered for comparison, beside the one that was asked for.
+_SUM = "the contributions and the later biases sum to the output"
+_DIFFERENCE = "the contributions sum to the output less the baseline's"
 _Drawn = TypeVar("_Drawn", Chart, Bars, Curves)
 
 
@@ -77,16 +79,15 @@ class _Sample:
                 grid = {"limits": list(map(max, each))}
         return {
             "facts": breakdown.facts(explanation),
+            "remark": visible(explanation.why_no_baseline, 400),
+            "sum": _DIFFERENCE if explanation.baseline else _SUM,
             "classes": [
                 {"index": o.index, "name": visible(o.name), "isLabel": label in (o.index, o.name)}
                 for o in outputs
             ],
             "compared": [row[output.index] for output in self.compared],
             "against": row[self.against],
-            "offers": [  # The two rows, then the caption and the numbers for its gaps.
-                [row[o.index], row[o.against], o.equation[0], _numbers(o.equation[1])]
-                for o in self.offers
-            ],
+            "offers": [[row[o.index], row[o.against], *_equations(o)] for o in self.offers],
             "picture": None if columns.picture is None else photograph_url(columns.picture),
             "views": views,
             "grid": grid,
@@ -107,6 +108,8 @@ class _Sample:
     def _columns(self, chart: Chart) -> dict[str, Any]:
         warnings = [own.warnings[0] for own in self._each(chart)]
         view = {"name": "input columns", "cut": 0, "warnings": warnings}
+        if chart.is_waterfall:
+            return view | self._waterfall(chart)
         if chart.kind == "bars":
             return view | self._bars(replace(chart.bars, order="value"))
         return view | self._coloured(chart)
@@ -124,7 +127,8 @@ class _Sample:
         """Each cut after the input. One with nothing at any position is left out."""
         depths = heat.depths
         assert depths is not None
-        logits = np.array([output.logit for output in self.outputs])
+        has_baseline = self.explanation.baseline is not None
+        ends = np.array([o.input if has_baseline else o.logit for o in self.outputs])
         names = breakdown.cut_names(depths)
         for number, (name, cut) in enumerate(zip(names, depths.maps, strict=True)):
             if number == 0 or not cut.cells.any():
@@ -133,7 +137,10 @@ class _Sample:
             sums = {"They sum to {}": total - unplaced}
             if unplaced.any():
                 sums["units with no position hold {}"] = unplaced
-            sums["and later biases add {}."] = logits - total
+            if not has_baseline:
+                sums["and later biases add {}"] = ends - total
+            elif len(self.explanation.inputs) > 1:
+                sums["and the other inputs add {}"] = ends - total
             view: dict[str, Any] = {
                 "name": visible(name),
                 "cut": number,
@@ -167,15 +174,30 @@ class _Sample:
             "hasBias": bars.has_bias,
         }
 
+    def _waterfall(self, chart: Chart) -> dict[str, Any]:
+        """As `_bars`, but a choice ends in the two ends of its scale, and its start."""
+        choices = []
+        for own in self._each(chart):
+            chosen, (fall,) = own.bars.chosen.tolist(), own.waterfalls
+            more = list(zip(fall.names, _numbers(fall.steps), strict=True))[len(chosen) :]
+            choices.append([chosen, more, _numbers([*fall.span, fall.start])])
+        return {
+            "names": list(map(visible, chart.names)),
+            "rows": _numbers(chart.values),
+            "choices": choices,
+            "ends": [fall.start_name, fall.end_name],
+        }
+
     def _curves(self, curves: Curves) -> dict[str, Any]:
-        """A range is the bottom of the scale, its top, and the logit."""
+        """A range is the bottom of the scale, its top, and the goal."""
         ranges = []
         for own in self._each(curves):
-            every = np.append(own.values, [0, own.outputs[0].logit]).clip(-own.limit, own.limit)
-            ranges.append(_numbers([every.min(), every.max(), own.outputs[0].logit]))
+            every = np.append(own.values, [0, own.ends[0]]).clip(-own.limit, own.limit)
+            ranges.append(_numbers([every.min(), every.max(), own.ends[0]]))
         rows = _numbers(curves.values.swapaxes(0, 1))
         return {
             "title": curves.title,
+            "goal": curves.goal,
             "names": list(map(visible, curves.names)),
             "lines": [{"name": n, "rows": r} for n, r in zip(curves.lines, rows, strict=True)],
             "ranges": ranges,
@@ -184,7 +206,7 @@ class _Sample:
     @staticmethod
     def _layout(chart: Chart) -> dict[str, Any]:
         """How a view is drawn. A cut's view takes what it lacks of this from the heat map's."""
-        layout = {"kind": chart.kind, "heading": chart.heading, "meaning": chart.meaning}
+        layout = {"kind": chart.kind, "heading": chart.title, "meaning": chart.meaning}
         if chart.kind != "map":
             return layout | {"labels": list(map(visible, chart.labels))}
         sides, rate = [count * chart.cell for count in chart.values.shape[1:]], None
@@ -201,6 +223,12 @@ class _Sample:
             "smooth": chart.smooth,
             "rate": rate,
         }
+
+
+def _equations(output: Output) -> list[Any]:
+    """Its numbers, then the text after each in a caption, and in a headline."""
+    numbers, texts = output.equation()
+    return [_numbers(numbers), texts, output.equation(in_full=True)[1]]
 
 
 def _packed(chart: Chart) -> list[Any]:

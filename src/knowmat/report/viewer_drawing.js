@@ -122,8 +122,33 @@ function bars(entries, limit, hasBias) {
   return table;
 }
 
+// Each entry is a name and a step, which starts where the one before it ended.
+function waterfall(entries, [low, high, start], [startName, endName]) {
+  const table = element("div", { className: "bars waterfall" });
+  const percent = (value) => 100 * (value - low) / (high - low);
+  const line = (name, from, to, text, fill, tag) => {
+    const bar = element("span");
+    bar.style.marginLeft = `${percent(Math.min(from, to))}%`;
+    bar.style.width = `${Math.abs(percent(to) - percent(from))}%`;
+    bar.style.background = fill;
+    table.append(
+      element(tag, { className: "name" }, name),
+      element("span", { className: "track" }, bar),
+      element(tag, {}, text),
+    );
+  };
+  let level = start;
+  line(startName, level, level, number(level), "black", "b");
+  for (const [name, step] of entries) {
+    line(name, level, level + step, signed(step), settings.bars[1 + Math.sign(step)], "span");
+    level += step;
+  }
+  line(endName, level, level, number(level), "black", "b");
+  return table;
+}
+
 // Lines along the depth, with the `current` one marked. A click calls `choose` with a depth.
-function curves(names, lines, [low, high, logit], current, choose) {
+function curves({ names, goal }, lines, [low, high, end], current, choose) {
   const width = 360, height = 220, left = 44, top = 8, bottom = height - 20;
   const step = (width - left - 8) / (names.length - 1);
   const x = (at) => left + at * step;
@@ -131,13 +156,13 @@ function curves(names, lines, [low, high, logit], current, choose) {
   const level = (value, style) => shape("line", { x1: left, x2: width, y1: y(value), y2: y(value), ...style });
   const label = (text, x, y, anchor) => shape("text", { x, y, "text-anchor": anchor }, text);
   const svg = shape("svg", { viewBox: `0 0 ${width} ${height}`, role: "img" },
-    level(0, { stroke: "#bbb" }), level(logit, { stroke: "#888", "stroke-dasharray": 4 }),
-    ...[low, high].map((end) => label(number(end), left - 6, y(end) + 4, "end")),
+    level(0, { stroke: "#bbb" }), level(end, { stroke: "#888", "stroke-dasharray": 4 }),
+    ...[low, high].map((edge) => label(number(edge), left - 6, y(edge) + 4, "end")),
     label(names[0], left, height - 3, "start"), label(names.at(-1), width, height - 3, "end"));
   if (current !== undefined) {
     svg.append(shape("line", { x1: x(current), x2: x(current), y1: top, y2: bottom, stroke: "#c9d7e8", "stroke-width": 7 }));
   }
-  const key = element("p", { className: "note" }, "Dashed: the logit. A hollow dot is off the scale.");
+  const key = element("p", { className: "note" }, `Dashed: ${goal}. A hollow dot is off the scale.`);
   lines.forEach(({ name, values }, order) => {
     const stroke = settings.lines[order];
     svg.append(shape("polyline", { points: values.map((v, at) => `${x(at)},${y(v)}`).join(" "), stroke, fill: "none" }));
