@@ -3,12 +3,14 @@
 Each operation or module that is differentiable in float64 is wrapped as a function of one input.
 Its rows must sum to its outputs under every rule. Under tangent, and wherever `is_germ` is true,
 they must also equal autograd's Jacobian times the input, or else that from finite differences.
+With a baseline, the last column must be its outputs, and an unchanged entry's column zero.
 
 Each gets the worst verdict over its samples and the rules. The last line gives the counts, and
 the run fails if any verdict is worse than a refusal that names the operation.
 """
 
 import argparse
+import contextlib
 import itertools
 import random
 import sys
@@ -30,7 +32,7 @@ import knowmat as km
 
 F64 = torch.float64
 LARGEST = 600  # numbers in, and numbers out
-RULES = ("tangent", "chord", "hybrid")
+RULES = ("tangent", "chord", "hybrid", "secant")
 ORDER = ["right", "refused by name", "refused otherwise", "crashed", "silently wrong"]
 
 Function = Callable[[Tensor], Tensor]
@@ -105,9 +107,20 @@ def differences(f: Function, x: Tensor, h: float = 1e-6) -> Tensor:
     return torch.stack([(f(x + e) - f(x - e)).detach() / (2 * h) for e in h * torch.eye(len(x))], 1)
 
 
+def baseline_for(f: Function, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
+    """As far from x as f allows, with every third entry unchanged; and the outputs there."""
+    noise = torch.randn(len(x), dtype=F64) * (torch.arange(len(x)) % 3 < 2)
+    for b in (x + noise * x.abs().mean(), x * (1 + 0.2 * noise.tanh()), x * (1 + 1e-3 * noise)):
+        with contextlib.suppress(Exception):
+            if (start := f(b.clone()).detach()).shape == y.shape and start.isfinite().all():
+                return b, start
+    return None
+
+
 def judge(f: Function, x: Tensor, y: Tensor, J: Tensor, rule: str) -> tuple[str, str]:
+    b, start = (baseline_for(f, x, y) or (x, y)) if rule == "secant" else (None, None)
     try:
-        matrix = km.matrix(f, x, rule=rule)
+        matrix = km.matrix(f, x, rule=rule, baseline=b)
         M = matrix.dense()
     except (km.UnsupportedOperation, km.TrainingMode) as error:
         return "refused by name", str(error)
@@ -121,6 +134,10 @@ def judge(f: Function, x: Tensor, y: Tensor, J: Tensor, rule: str) -> tuple[str,
     allowed = max(1e-7, torch.finfo(y.dtype).eps) * (1 + M.abs().max())
     if len(M) != len(y) or not (M.sum(1) - y).abs().max() <= allowed:
         return "silently wrong", "rows do not sum to the outputs"
+    if b is not None and not (M[:, -1].equal(start.double()) and not block[:, x == b].any()):
+        return "silently wrong", "the last column, or that of an unchanged entry, is wrong"
+    if b is not None:
+        return "right", ""
     differs = (rule == "tangent" or matrix.is_germ) and not close(block, expected)
     if differs and not close(block, differences(f, x) * x, 1e-5):
         gap = float((block - expected).abs().max())

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from knowmat.api.batch import fill_batch
+from knowmat.api.batch import fill_batch, starts_of
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import name_of, recorded
 from knowmat.api.slope import Held
 from knowmat.core.arguments import check_input, check_options
+from knowmat.core.baseline import Baseline, in_words, rule_with
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
@@ -16,7 +17,7 @@ from knowmat.core.given import Inputs, Key, is_one_real_tensor, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
-from knowmat.core.records import About, Origin
+from knowmat.core.records import About, Origin, Readout
 from knowmat.trace.features import penultimate
 
 
@@ -31,6 +32,7 @@ def matrix(
     *,
     hold: Iterable[Key] = (),
     at: Position | None = None,
+    baseline: Baseline = None,
 ) -> KnowledgeMatrix:
     """The knowledge matrix of `model` at `x`. Records one forward pass; rows come on demand.
 
@@ -52,9 +54,12 @@ def matrix(
         at: a position of the output, picked before `classes`: a number for outputs of shape
             (1, positions, classes), and a tuple for (1, classes, height, width). Given a mask, a
             negative one counts back from the last real position.
+        baseline: measure from a second input b, by the secant rule. The input columns then sum to
+            Ψ(x) − Ψ(b), and the last column is Ψ(b). It is like `x`; or a number; or "blur" for an
+            image; or a batch, a background whose matrices are averaged.
     """
     max_memory = check_options(model, classes, rule, max_memory)
-    recording = recorded(model, x, rule, hold, at, backend)
+    recording = recorded(model, x, rule, hold, at, backend, baseline)
     return recording.matrix(classes, class_names_of(model, classes), backend, max_memory)
 
 
@@ -69,22 +74,25 @@ def matrices(
     *,
     hold: Iterable[Key] = (),
     at: Position | None = None,
+    baseline: Baseline = None,
 ) -> Tensor:
     """The dense matrix at each `batch[i : i + 1]`, as (N, C, d + 1). Options are `matrix`'s.
 
     Small models run many samples at once, unless samples affect one another or the control flow.
     With "top5" and the like, each sample has its own classes, the largest first. Of several inputs,
-    those as long as the first are cut into samples, and the others are shared.
+    those as long as the first are cut into samples, and the others are shared. A batch as the
+    `baseline` is a background for every sample, whatever its length.
     """
     if is_one_real_tensor(batch):
         batch = check_input(batch, single=False, batched=True)
         if at is None and not hold:
-            return fill_batch(
-                model, batch, classes, rule, backend, max_memory, scaled=True
-            ).matrices
+            options = classes, rule_with(rule, baseline), backend, max_memory
+            starts = starts_of(baseline, batch)
+            return fill_batch(model, batch, *options, scaled=True, starts=starts).matrices
     samples, hold = samples_of(batch), hold if isinstance(hold, int | str) else list(hold)
     for number, sample in enumerate(samples):
-        found = matrix(model, sample, classes, rule, backend, max_memory, hold=hold, at=at)
+        options = classes, rule, backend, max_memory
+        found = matrix(model, sample, *options, hold=hold, at=at, baseline=baseline)
         if number == 0:
             layout = found.shape, found.columns
             out = allocate((len(samples), *found.shape), found.logits, "Pass fewer samples.")
@@ -104,10 +112,14 @@ def batch_matrices(
     rule: str = "chord",
     backend: str = "auto",
     max_memory: int | None = None,
+    baseline: Baseline = None,
 ) -> list[KnowledgeMatrix]:
     """`matrices`, as one `KnowledgeMatrix` a sample, each with its J in memory."""
-    done = fill_batch(model, batch, classes, rule, backend, max_memory, scaled=False)
+    rule, starts = rule_with(rule, baseline), starts_of(baseline, batch)
+    done = fill_batch(model, batch, classes, rule, backend, max_memory, False, starts=starts)
     about = About(origin=Origin(model=name_of(model), fingerprint=done.fingerprint))
+    if starts is not None:
+        about |= About(readout=Readout(baseline=in_words(baseline, starts.shape[1])))
     return [
         KnowledgeMatrix(
             Held(rows[:, :-1], float(done.residuals[i])),
@@ -118,6 +130,7 @@ def batch_matrices(
             rule=rule,
             not_germ=done.not_germ[i],
             about=about,
+            baseline=None if starts is None else starts[i % len(starts)],
         )
         for i, rows in enumerate(done.matrices)
     ]

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,15 +13,17 @@ import torch
 from torch import Tensor
 
 from knowmat.api import svd
+from knowmat.api.background import Background, MeanSlope
 from knowmat.api.columns import column_names, grouped_parts
 from knowmat.api.groups import Groups
 from knowmat.api.labelled import Labelled
 from knowmat.api.slope import Slope
 from knowmat.contract.traced import Traced
 from knowmat.core.arguments import whole
+from knowmat.core.baseline import as_kept
 from knowmat.core.classes import Classes, Names, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Key, Part
+from knowmat.core.given import Key, Part, integer_columns
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import widest
@@ -29,7 +32,6 @@ from knowmat.inside.between import trace_between
 from knowmat.inside.induced import InducedQuiver, induced_quiver
 from knowmat.inside.layers import BiasReader, HeadReader, LayerReader
 from knowmat.inside.source import Inside, TracedInside
-from knowmat.inside.sweep import all_rows, sweep
 from knowmat.trace.freeze import Trace
 
 if TYPE_CHECKING:
@@ -53,7 +55,9 @@ class KnowledgeMatrix:
             are joined, as (1, d). A looked-up integer counts as 1, the entry of its one-hot vector.
         logits: (C,), the model's own outputs for `classes`. Each row sums to its logit.
         classes: the output index of each row.
-        rule: how it was frozen, as in `matrix`.
+        rule: how it was frozen, as in `matrix`. With a baseline it is "secant".
+        baseline: what it is measured from, if anything: in the shape of `input`, or a batch of
+            such inputs for a background. A looked-up integer is its own id here.
     """
 
     # Makes `ndarray @ M` call `__rmatmul__`; NumPy would otherwise build the whole matrix.
@@ -70,7 +74,9 @@ class KnowledgeMatrix:
         not_germ: str | None = None,
         about: About | None = None,
         inside: Inside | None = None,
+        baseline: Tensor | None = None,
     ) -> None:
+        self.baseline = baseline
         self.input, self.logits, self.classes, self.rule = input, logits, tuple(classes), rule
         # These are among `INTERNAL_MEMBERS`, in core/about.py.
         self.slope, self.inside, self.not_germ = slope, inside, not_germ
@@ -79,7 +85,7 @@ class KnowledgeMatrix:
     @cached_property
     @leaves_as_found
     def bias(self) -> Tensor:
-        """(C,), the last column. Like the rows, it is computed on first use."""
+        """(C,), the last column, computed on first use. With a baseline, the outputs there."""
         return self._bias if isinstance(self._bias, Tensor) else self._bias(slice(None))
 
     @cached_property
@@ -119,7 +125,8 @@ class KnowledgeMatrix:
 
     @leaves_as_found
     def effective(self) -> Tensor:
-        """[J | c], (C, d + 1): the matrix before its columns are scaled by the input."""
+        """[J | c], (C, d + 1): the matrix before its columns are scaled by x, or by x − b."""
+        self._refuse_background("M.effective")
         return self.rows_at(torch.arange(self.shape[0]), effective=True)
 
     @leaves_as_found
@@ -165,6 +172,13 @@ class KnowledgeMatrix:
         return self._labelled(None).to_xarray(self.classes, self.logits.cpu().numpy(), self.rule)
 
     @leaves_as_found
+    def to_shap(self, by: Groups | None = None) -> Any:
+        """The matrix, or `grouped(by)`, as a `shap.Explanation` for SHAP's plots. It needs shap."""
+        from knowmat.api.to_shap import shap_explanation
+
+        return shap_explanation([self], by)
+
+    @leaves_as_found
     def matvec(self, v: Any) -> Any:
         """`M @ v`. With `rmatvec` and `rmatmat`, it lets SciPy take M as a linear operator."""
         return self @ v
@@ -198,7 +212,7 @@ class KnowledgeMatrix:
 
         Names are those of `named_modules()`. A module's second call is "name#2".
         """
-        return self._traced("M.layers").trace.layers.names
+        return self._recorded("M.layers").traced.trace.layers.names
 
     @leaves_as_found
     def through(self, *names: str) -> dict[str, Tensor]:
@@ -207,17 +221,17 @@ class KnowledgeMatrix:
         Args:
             names: from `layers`. "*" matches one level, and "name:input" is a module's first input.
         """
-        traced = self._traced("M.through")
+        inside = self._recorded("M.through")
         if not names:
             raise InvalidInput(
                 "Name at least one layer. M.layers lists them, and '*' matches a level."
             )
-        return _read(traced, LayerReader, names)
+        return inside.read(LayerReader, names)
 
     @leaves_as_found
     def heads(self) -> dict[str, Tensor]:
         """Each attention head's contribution: {attention's name: (C, heads, query positions)}."""
-        return _read(self._traced("M.heads"), HeadReader)
+        return self._recorded("M.heads").read(HeadReader)
 
     @leaves_as_found
     def biases(self, located: bool = False) -> dict[str, Tensor]:
@@ -227,7 +241,7 @@ class KnowledgeMatrix:
             located: keep each unit's share, as {name: (C, *shape)}.
         """
         if located:
-            return _read(self._traced("M.biases(located=True)"), BiasReader, located)
+            return self._recorded("M.biases(located=True)").read(BiasReader, located)
         return self._inside("M.biases").biases()
 
     @leaves_as_found
@@ -235,6 +249,7 @@ class KnowledgeMatrix:
         """Where each output comes from: (C, H, W) at the input's size, (C, tokens) or (C, time).
 
         It is a weighted mean of the exact contributions at every depth, each scaled to ℓ1 norm 1.
+        With a baseline it is their plain mean, in the output's units, and sums to Ψ(x) − Ψ(b).
         Several inputs give a dict, with the map of each under its position or key.
 
         Args:
@@ -258,22 +273,36 @@ class KnowledgeMatrix:
             end: the layer whose units are the rows. By default this matrix's outputs.
             classes: which of those rows, as flat indices or "top5" and the like.
         """
-        traced, own = self._traced("M.between"), self.about
-        part, names = trace_between(traced, start, end), own.outputs.names if end is None else ()
+        inside, own = self._recorded("M.between"), self.about
+        traced, names = inside.traced, own.outputs.names if end is None else ()
+        part = trace_between(traced, start, end)
         about = About(origin=replace(own.origin, label=None, between=(start, end)))
+        about |= About(readout=Readout(baseline=own.readout.baseline))
         if start is None:
             about |= About(columns=own.columns)
         if end is None:
             classes = self.classes if classes is None else classes
             readout, label = Readout(at=own.readout.at), Origin(label=own.origin.label)
             about |= About(outputs=own.outputs, readout=readout, origin=label)
-        options = self.rule, traced.backend, traced.max_memory
-        return lazy_matrix(part, part.x, classes, *options, names, about)
+        options = self.rule, traced.backend, traced.max_memory, names, about, 1
+        if part.ends is None:
+            return lazy_matrix(part, part.x, classes, *options)
+
+        def others() -> Iterator[Trace]:
+            return (trace_between(t, start, end) for t in islice(inside.recordings(), 1, None))
+
+        x, baseline = self.input, self.baseline
+        if start is not None:
+            stack = torch.stack([each.ends[1] for each in chain([part], others()) if each.ends])
+            x, baseline = part.ends[0], as_kept(stack, part.x)
+        background = Background(others) if self.has_background else None
+        return lazy_matrix(part, x, classes, *options, baseline, background)
 
     @leaves_as_found
     def quiver(self) -> InducedQuiver:
         """The induced representation, read-only: the model's graph, frozen at the input."""
-        return induced_quiver(self._traced("M.quiver"))
+        self._refuse_background("M.quiver")
+        return induced_quiver(self._recorded("M.quiver").traced)
 
     @leaves_as_found
     def save(self, path: str | os.PathLike[str], *, inside: bool = False) -> None:
@@ -368,8 +397,17 @@ class KnowledgeMatrix:
 
     @property
     def x(self) -> Tensor:
-        """The input as a vector, in the matrix's dtype."""
-        return self.input.flatten().to(self.logits.dtype)
+        """What the slope's columns are multiplied by: the input, or its change, as a vector."""
+        x = self.input.flatten().to(self.logits.dtype)
+        if self.baseline is None:
+            return x
+        if self.has_background:
+            return torch.ones_like(x)
+        return (x - self.baseline.flatten().to(x)).masked_fill_(integer_columns(self.parts, x), 1)
+
+    @property
+    def has_background(self) -> bool:
+        return self.baseline is not None and self.baseline.numel() > self.input.numel()
 
     def positions(self, classes: Classes | str | None) -> Tensor:
         """Which row each of these outputs has. "top5" and the like choose among the rows."""
@@ -405,7 +443,14 @@ class KnowledgeMatrix:
         """Another matrix, with these of the constructor's arguments in place of this one's."""
         names = "slope", "input", "logits", "classes", "rule", "not_germ", "about", "inside"
         own: dict[str, Any] = {name: getattr(self, name) for name in names}
-        return KnowledgeMatrix(**{**own, "bias": self._bias, **changes})
+        return KnowledgeMatrix(**{**own, "bias": self._bias, "baseline": self.baseline, **changes})
+
+    def _refuse_background(self, what: str) -> None:
+        if self.has_background:
+            raise InvalidInput(
+                f"{what} has no meaning for a background, where each baseline has slopes of its "
+                "own. Make the matrix with one baseline."
+            )
 
     def _inside(self, what: str) -> Inside:
         if self.inside is None:
@@ -415,13 +460,13 @@ class KnowledgeMatrix:
             )
         return self.inside
 
-    def _traced(self, what: str) -> Traced:
-        if self.inside is None or self.inside.traced is None:
+    def _recorded(self, what: str) -> TracedInside:
+        if not isinstance(self.inside, TracedInside):
             raise InvalidInput(
                 f"{what} looks inside the model, and this matrix has no model. Make it again with "
                 "knowmat.matrix."
             )
-        return self.inside.traced
+        return self.inside
 
     def _labelled(self, by: Groups | None) -> Labelled:
         about = self.about
@@ -449,15 +494,6 @@ def _like(operand: Any, result: Tensor) -> Any:
     return result if isinstance(operand, Tensor) else result.cpu().numpy()
 
 
-def _read(traced: Traced, kind: Callable[..., Any], *options: Any) -> dict[str, Tensor]:
-    """What a reader of this kind finds in a sweep of every row."""
-    with traced.computing():
-        reader = kind(traced, len(traced.classes), *options)
-        if reader.found:
-            sweep(traced, all_rows(traced), reader)
-    return reader.found
-
-
 def lazy_matrix(
     frozen: Trace,
     x: Tensor,
@@ -468,6 +504,8 @@ def lazy_matrix(
     names: Names,
     about: About,
     repeats: int = 1,
+    baseline: Tensor | None = None,
+    background: Background | None = None,
 ) -> KnowledgeMatrix:
     """The matrix of a trace that was made at `x`. `about` adds to what the trace itself tells."""
     outputs = Outputs.of(frozen.output, names)
@@ -477,15 +515,17 @@ def lazy_matrix(
     if len(outputs.names) and len(chosen) <= _MOST_NAMED_ROWS:
         named = {index: name for index in chosen if (name := outputs.name_of(index)) is not None}
     own = Outputs(outputs.shape if frozen.output.ndim > 2 else (), named)
+    mean = None if background is None else MeanSlope(slope, background)
     # Copies, so that editing an attribute in place cannot reach the self-check.
     return KnowledgeMatrix(
-        slope,
+        mean or slope,
         input=x.detach().clone(),
         logits=slope.check.logits[0].clone(),
-        bias=slope.row_biases,
+        bias=(mean or slope).row_biases,
         classes=chosen,
         rule=rule,
         not_germ=frozen.not_germ,
         about=About(outputs=own, origin=Origin(fingerprint=slope.fingerprint)) | about,
-        inside=TracedInside(slope, about.columns.given(x.shape)),
+        inside=TracedInside(slope, about.columns.given(x.shape), mean and mean.recordings),
+        baseline=baseline,
     )

@@ -1,30 +1,50 @@
 """One recorded call of a model, before its rows are chosen."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor, nn
 
+from knowmat.api.background import Background
+from knowmat.api.batch import Batch, fill_batch
 from knowmat.api.matrix import KnowledgeMatrix, lazy_matrix
 from knowmat.contract.backends import check_backend
 from knowmat.core.arguments import check_input, check_single, whole
+from knowmat.core.baseline import (
+    Baseline,
+    GivenBaselines,
+    as_kept,
+    check_unchanged,
+    in_words,
+    is_number,
+    rule_with,
+    stacked,
+)
 from knowmat.core.classes import Classes, Names
-from knowmat.core.given import Given, Inputs, Key, Part, is_one_real_tensor
+from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, main_parts
 from knowmat.core.lengths import check_lengths
 from knowmat.core.outputs import Model, Position
 from knowmat.core.records import About, Columns, Origin, Readout
-from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.freeze import Start, Trace, trace
 from knowmat.trace.joined import trace_given
 
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """A trace, the input that its matrix will have, and what is known of both."""
+    """A trace, the input that its matrix will have, and what is known of both.
+
+    Attributes:
+        baseline: as in `KnowledgeMatrix`. For a `background`, the trace is from its first input.
+    """
 
     trace: Trace
     x: Tensor
     rule: str
     about: About
+    baseline: Tensor | None = None
+    background: Background | None = None
 
     def matrix(
         self,
@@ -35,8 +55,8 @@ class Recording:
         repeats: int = 1,
     ) -> KnowledgeMatrix:
         """`repeats` is as in `Traced`."""
-        options = self.rule, backend, max_memory
-        return lazy_matrix(self.trace, self.x, classes, *options, names, self.about, repeats)
+        options = self.rule, backend, max_memory, names, self.about, repeats
+        return lazy_matrix(self.trace, self.x, classes, *options, self.baseline, self.background)
 
 
 def recorded(
@@ -46,8 +66,10 @@ def recorded(
     hold: Iterable[Key] = (),
     at: Position | None = None,
     backend: str = "auto",
+    baseline: Baseline = None,
 ) -> Recording:
     """The arguments are those of `matrix`."""
+    rule = rule_with(rule, baseline)
     if at is not None:
         places = [whole(place, "at", None) for place in (at if isinstance(at, tuple) else [at])]
         at = tuple(places) if isinstance(at, tuple) else places[0]
@@ -55,17 +77,66 @@ def recorded(
         x = check_input(x, single=True)
     elif isinstance(x, Tensor):
         check_single(x)
-    parts: list[Part] = []
     if isinstance(x, Tensor) and x.is_floating_point() and at is None and not hold:
         check_backend(backend, x)
-        frozen, numbers = trace(model, x, rule), x
+        if baseline is None:
+            found = Recording(trace(model, x, rule), x, rule, About())
+        else:
+            found = _from_baseline(model, x, baseline)
     else:
         check_lengths(model, x)
-        frozen, parts = trace_given(model, Given(x, hold), rule, at)
-        numbers = frozen.x
-        check_backend(backend, numbers)
-    about = About(Columns(tuple(parts)), readout=Readout(at), origin=Origin(name_of(model)))
-    return Recording(frozen, numbers, rule, about)
+        if baseline is None:
+            frozen, parts = trace_given(model, Given(x, hold), rule, at)
+            found = Recording(frozen, frozen.x, rule, About(Columns(tuple(parts))))
+        else:
+            found = _from_baselines_of_several(model, Given(x, hold), at, baseline)
+        check_backend(backend, found.x)
+    return replace(
+        found, about=found.about | About(readout=Readout(at), origin=Origin(name_of(model)))
+    )
+
+
+def _from_baseline(model: Model, x: Tensor, baseline: Baseline) -> Recording:
+    stack, x = stacked(baseline, x), x.detach().clone()
+
+    def traces(first: int) -> Iterator[Trace]:
+        for number in range(first, len(stack)):
+            yield trace(model, x, "secant", start=Start(model, stack[number]))
+
+    def together(classes: list[int], backend: str, max_memory: int | None) -> Batch:
+        starts = stack[None, :, 0]
+        return fill_batch(model, x, classes, "secant", backend, max_memory, True, starts=starts)
+
+    background = Background(partial(traces, 1), together if x.ndim > 1 else None)
+    about = About(readout=Readout(baseline=in_words(baseline, len(stack))))
+    kept = as_kept(stack, x).clone()
+    return Recording(
+        next(traces(0)), x, "secant", about, kept, background if len(stack) > 1 else None
+    )
+
+
+def _from_baselines_of_several(
+    model: Model, given: Given, at: Position | None, baseline: Baseline
+) -> Recording:
+    main = main_parts(given.parts())
+    if is_number(baseline) and len(main) > 1 and any(part.ids is not None for part in main):
+        # A number is not for integers that have no columns, and only a pass shows which those are.
+        with warnings.catch_warnings(action="ignore"):
+            trace_given(model, given, "tangent", at)
+    each = GivenBaselines.of(baseline, given)
+    frozen, parts = trace_given(model, given, "secant", at, each[0])
+    for key in each.stacks.keys() - given.tensors.keys():
+        check_unchanged(key, each.stacks[key], given.leaves[key])
+
+    def others() -> Iterator[Trace]:
+        for number in range(1, len(each)):
+            yield trace_given(model, given, "secant", at, each[number])[0]
+
+    assert frozen.ends is not None
+    x = frozen.ends[0].to(frozen.x)
+    about = About(Columns(tuple(parts)), readout=Readout(baseline=in_words(baseline, len(each))))
+    background = Background(others) if len(each) > 1 else None
+    return Recording(frozen, x, "secant", about, as_kept(each.joined(x), x), background)
 
 
 def name_of(model: Model) -> str:

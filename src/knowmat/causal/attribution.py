@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.batch import fill_batch
+from knowmat.api.batch import fill_batch, starts_of
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import recorded
 from knowmat.core.arguments import check_options
+from knowmat.core.baseline import Baseline, rule_with
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
@@ -46,18 +47,23 @@ class Attribution:
     def __call__(self, model: Model, inputs: Any, targets: Any, **options: Any) -> np.ndarray:
         """`attribute` as Quantus calls it: on arrays, and for the model that it passes.
 
-        Some metrics pass a changed copy of the model. Of `options`, only `device` is read.
+        Some metrics pass a changed copy of the model. Of `options`, only `device` and
+        `baselines` are read.
         """
         batch = torch.as_tensor(inputs, device=options.get("device"))
         weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
         weight = next((w for w in weights if w.is_floating_point()), batch)
         batch = batch.to(weight) if batch.is_floating_point() else batch.to(weight.device)
         theirs = Attribution(model, self._rule, heatmap=self._heatmap, at=self._at)
-        return theirs.attribute(batch, targets).cpu().numpy()
+        return theirs.attribute(batch, targets, baselines=options.get("baselines")).cpu().numpy()
 
     @leaves_as_found
     def attribute(
-        self, inputs: Any, target: Any = None, additional_forward_args: Any = None
+        self,
+        inputs: Any,
+        target: Any = None,
+        additional_forward_args: Any = None,
+        baselines: Baseline = None,
     ) -> Any:
         """Each entry's contribution to its sample's target, in the shape of `inputs`.
 
@@ -68,6 +74,8 @@ class Attribution:
                 counts back from the sample's last real one.
             additional_forward_args: further arguments of the model, held constant. Tensors as long
                 as the batch are cut into samples.
+            baselines: as `matrix` takes one, and a tuple for a tuple. As in Captum, a batch as long
+                as `inputs` has one for each sample. Any other batch is a background for all.
         """
         varied = inputs if isinstance(inputs, tuple) else (inputs,)
         extra = () if additional_forward_args is None else additional_forward_args
@@ -78,27 +86,33 @@ class Attribution:
                 "Quantus, pass the Attribution itself as explain_func."
             )
         targets = _for_each_sample(target, len(varied[0]))
+        rule = rule_with(self._rule, baselines)
+        starts = _starts(baselines, varied)
         is_plain = len(varied) == 1 and varied[0].is_floating_point() and varied[0].ndim > 1
         if is_plain and not extra and not self._heatmap and self._at is None:
-            found: tuple[Tensor, ...] = (self._together(varied[0], targets),)
+            found: tuple[Tensor, ...] = (self._together(varied[0], targets, rule, starts),)
         else:
-            samples = zip(samples_of(varied + extra), targets, strict=True)
-            each = [self._alone(sample, len(varied), own) for sample, own in samples]
+            each = [
+                self._alone(sample, len(varied), targets[number], _of_sample(starts, number))
+                for number, sample in enumerate(samples_of(varied + extra))
+            ]
             found = tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         return found if isinstance(inputs, tuple) else found[0]
 
-    def _together(self, batch: Tensor, targets: list[Any]) -> Tensor:
-        output = recorded(self._model, batch[:1], self._rule).trace.output
+    def _together(
+        self, batch: Tensor, targets: list[Any], rule: str, starts: list[Tensor | None]
+    ) -> Tensor:
+        first = _of_sample(starts, 0)
+        output = recorded(self._model, batch[:1], rule, baseline=first).trace.output
         outputs = Outputs.of(output, class_names_of(self._model, targets))
         _check_one_output(targets[0], output.numel())
         index = choose([own or 0 for own in targets], output.numel(), outputs=outputs)
-        done = fill_batch(
-            self._model, batch, [0], self._rule, "auto", None, True, torch.tensor(index)[:, None]
-        )
+        own = torch.tensor(index)[:, None]
+        done = fill_batch(self._model, batch, [0], rule, "auto", None, True, own, starts[0])
         return done.matrices[:, 0, :-1].reshape(batch.shape)
 
-    def _alone(self, sample: Any, count: int, target: Any) -> list[Tensor]:
-        found = self._row(sample, range(count, len(sample)), target)
+    def _alone(self, sample: Any, count: int, target: Any, baseline: Baseline) -> list[Tensor]:
+        found = self._row(sample, range(count, len(sample)), target, baseline)
         _check_one_output(target, found.shape[0])
         results = [found.logits.new_zeros(x.shape) for x in sample[:count]]
         if self._heatmap:
@@ -115,13 +129,28 @@ class Attribution:
                 results[int(part.key)] += row[part.columns].view(part.shape)
         return results
 
-    def _row(self, sample: Any, hold: range, target: Any) -> KnowledgeMatrix:
-        recording = recorded(self._model, sample, self._rule, hold, self._at)
+    def _row(self, sample: Any, hold: range, target: Any, baseline: Baseline) -> KnowledgeMatrix:
+        recording = recorded(self._model, sample, self._rule, hold, self._at, baseline=baseline)
         is_index = isinstance(target, tuple) and self._at is None
         if is_index and (padding := padding_of(self._model, Given(sample, hold))):
             target = padding.index(recording.trace.output.shape, target)
         classes = None if target is None else [target]
         return recording.matrix(classes, class_names_of(self._model, classes))
+
+
+def _starts(baselines: Baseline, inputs: tuple[Tensor, ...]) -> list[Tensor | None]:
+    """For each input, `starts` as in `fill_batch`."""
+    each = baselines if isinstance(baselines, tuple) else (baselines,) * len(inputs)
+    if len(each) != len(inputs):
+        raise InvalidInput(f"baselines has {len(each)} entries for {len(inputs)} inputs.")
+    found = [starts_of(baseline, batch) for baseline, batch in zip(each, inputs, strict=True)]
+    count = len(inputs[0])
+    return [s.transpose(0, 1) if s is not None and s.shape[1] == count else s for s in found]
+
+
+def _of_sample(starts: list[Tensor | None], number: int) -> Baseline:
+    own = tuple(None if stack is None else stack[number % len(stack)] for stack in starts)
+    return own if any(stack is not None for stack in own) else None
 
 
 def _for_each_sample(target: Any, count: int) -> list[Any]:

@@ -37,6 +37,7 @@ class Check:
     Attributes:
         x: (samples, d).
         logits: (samples, C).
+        largest: (samples, 1), the largest output, which residuals are relative to.
     """
 
     def __init__(self, trace: Trace, quiver: Quiver, logits: Tensor) -> None:
@@ -49,7 +50,9 @@ class Check:
         self._has_every_bias = not quiver.biases  # Known without waiting for the device.
         self._probed: Tensor | None = None
         largest = trace.output.reshape(len(logits), -1).abs().amax(1, keepdim=True)
-        self._largest = torch.where(largest > 0, largest, 1)
+        if trace.start is not None:
+            largest = largest.maximum(trace.start.reshape(len(logits), -1).abs().amax(1, True))
+        self.largest = torch.where(largest > 0, largest, 1)
         self.residuals: Tensor | None = None
 
     @cached_property
@@ -148,9 +151,9 @@ class Check:
         return (torch.arange(self.logits.shape[1]).to(row) == row).to(self.x)
 
     def _note_residuals(self, error: Tensor, sizes: Tensor, noise: Tensor | float = 0) -> None:
-        residuals, seen = (error / self._largest).amax(1), self.residuals
+        residuals, seen = (error / self.largest).amax(1), self.residuals
         limit = max(_LARGE, 16 * self._trace.eps)
-        if ((error + noise) / self._largest).max() > limit:
+        if ((error + noise) / self.largest).max() > limit:
             self._refuse_large(error + noise, sizes)
             if (worst := residuals.max()) > limit and (seen is None or seen.max() <= limit):
                 warn(f"Rows sum to the logits only to {worst:.1e} of the largest. {self._advice()}")
@@ -168,11 +171,11 @@ class Check:
         Args:
             sizes: the sums of each row's absolute values.
         """
-        limit, worst = max(_TOO_LARGE, 32 * self._trace.eps), float((error / self._largest).max())
+        limit, worst = max(_TOO_LARGE, 32 * self._trace.eps), float((error / self.largest).max())
         if worst <= limit:
             return
         constants = last_constants(self._quiver, self.x).amax(1, keepdim=True)
-        allowed = limit * self._largest.maximum(constants)
+        allowed = limit * self.largest.maximum(constants)
         if self._trace.output.numel() == len(self.logits) and not self._steepest:
             # A lone output passes through zero. There the model's own value is mere rounding.
             allowed = allowed.maximum(2 * _ROW_ROUNDINGS * self._trace.eps * sizes)
@@ -242,7 +245,8 @@ class Check:
         units: dict[int, Tensor] = {}
 
         def note(vertex: int, stack: Tensor) -> None:
-            size = torch.stack([torch.maximum(stack[0].abs(), stack[1].abs()), stack[2]])
+            other = self._trace.levels.get(vertex, stack[1]).to(stack)
+            size = torch.stack([torch.maximum(stack[0].abs(), other.abs()), stack[2]])
             window = max(
                 (_pool_size(edge.arrow) for edge in self._quiver.incoming[vertex]), default=1
             )

@@ -7,6 +7,6 @@ WITNESS_NAME = "operations.safetensors"
 
 # What `KnowledgeMatrix` offers knowmat's other packages. They are no part of the public API.
 INTERNAL_MEMBERS = (
-    "about", "blocks", "inside", "not_germ", "parts", "positions", "replaced", "rows_at", "slope",
-    "x",
+    "about", "blocks", "has_background", "inside", "not_germ", "parts", "positions", "replaced",
+    "rows_at", "slope", "x",
 )  # fmt: skip

@@ -87,10 +87,10 @@ def check_options(
 
 def check_rule(rule: str) -> None:
     # Files of format 1 can hold the hybrid rule with the paper's slopes.
-    if rule not in ("chord", "tangent", "hybrid", "paper", "paper-hybrid"):
+    if rule not in ("chord", "tangent", "hybrid", "secant", "paper", "paper-hybrid"):
         raise InvalidInput(
             f"There is no rule {rule!r}. Use 'chord', 'tangent' or 'hybrid', or 'paper' for the "
-            "paper's own slope."
+            "paper's own slope. With a baseline the rule is 'secant'."
         )
 
 

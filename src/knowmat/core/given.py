@@ -1,5 +1,6 @@
 """Inputs as models take them: one tensor, a tuple of arguments, or a mapping of keywords."""
 
+import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -57,6 +58,15 @@ def main_parts(parts: Sequence[Part]) -> list[Part]:
     return [part for part in parts if not any(part.is_beside(other) for other in parts)]
 
 
+def integer_columns(parts: Sequence[Part], x: Tensor) -> Tensor:
+    """Which entries of the joined input `x` stand for integers."""
+    marked = torch.zeros(x.numel(), dtype=torch.bool, device=x.device)
+    for part in parts:
+        if part.ids is not None:
+            marked[part.columns] = True
+    return marked.view(x.shape)
+
+
 class Given:
     """A model's arguments, flattened. It holds its own copy of each tensor.
 
@@ -64,20 +74,18 @@ class Given:
         leaves: all of them, by key.
         tensors: the tensors that may become columns, by key.
         constants: the other tensors.
+        held: the keys that `hold` names.
     """
 
     def __init__(self, inputs: Inputs, hold: Iterable[Key] | Key = ()) -> None:
         self._is_keywords = isinstance(inputs, Mapping)
         self._tokens = _tokens_of(inputs)
-        tree = dict(inputs) if isinstance(inputs, Mapping) else inputs
-        found, self._layout = flatten_with_paths((tree,) if isinstance(tree, Tensor) else tree)
+        found, self._layout = leaves_by_key(inputs)
         self.leaves = {
-            _key_of(path): leaf.detach().as_subclass(Tensor).clone()
-            if isinstance(leaf, Tensor)
-            else leaf
-            for path, leaf in found
+            key: leaf.detach().as_subclass(Tensor).clone() if isinstance(leaf, Tensor) else leaf
+            for key, leaf in found.items()
         }
-        held = self._held([hold] if isinstance(hold, int | str) else list(hold))
+        held = self.held = self._held([hold] if isinstance(hold, int | str) else list(hold))
         tensors = {key: leaf for key, leaf in self.leaves.items() if isinstance(leaf, Tensor)}
         self.tensors = {k: t for k, t in tensors.items() if k not in held and _may_vary(k, t)}
         self.constants = [t for key, t in tensors.items() if key not in self.tensors]
@@ -85,6 +93,13 @@ class Given:
 
     def keep_constant(self, key: Key) -> None:
         self.constants.append(self.tensors.pop(key))
+
+    def with_tensors(self, changed: Mapping[Key, Tensor]) -> "Given":
+        """Another, with copies of these in place of those among `tensors`."""
+        other = copy.copy(self)
+        other.tensors = {key: changed.get(key, t).clone() for key, t in self.tensors.items()}
+        other.leaves, other.constants = self.leaves | other.tensors, list(self.constants)
+        return other
 
     def parts(self) -> list[Part]:
         parts: list[Part] = []
@@ -134,6 +149,13 @@ class Given:
                     f"{key} has shape {tuple(tensor.shape)}: a batch of {len(tensor)}, where one "
                     "sample is needed. Use knowmat.matrices for a batch."
                 )
+
+
+def leaves_by_key(inputs: Inputs) -> tuple[dict[Key, Any], Any]:
+    """All that the inputs hold, and the layout that puts it together again."""
+    tree = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    found, layout = flatten_with_paths((tree,) if isinstance(tree, Tensor) else tree)
+    return {_key_of(path): leaf for path, leaf in found}, layout
 
 
 def is_batch(inputs: Inputs) -> bool:

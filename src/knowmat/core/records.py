@@ -68,6 +68,7 @@ class Readout:
         position: where in an answer the one explained token stands.
         cut_after: how many tokens the answer has, if it was stopped before its end.
         note: a remark for a heading.
+        baseline: what they are measured from, in words such as "a blurred copy".
     """
 
     at: int | tuple[int, ...] | None = None
@@ -76,6 +77,7 @@ class Readout:
     position: int | None = None
     cut_after: int | None = None
     note: str | None = None
+    baseline: str | None = None
 
 
 @dataclass(frozen=True)

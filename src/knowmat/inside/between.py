@@ -16,7 +16,8 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
     traced = with_layers(traced, names)
     whole = traced.trace
     first, last = (None if name is None else whole.layers.one(name) for name in (start, end))
-    if last is not None and last.vertex is None:
+    # With a baseline a vertex holds only a change, so a pass that ends there gives the numbers.
+    if last is not None and (last.vertex is None or whole.start is not None):
         return trace_between(ending_at(traced, last.mark), start, None)
     source = 0 if first is None else first.vertex
     target = whole.quiver.output if last is None else last.vertex
@@ -42,4 +43,14 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
         if last is not None and last.view is not None:
             quiver, output = quiver.then(last.view), last.taken_from(output)
     x, output, layers = x[0].clone(), output[0].clone(), whole.layers.within(numbers)
-    return replace(whole, quiver=quiver, x=x, output=output, layers=layers, again=again)
+    part = replace(whole, quiver=quiver, x=x, output=output, layers=layers, again=again)
+    if whole.start is None:
+        return part
+    levels = {numbers[vertex]: level for vertex, level in whole.levels.items() if vertex in numbers}
+    part = replace(part, output=whole.output, levels=levels)
+    if first is None:
+        return part
+    ending = ending_at(traced, first.mark).trace
+    assert ending.start is not None
+    ends = ending.output, ending.start
+    return replace(part, x=ends[0] - ends[1], ends=ends, levels=levels | {0: ending.output})

@@ -1,7 +1,7 @@
 """Where the contributions lie at each depth of a traced model, by position in the input."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,8 +22,6 @@ from knowmat.trace.layers import Layers
 
 # A finer map says nothing more to the eye, and every class would store one for each depth.
 _MOST_CELLS = 4096
-# In ViT-B and Swin-T, a late layer's norms are either under twice their median or over this.
-_SCRATCH = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +76,7 @@ class MapReader(Reader):
 
     def __init__(self, traced: Traced, rows: int, quiver: Quiver, numbers: dict[int, int]) -> None:
         x = self._x = traced.trace.x.new_zeros(()).expand(quiver.shapes[0])
-        self._has_attention = bool(traced.trace.layers.attentions)
+        self._from_baseline = traced.trace.start is not None
         self._axes, has_positions = (
             position_axes(quiver, x) if numbers else (axes_by_shape(x), False)
         )
@@ -104,24 +102,19 @@ class MapReader(Reader):
         total = units.new_zeros(len(units), sums.shape[1], dtype=widest(units))
         sums[rows] = total.index_add_(1, cells.flatten(), units.to(total.dtype))
 
-    def maps(self, index: Tensor, activations: Mapping[int, Tensor]) -> DepthMaps:
+    def maps(self, index: Tensor) -> DepthMaps:
         """After a sweep of the rows `index`."""
-        lengths, excess = self._lengths, self._x.new_ones(self._lengths)
-        if len(lengths) > 1 and self._has_attention:
-            for vertex, cut in self._cut_at.items():
-                if cut:
-                    excess = excess.maximum(_excess(self._grids[cut], activations[vertex], lengths))
         maps = tuple(
             DepthMap(
                 name=self._names[cut],
                 centres=grid.centres,
                 cells=self._sums[cut][:, :-1].reshape(len(index), *grid.shape),
                 unplaced=self._sums[cut][:, -1],
-                damping=1 / _at(excess, [along.long() for along in grid.centres]),
             )
             for cut, grid in self._grids.items()
         )
-        return DepthMaps(tuple(self._axes), tuple(lengths), maps, self._readout(index))
+        axes, lengths = tuple(self._axes), tuple(self._lengths)
+        return DepthMaps(axes, lengths, maps, self._readout(index), self._from_baseline)
 
     def _readout(self, index: Tensor) -> Tensor:
         """(rows, axes): each output's own position, or else NaN."""
@@ -133,26 +126,6 @@ class MapReader(Reader):
         centres = positions.centres(boxes, self._lengths)
         is_local = positions.is_local(boxes, self._lengths)
         return centres.masked_fill(~is_local, torch.nan).T.to(self._x)
-
-
-def _excess(grid: _Grid, activations: Tensor, lengths: list[int]) -> Tensor:
-    """At the input's size: each cell's norm over the median if it is scratch space, else 1."""
-    squares = activations.square().sum_to_size(grid.cells.shape).flatten()
-    norms = squares.new_zeros(math.prod(grid.shape) + 1)
-    norms.index_add_(0, grid.cells.flatten(), squares)
-    ratios = (norms[:-1] / norms[:-1].median()).sqrt().nan_to_num(1.0, 1.0).view(grid.shape)
-    nearest = [
-        torch.bucketize(torch.arange(length).to(along) + 0.5, (along[1:] + along[:-1]) / 2)
-        for along, length in zip(grid.centres, lengths, strict=True)
-    ]
-    return _at(ratios.where(ratios > _SCRATCH, 1), nearest)
-
-
-def _at(values: Tensor, indices: list[Tensor]) -> Tensor:
-    """The entries where these indices along each axis cross."""
-    for axis, index in enumerate(indices):
-        values = values.index_select(axis, index.clamp(max=values.shape[axis] - 1))
-    return values
 
 
 def position_axes(quiver: Quiver, x: Tensor) -> tuple[list[int], bool]:

@@ -4,8 +4,8 @@ Each cut of the frozen graph gives a map of where its contributions lie. Maps in
 entries cancel are noise. So each is scaled to ℓ1 norm 1 and weighted by the square of its sum, and
 the heat map is their weighted mean.
 
-A vision transformer uses a few patches as scratch space, with activations many times the usual
-size. What passes through them says nothing of their place, so they count that many times less.
+With a baseline, every cut sums to the same change of the output, and the heat map is their plain
+mean. What a cut holds at no position, as in a class token, is shared out in proportion to that.
 """
 
 from dataclasses import dataclass, replace
@@ -23,18 +23,12 @@ class DepthMap:
         centres: for each axis, where the cells' middles are. Entry i of the input has i + 0.5.
         cells: (C, *cells along each axis).
         unplaced: (C,), from the units that stand for no position, such as a class token.
-        damping: (*cells along each axis), under 1 for the cells that are scratch space.
     """
 
     name: str
     centres: tuple[Tensor, ...]
     cells: Tensor
     unplaced: Tensor
-    damping: Tensor
-
-    @property
-    def damped(self) -> Tensor:
-        return self.cells * self.damping
 
     @property
     def total(self) -> Tensor:
@@ -50,12 +44,14 @@ class DepthMaps:
         axes, lengths: which of the input's axes are positions, and their sizes.
         readout: (C, axes), the position that each output is read from, as a language model's is
             from the last token. NaN where it has none.
+        from_baseline: the contributions are shares of the output's change from a baseline.
     """
 
     axes: tuple[int, ...]
     lengths: tuple[int, ...]
     maps: tuple[DepthMap, ...]
     readout: Tensor
+    from_baseline: bool = False
 
     def rows(self, index: Tensor) -> "DepthMaps":
         maps = (replace(m, cells=m.cells[index], unplaced=m.unplaced[index]) for m in self.maps)
@@ -71,12 +67,14 @@ class DepthMaps:
 
     def shares(self) -> Tensor:
         """(C, cuts): the factor that each map has in the heat map."""
-        norms = torch.stack([m.damped.flatten(1).abs().sum(1) for m in self.maps], 1)
+        if self.from_baseline:
+            return self.readout.new_full((len(self.readout), len(self.maps)), 1 / len(self.maps))
+        norms = torch.stack([m.cells.flatten(1).abs().sum(1) for m in self.maps], 1)
         rounding = 16 * torch.finfo(norms.dtype).eps * norms.amax(1, keepdim=True)
         norms = norms.where(norms > rounding, 0)  # Scaled up, such a map would be noise.
         scales = torch.where(norms > 0, 1 / norms, 0)
         # Everything gathers at the position that is read, which says nothing of where it came from.
-        sums = [m.damped.flatten(1).sum(1) - self.at_readout(m) for m in self.maps]
+        sums = [m.cells.flatten(1).sum(1) - self.at_readout(m) for m in self.maps]
         totals = torch.stack(sums, 1)
         weights = (totals.where(totals.abs() > rounding, 0) * scales).square()
         weights = torch.where(weights.sum(1, keepdim=True) > 0, weights, (norms > 0).to(weights))
@@ -86,7 +84,11 @@ class DepthMaps:
         """(C, *lengths)."""
         heat = self.readout.new_zeros(len(self.readout), *self.lengths)
         for share, depth in zip(self.shares().T, self.maps, strict=True):
-            heat += self.enlarged(depth, depth.damped * share.view(-1, *(1,) * len(self.lengths)))
+            heat += self.enlarged(depth, depth.cells * share.view(-1, *(1,) * len(self.lengths)))
+        if self.from_baseline:
+            sizes = heat.flatten(1).abs()
+            unplaced = torch.stack([m.unplaced for m in self.maps]).mean(0)[:, None]
+            heat += (unplaced * (sizes / sizes.sum(1, keepdim=True)).nan_to_num(0.0)).view_as(heat)
         return heat
 
     def enlarged(self, depth: DepthMap, cells: Tensor) -> Tensor:

@@ -106,7 +106,9 @@ def _bias_groups(traced: Traced) -> dict[str, _BiasGroup]:
         call = None if place is None else place.call
         name, site = layers.name_of(call), layers.output_of(call)
         fits = site is not None and site.vertex is not None and quiver.shapes[site.vertex] == shape
-        if name and site and fits and math.prod(site.shape) == math.prod(shape):
+        if traced.trace.start is not None and vertex == traced.trace.quiver.output:
+            name = "baseline"
+        elif name and site and fits and math.prod(site.shape) == math.prod(shape):
             shape, view = site.shape, site.view
         else:
             name = f"{name} ({'output' if place is None else place.operation})".lstrip()

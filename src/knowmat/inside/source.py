@@ -1,8 +1,8 @@
 """`Inside`: what a matrix can tell of the inside of its model, whether traced or saved."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from knowmat.core.given import Part
 from knowmat.inside.depth import map_readers
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.layers import BiasReader, SlopeReader
+from knowmat.inside.mean import averaged
 from knowmat.inside.ranking import Ranking, ranker_for
 from knowmat.inside.sweep import all_rows, sweep
 
@@ -49,32 +50,55 @@ class Inside(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class TracedInside:
-    """An `Inside` that is computed on demand. `parts` are the model's inputs."""
+    """An `Inside` that is computed on demand.
+
+    Attributes:
+        parts: the model's inputs.
+        background: gives a recording for each baseline, `traced` first. Results are their means.
+    """
 
     traced: Traced
     parts: Sequence[Part]
+    background: Callable[[], Iterator[Traced]] | None = None
+
+    def recordings(self) -> Iterator[Traced]:
+        return iter([self.traced]) if self.background is None else self.background()
+
+    def read(self, kind: Callable[..., Any], *options: Any) -> dict[str, Tensor]:
+        """What a reader of this kind finds in a sweep of every row."""
+
+        def found(traced: Traced) -> dict[str, Tensor]:
+            with traced.computing():
+                reader = kind(traced, len(traced.classes), *options)
+                if reader.found:
+                    sweep(traced, all_rows(traced), reader)
+            return reader.found
+
+        return averaged(map(found, self.recordings()))
 
     def maps(self, index: Tensor) -> list[DepthMaps]:
-        with self.traced.computing():
-            readers = map_readers(self.traced, len(index), self.parts)
-            activations = sweep(self.traced, index, *readers)
-            return [reader.maps(index, activations) for reader in readers]
+        def found(traced: Traced) -> list[DepthMaps]:
+            with traced.computing():
+                readers = map_readers(traced, len(index), self.parts)
+                sweep(traced, index, *readers)
+                return [reader.maps(index) for reader in readers]
+
+        return averaged(map(found, self.recordings()))
 
     def biases(self) -> dict[str, Tensor]:
-        with self.traced.computing():
-            reader = BiasReader(self.traced, len(self.traced.classes))
-            sweep(self.traced, all_rows(self.traced), reader)
-        return reader.found
+        return self.read(BiasReader)
 
     def overview(self, index: Tensor, is_fresh: bool = False) -> Overview:
-        traced, count = self.traced, len(index)
-        with traced.computing(is_fresh):
-            maps = map_readers(traced, count, self.parts)
-            biases, slopes = BiasReader(traced, count), SlopeReader(traced, count)
-            ranker = ranker_for(traced, count, maps[0])
-            activations = sweep(traced, index, *maps, biases, slopes, ranker.reader)
-            found = [reader.maps(index, activations) for reader in maps]
-            return Overview(found, biases.found, ranker.ranking(), slopes.found)
+        def found(traced: Traced) -> Overview:
+            with traced.computing(is_fresh):
+                maps = map_readers(traced, len(index), self.parts)
+                biases, slopes = BiasReader(traced, len(index)), SlopeReader(traced, len(index))
+                ranker = ranker_for(traced, len(index), maps[0])
+                sweep(traced, index, *maps, biases, slopes, ranker.reader)
+                rows = slopes.found if self.background is None else slopes.found * traced.check.x
+                return Overview([m.maps(index) for m in maps], biases.found, ranker.ranking(), rows)
+
+        return averaged(map(found, self.recordings()))
 
 
 class SavedInside:

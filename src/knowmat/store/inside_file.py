@@ -41,7 +41,6 @@ def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return {"inputs": records, "biases": list(biases)}, {
         "inside.cells": torch.cat([m.cells.flatten(1) for m in maps], 1),
         "inside.unplaced": torch.stack([m.unplaced for m in maps], 1),
-        "inside.damping": torch.cat([m.damping.flatten() for m in maps]),
         "inside.centres": torch.cat([along for m in maps for along in m.centres]),
         "inside.readout": torch.cat([depths.readout for depths in inputs], 1),
         "inside.biases": torch.stack(list(biases.values()), 1) if biases else no_biases,
@@ -66,7 +65,6 @@ class _FileInside(SavedInside):
         cuts = [cut for own in inputs for cut in own["cuts"]]
         sizes = [math.prod(cut["shape"]) for cut in cuts]
         cells = self._read("cells").split(sizes, 1)
-        dampings = iter(self._read("damping").split(sizes))
         centres = iter(self._read("centres").split([n for cut in cuts for n in cut["shape"]]))
         maps = (
             DepthMap(
@@ -74,7 +72,6 @@ class _FileInside(SavedInside):
                 centres=tuple(next(centres) for _ in cut["shape"]),
                 cells=flat.unflatten(1, cut["shape"]),
                 unplaced=unplaced,
-                damping=next(dampings).view(cut["shape"]),
             )
             for cut, flat, unplaced in zip(cuts, cells, self._read("unplaced").T, strict=True)
         )

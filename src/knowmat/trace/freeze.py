@@ -4,18 +4,18 @@ Only values that a frozen form asks for are frozen in turn. So whatever feeds no
 values (queries, keys, gates, statistics, unused branches) is pruned, and needs no rule.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput, warn
+from knowmat.core.errors import InvalidInput, KnowmatError, first_line, warn
 from knowmat.core.memory import without_collections
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
-from knowmat.quiver import Quiver
+from knowmat.quiver import Identity, Quiver
 from knowmat.trace import rules
 from knowmat.trace.assemble import layers_of, quiver_of
 from knowmat.trace.attention import attentions, through_weights
@@ -24,9 +24,12 @@ from knowmat.trace.layers import Layers
 from knowmat.trace.lost_paths import warn_of_lost_paths
 from knowmat.trace.record import record
 from knowmat.trace.rules.base import Context, applied
+from knowmat.trace.secant import Secant
 from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
 
 _STEEP = 1e6
+
+Forms = list[tuple[Call, Value, Frozen]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +48,10 @@ class Trace(Pass):
         again: records the same model at the same input once more, given `end=` or `aliased=`.
         aliased: as in `record`.
         operations: how many the pass recorded.
+        start: the output at the baseline, if there is one. Then `x` is the input's change from it,
+            each vertex holds a change, and the last one adds `start` as its bias.
+        ends: the input and the baseline.
+        levels: with a baseline, how large some vertices' own numbers are. Rounding follows that.
     """
 
     quiver: Quiver
@@ -57,6 +64,22 @@ class Trace(Pass):
     again: Callable[..., "Trace"]
     aliased: frozenset[int]
     operations: int
+    start: Tensor | None = None
+    ends: tuple[Tensor, Tensor] | None = None
+    levels: Mapping[int, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Start:
+    """The pass at a baseline: `model(x)`.
+
+    Attributes:
+        integers: marks the entries of `x` that stand for integers. Each counts as a change of 1.
+    """
+
+    model: Model
+    x: Tensor
+    integers: Tensor | None = None
 
 
 @without_collections()
@@ -68,8 +91,18 @@ def trace(
     end: int | None = None,
     batched: bool = False,
     aliased: frozenset[int] = frozenset(),
+    start: Start | None = None,
 ) -> Trace:
-    """Record `model(x)` and freeze it. The last four arguments are those of `record`."""
+    """Record `model(x)` and freeze it. The secant rule, and no other, takes a `start`.
+
+    The other options are those of `record`.
+    """
+    if start is not None:
+        return _from_baseline(model, x, start, end, batched, aliased)
+    if rule == "secant":
+        raise InvalidInput(
+            "The secant rule measures from a baseline, and this function takes none. Use 'chord'."
+        )
     tangent = rule == "tangent"
     tape = record(
         model,
@@ -93,7 +126,7 @@ def trace(
             context.roles = roles
             rules.warn_of_final_softmax(tape.output)
         by_tangent = through_weights(found, roles) if rule.endswith("hybrid") else set()
-        forms = _forms(tape, context, by_tangent)
+        forms = _forms_by_rule(tape, context, by_tangent)
         if end is None:
             warn_of_lost_paths(tape, forms, context)
         quiver, vertices, places = quiver_of(tape, forms, context)
@@ -112,7 +145,7 @@ def trace(
         quiver=quiver,
         x=x,
         output=output,
-        eps=max(torch.finfo(value.dtype).eps for value in (tape.input, *(v for _, v, _ in forms))),
+        eps=_coarsest(tape, forms),
         not_germ=None if curved is None else f"the frozen form of {curved} is not its derivative",
         not_relu_like=next(
             (place for place, form, call in calls if not rules.is_relu_like(call, form)), None
@@ -128,25 +161,97 @@ def trace(
     )
 
 
-def _forms(tape: Tape, context: Context, by_tangent: set[Call]) -> list[tuple[Call, Value, Frozen]]:
-    """The frozen form of each value that the output needs, in the order of the pass."""
+def _from_baseline(
+    model: Model, x: Tensor, start: Start, end: int | None, batched: bool, aliased: frozenset[int]
+) -> Trace:
+    run = partial(record, rule="secant", end=end, aliased=aliased, batched=batched)
+    try:
+        theirs = run(start.model, start.x)  # First, so that what hooks keep belongs to the input.
+    except Exception as error:
+        run(model, x)  # A fault that the input shares is not the baseline's.
+        if isinstance(error, KnowmatError):
+            raise
+        raise InvalidInput(
+            f"The model fails at the baseline: {first_line(error)}. Choose one that it can take."
+        ) from error
+    tape = run(model, x)
+    given, base = (t.detach().as_subclass(Tensor).clone() for t in (x, start.x))
+    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    with exact(x.device):
+        _check_finite(tape)
+        if not theirs.output.tensor.isfinite().all():
+            raise InvalidInput(
+                "The model's output holds NaN or infinity at the baseline. Choose one that it can "
+                "take, such as a real sample."
+            )
+        tape.input.held, theirs.input.held = given, base
+        context = Context(dtype, x.device, tangent=True)
+        secant = Secant(tape, theirs, context)
+        forms = _forms(tape, secant.freeze)
+        quiver, vertices, places = quiver_of(tape, forms, context)
+        shape, first = tape.output.shape, context.numbers(theirs.output)
+        quiver = replace(quiver.then(Identity(shape, shape)), biases={quiver.output + 1: first})
+        change = given.to(dtype) - base.to(dtype)
+        if start.integers is not None:
+            change.masked_fill_(start.integers, 1)
+        levels = {vertices[v]: level for v, level in secant.levels.items() if v in vertices}
+        return Trace(
+            quiver=quiver,
+            x=change,
+            output=context.numbers(tape.output),
+            eps=_coarsest(tape, forms),
+            not_germ="it is measured from a baseline",
+            not_relu_like=None,
+            steepest=None,
+            weights=tape.weights,
+            branched=tape.branched or theirs.branched,
+            apart=tape.apart and theirs.apart and not secant.pools,
+            operations=len(tape.calls),
+            layers=layers_of(
+                tape, attentions(tape.calls, rules.roles(tape.calls)), vertices, places
+            ),
+            again=partial(trace, model, given, "secant", end=end, start=replace(start, x=base)),
+            aliased=aliased,
+            start=first,
+            ends=(given, base),
+            levels=levels | {0: given.to(dtype)},
+        )
+
+
+def _forms_by_rule(tape: Tape, context: Context, by_tangent: set[Call]) -> Forms:
     tangent = replace(context, tangent=True, roles={})
+
+    def freeze(call: Call, value: Value) -> Frozen:
+        form = rules.freeze(call, value, tangent if call in by_tangent else context)
+        context.curved |= form.curved
+        return form
+
+    forms = _forms(tape, freeze)
+    has_path = any(source is tape.input for _, _, form in forms for source, _ in form.terms)
+    if forms and not has_path and context.attends:
+        # With no way round it, such a softmax is an activation between two layers.
+        context.attends = context.curved = False
+        return _forms(tape, freeze)
+    return forms
+
+
+def _forms(tape: Tape, freeze: Callable[[Call, Value], Frozen]) -> Forms:
+    """The frozen form of each value that the output needs, in the order of the pass."""
     needed, forms = {tape.output}, []
     pending = list(tape.calls)
     while pending:
         call = pending.pop()
         for value in reversed(call.outputs):
             if value.varying and value in needed:
-                form = rules.freeze(call, value, tangent if call in by_tangent else context)
-                context.curved |= form.curved
+                form = freeze(call, value)
                 needed.update(source for source, _ in form.terms)
                 forms.append((call, value, form))
                 pending.extend(form.inner)
-    if tape.output.varying and tape.input not in needed and context.attends:
-        # With no way round it, such a softmax is an activation between two layers.
-        context.attends = context.curved = False
-        return _forms(tape, context, by_tangent)
     return forms[::-1]
+
+
+def _coarsest(tape: Tape, forms: Forms) -> float:
+    return max(torch.finfo(value.dtype).eps for value in (tape.input, *(v for _, v, _ in forms)))
 
 
 def _replay(tape: Tape, x: Tensor, context: Context) -> None:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core import pytorch
+from knowmat.core.baseline import check_unchanged
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.core.given import Given, Part
+from knowmat.core.given import Given, Part, integer_columns
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.padding import at_positions, padding_of, real_positions
-from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.freeze import Start, Trace, trace
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.modules import call_model
 
@@ -20,7 +21,7 @@ _FOR_PIXELS = "Convert pixels and other quantities to real numbers, as with x.fl
 
 
 def trace_given(
-    model: Model, given: Given, rule: str, at: Position | None
+    model: Model, given: Given, rule: str, at: Position | None, baseline: Given | None = None
 ) -> tuple[Trace, list[Part]]:
     """The trace at `given.joined`, and the inputs that have columns in it.
 
@@ -30,15 +31,24 @@ def trace_given(
     dtype = _first_guess_of_dtype(model, given)
     while True:
         joined = _Joined(model, given, at)
-        frozen = trace(joined, given.joined(dtype), rule)
+        start = None if baseline is None else _start(model, baseline, at, dtype)
+        frozen = trace(joined, given.joined(dtype), rule, start=start)
         first = joined.passes[0]
         unused = [key for n, key in enumerate(joined.integers) if n not in first.used]
         if not unused and not first.needs_float64:
             break
         dtype = torch.float64 if first.needs_float64 else dtype
         for key in unused:
+            if baseline is not None:
+                check_unchanged(key, baseline.tensors[key], given.tensors[key])
+                baseline.keep_constant(key)
             given.keep_constant(key)
     return _without_inputs(frozen, given, joined), joined.parts
+
+
+def _start(model: Model, baseline: Given, at: Position | None, dtype: torch.dtype) -> Start:
+    x = baseline.joined(dtype)
+    return Start(_Joined(model, baseline, at), x, integer_columns(baseline.parts(), x))
 
 
 def _without_inputs(frozen: Trace, given: Given, joined: "_Joined") -> Trace:
@@ -78,7 +88,10 @@ class _Joined(nn.Module):
             pieces = {part.key: x[0, part.columns].view(part.shape).clone() for part in self.parts}
         real = {k: t.to(tensors[k]) for k, t in pieces.items() if k not in self.integers}
         recorder = pytorch.innermost_mode()
-        lookups = Lookups([(tensors[key], pieces[key]) for key in self.integers], recorder.varies)
+        integers = [(tensors[key], pieces[key]) for key in self.integers]
+        for ids, stand_in in integers:
+            recorder.note_integers(ids, stand_in)
+        lookups = Lookups(integers, recorder.varies, recorder.note_lookup)
         self.passes.append(lookups)
         recorder.lookups = lookups if self.integers else None
         positional, keywords = self._given.arguments(real)

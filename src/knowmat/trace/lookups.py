@@ -34,6 +34,7 @@ class Lookups:
     Args:
         inputs: each integer tensor, and its stand-in.
         varies: whether a tensor depends on the model's input.
+        scaled: is told which vectors have just been multiplied by a stand-in, unless all.
 
     Attributes:
         used: the positions among `inputs` of those that were looked up.
@@ -42,12 +43,15 @@ class Lookups:
     """
 
     def __init__(
-        self, inputs: Sequence[tuple[Tensor, Tensor]], varies: Callable[[Tensor], bool]
+        self,
+        inputs: Sequence[tuple[Tensor, Tensor]],
+        varies: Callable[[Tensor], bool],
+        scaled: Callable[[Tensor | None], None],
     ) -> None:
         self.used: set[int] = set()
         self.needs_float64 = False
         self.made: list[Tensor] = []
-        self._varies = varies
+        self._varies, self._note_scaled = varies, scaled
         self._stand_ins = [stand_in for _, stand_in in inputs]
         # Each storage is kept alive beside its shadow, so that its key is not reused.
         self._shadows: dict[int | None, tuple[Tensor, Tensor]] = {}
@@ -88,7 +92,8 @@ class Lookups:
     def _scaled(self, vectors: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         """The vectors, each times the stand-in of its index. Their axes start at `axis`."""
         factor: Tensor | None = None
-        for number, mine, entries in self._entries(indices):
+        found = self._entries(indices)
+        for number, mine, entries in found:
             stand_in = self._stand_ins[number]
             self.needs_float64 |= vectors.dtype == torch.float64 != stand_in.dtype
             own = stand_in.reshape(-1).to(vectors.device, vectors.dtype)[entries]
@@ -98,7 +103,12 @@ class Lookups:
                 factor = own.where(mine, torch.ones_like(own) if factor is None else factor)
         if factor is None:
             return vectors
-        return vectors * factor.view(*indices.shape, *(1,) * (vectors.ndim - indices.ndim - axis))
+        shape = *indices.shape, *(1,) * (vectors.ndim - indices.ndim - axis)
+        scaled = vectors * factor.view(shape)
+        with pytorch.without_modes():
+            masks = [mine for _, mine, _ in found if mine is not None]
+            self._note_scaled(torch.stack(masks).any(0).view(shape) if masks else None)
+        return scaled
 
     def _entries(self, indices: Tensor) -> list[tuple[int, Tensor | None, Tensor]]:
         """For each input that gave indices: which they are, unless all, and their entries."""

@@ -26,6 +26,7 @@ _IGNORE_SELF = {
     "copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty",
     "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size",
 }  # fmt: skip
+_NO_CAUSES: frozenset[Call] = frozenset()
 
 
 class Recorder(DispatchMode):
@@ -54,7 +55,7 @@ class Recorder(DispatchMode):
         self.error: KnowmatError | None = None
         self.failure: str | None = None
         self.lookups: Lookups | None = None
-        self._rule, self._tangent = rule, rule == "tangent"
+        self._rule, self._tangent, self._secant = rule, rule == "tangent", rule == "secant"
         self.differentiable = differentiable
         self._hold = hold
         self._paused = False
@@ -75,6 +76,21 @@ class Recorder(DispatchMode):
 
     def depends(self, tensor: Tensor) -> bool:
         return self.memory.varies(tensor) or self.memory.is_decided(tensor)
+
+    def note_integers(self, ids: Tensor, stand_in: Tensor) -> None:
+        """An integer input is a decision that its stand-in has made, as the secant rule sees it."""
+        if not self._secant:
+            return
+        with pytorch.without_modes():
+            call = Call("integers", {"self": self.memory.read(stand_in, hold=False)}, None)
+            call.outputs.append(Value(tuple(ids.shape), ids.dtype, False, held=ids.clone()))
+            self.calls.append(call)
+            self.memory.note_cause(ids, call)
+
+    def note_lookup(self, own: Tensor | None) -> None:
+        """The last call multiplied vectors by stand-ins: the vectors in `own`, or else all."""
+        if self._secant:
+            self.calls[-1].args["looked_up"] = own
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with pytorch.without_function_modes():
@@ -126,6 +142,8 @@ class Recorder(DispatchMode):
         memory.unseen.reading(name, tensors, named.values())
         varies = any(map(memory.varies, read))
         decided = varies or any(map(memory.is_decided, read))
+        causes = memory.causes(read) if self._secant else _NO_CAUSES
+        is_masked = rules.is_masked(name)
         call = spelled = None
         twins: list[Any] = []
         if varies:
@@ -136,9 +154,8 @@ class Recorder(DispatchMode):
             spelled = [self._copy_of(twin, call) for twin in twins]
             if self._tangent and name in rules.STEPS and pytorch.is_in_autograd_function():
                 self.straight_through.add(call)
-            hold = name in self._hold or (
-                not spelled and rules.reads_values(name, named, memory.varies)
-            )
+            hold = name in self._hold or (self._secant and is_masked)
+            hold = hold or (not spelled and rules.reads_values(name, named, memory.varies))
             call.take(substituted(named, Tensor, partial(memory.read, hold=hold)))
             call = call if call.varying else None
 
@@ -162,14 +179,14 @@ class Recorder(DispatchMode):
             rules.note_complex(call, named, read, fresh + written)
         # An output that shares an argument's memory without writing to it is a view.
         for slot, tensor in enumerate(map(stored_pairs, fresh + written)):
-            value = Value(tuple(tensor.shape), tensor.dtype, False, decided)
+            value = Value(tuple(tensor.shape), tensor.dtype, False, decided, causes=causes)
             if call is not None:
                 self._note(call, value, tensor, spelled[slot : slot + 1] if spelled else [])
             memory.write(tensor, value)
-            if call is not None and hold:
+            if call is not None and (hold or value.causes):
                 memory.read(tensor, hold=True)
         if call is not None and call.outputs:
-            if rules.is_masked(name):
+            if is_masked and not self._secant:
                 call.args["on"] = result > 0
             self.calls.append(call)
         return result
@@ -222,7 +239,9 @@ class Recorder(DispatchMode):
             self.calls.append(call)
         call.outputs.append(value)
         if tensor.numel() and tensor.is_floating_point():
-            value.varying, value.decided, value.call = True, False, call
+            value.varying, value.decided, value.call, value.causes = True, False, call, _NO_CAUSES
+        elif self._secant:
+            value.causes |= {call}
 
     def _spell(
         self, op: Op, call: Call, named: dict[str, Any], args: Any, kwargs: dict[str, Any]
@@ -237,7 +256,7 @@ class Recorder(DispatchMode):
 
         def freeze(tensor: Tensor) -> Tensor:
             with pytorch.without_function_modes(), self.paused():
-                if self._tangent or not self.varies(tensor):
+                if self._tangent or self._secant or not self.varies(tensor):
                     return tensor
                 self._froze.add(call)
                 copy = tensor.clone()

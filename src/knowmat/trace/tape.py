@@ -26,6 +26,7 @@ class Value:
         varying: it is a real function of the input. The others are constants.
         decided: it is a constant that the input chose, such as a comparison or an index.
         held: its numbers. Kept for constants, and where a rule needs them.
+        causes: the decisions that its constant entries come from. Only the secant rule asks.
     """
 
     shape: Shape
@@ -34,6 +35,7 @@ class Value:
     decided: bool = False
     call: "Call | None" = None
     held: Tensor | None = None
+    causes: frozenset["Call"] = frozenset()
 
     @property
     def tensor(self) -> Tensor:

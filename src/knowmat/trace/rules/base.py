@@ -35,6 +35,7 @@ class Context:
 
     Attributes:
         paper: a chord starts at the origin, and not at the function's own value for zero.
+        slopes_only: a tangent may leave out what it misses.
         curved: J is already not the Jacobian.
         attends: a softmax that multiplies a constant matrix is frozen, as attention weights are.
         warned: what `warn_once` has warned of.
@@ -44,6 +45,7 @@ class Context:
     device: torch.device
     tangent: bool
     paper: bool = False
+    slopes_only: bool = False
     curved: bool = False
     attends: bool = True
     roles: dict[Value, Role] = field(default_factory=dict)
@@ -188,4 +190,6 @@ def tangent_to(terms: list[Term], out: Value, context: Context) -> Frozen:
     def finite(value: Value) -> Tensor:
         return context.numbers(value).nan_to_num(torch.nan, 0.0, 0.0)
 
+    if context.slopes_only:
+        return Frozen(terms)
     return Frozen(terms, context.numbers(out) - applied(terms, finite, out.shape, context))

@@ -20,6 +20,11 @@ from knowmat.trace.rules.derivative import Map, by_tangent, unit_slopes, with_ar
 from knowmat.trace.rules.resting import BOUNDS, resting
 from knowmat.trace.tape import Call, Frozen, Value
 
+STAIRCASES = {
+    "fake_quantize_per_tensor_affine_cachemask", "fake_quantize_per_channel_affine_cachemask",
+    "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams", "_fused_moving_avg_obs_fq_helper",
+    "_fake_quantize_learnable_per_tensor_affine", "_fake_quantize_learnable_per_channel_affine",
+}  # fmt: skip
 _NEAR_ZERO = 0.1
 # f(0) is 0 and their chords are bounded, so neither needs a look.
 _THROUGH_ORIGIN = {"gelu", "silu", "hardswish", "tanh", "mish", "elu"}
@@ -63,21 +68,20 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     return Frozen([(source, [*spread(source.shape, out.shape), arrow])])
 
 
-@rule(
-    "nonlinear",
-    """fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
-    _fake_quantize_per_tensor_affine_cachemask_tensor_qparams _fused_moving_avg_obs_fq_helper
-    _fake_quantize_learnable_per_tensor_affine _fake_quantize_learnable_per_channel_affine""",
-)
-def _staircase(call: Call, out: Value, context: Context) -> Frozen:
-    """Its derivative is zero. What autograd gives is a stand-in for training."""
-    source = call["self"]
+def refuse_observer(call: Call) -> None:
     observing = "observer_on" in call.args and call["observer_on"].tensor.any()
-    if call.varying != [source] or observing:
+    if call.varying != [call["self"]] or observing:
         raise UnsupportedOperation(
             f"{call.place} takes its scale from the input. Switch the observers off, with "
             "model.apply(torch.ao.quantization.disable_observer)."
         )
+
+
+@rule("nonlinear", " ".join(STAIRCASES))
+def _staircase(call: Call, out: Value, context: Context) -> Frozen:
+    """Its derivative is zero. What autograd gives is a stand-in for training."""
+    source = call["self"]
+    refuse_observer(call)
     if context.tangent:
         warn_of_straight_through(call, context)
     # Zero is always one of a quantiser's levels.

@@ -36,6 +36,8 @@ def _bilinear(
     if context.tangent:
         # Each of the two terms gives the whole product, so the bias takes one off.
         both = [term() for term in terms]
+        if context.slopes_only:
+            return Frozen(both)
         return Frozen(both, -applied(both[:1], context.numbers, out.shape, context))
     weighted = []
     for term, share in zip(terms, shares(first, second, context.roles), strict=True):
@@ -110,20 +112,21 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
     lone = [factor for factor in (a, b) if factor.varying]
     attends = len(lone) == 1 and is_softmax(lone[0], context.roles) and context.attends
     if attends or not lone:
-        product = _recalled(a, context) @ _recalled(b, context)
+        product = recalled(a, context) @ recalled(b, context)
         form = Frozen([], alpha * product, curved=attends)
     if summands and call["beta"] != 0:
         return _plus(form, combination([(summands[0], call["beta"])], out, context))
     return form
 
 
-def _recalled(value: Value, context: Context) -> Tensor:
+def recalled(value: Value, context: Context) -> Tensor:
     """A value's numbers, also where they were not kept: only affine steps lead back to some."""
     if value.held is not None or (call := value.call) is None:
         return context.numbers(value)
     form = call.frozen or RULES[call.name][0](call, value, context)
-    total = applied(form.terms, partial(_recalled, context=context), value.shape, context)
-    return total if form.bias is None else total + form.bias
+    total = applied(form.terms, partial(recalled, context=context), value.shape, context)
+    value.held = total if form.bias is None else total + form.bias
+    return context.numbers(value)
 
 
 def _as(weight: Tensor, shape: Shape) -> Tensor:

@@ -31,9 +31,19 @@ def _softmax(call: Call, out: Value, context: Context) -> Frozen:
         units = Units(torch.zeros_like, lambda _: p * (1 - p), context.numbers(source), p)
         return replace(frozen_units(call, source, units, context), curved=True)
     weights = p if context.tangent else _chord_weights(call, p, context)
-    less_mean = _mean(call, weights) + scaled(out.shape, -weights)
-    form = tangent_to([(source, scaled(out.shape, weights)), (source, less_mean)], out, context)
+    form = tangent_to(softmax_terms(call, weights), out, context)
     return replace(form, curved=not context.tangent)
+
+
+def softmax_terms(call: Call, weights: Tensor) -> list[Term]:
+    source, shape = call["self"], tuple(weights.shape)
+    less_mean = _mean(call, weights) + scaled(shape, -weights)
+    return [(source, scaled(shape, weights)), (source, less_mean)]
+
+
+def log_softmax_terms(call: Call, weights: Tensor) -> list[Term]:
+    source, shape = call["self"], tuple(weights.shape)
+    return [(source, []), (source, _mean(call, weights) + scaled(shape, weights.new_tensor(-1.0)))]
 
 
 @rule("nonlinear", "_log_softmax")
@@ -42,8 +52,7 @@ def _log_softmax(call: Call, out: Value, context: Context) -> Frozen:
     source, p = call["self"], context.numbers(out).exp()
     terms: list[Term] = [(source, [])]
     if context.tangent or not context.paper:
-        weights = p if context.tangent else _chord_weights(call, p, context)
-        terms.append((source, _mean(call, weights) + scaled(out.shape, context.numbers(-1.0))))
+        terms = log_softmax_terms(call, p if context.tangent else _chord_weights(call, p, context))
     return replace(tangent_to(terms, out, context), curved=not context.tangent)
 
 

@@ -1,0 +1,120 @@
+"""The numbers that a value has in the two passes: at the input, and at the baseline."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from knowmat.trace import rules
+from knowmat.trace.rules.base import Context, applied
+from knowmat.trace.rules.products import recalled
+from knowmat.trace.secant.pairing import are_equal, other_branch, paired
+from knowmat.trace.tape import Call, Frozen, Tape, Term, Value
+
+FAR = 1e6
+"""What the quiver carries in place of an infinite change, as where a mask covers a logit in one
+pass alone. It is far enough that an exponential cannot tell."""
+
+
+class Passes:
+    """Two tapes of the same operations. Methods take the calls and values of the input's.
+
+    Args:
+        form_of: the secant form of a value.
+
+    Attributes:
+        context: for the tangent rule, without its biases.
+        stand_ins: the values that stand for integer inputs. Each changes by 1.
+        pools: some form may carry one sample's change to another, if the input is a batch.
+    """
+
+    def __init__(
+        self, ours: Tape, theirs: Tape, context: Context, form_of: Callable[[Value], Frozen]
+    ) -> None:
+        self.calls, self._theirs = paired(ours, theirs)
+        self._ours = {other: own for own, other in self._theirs.items()}
+        self._form_of = form_of
+        self.with_biases = replace(context, tangent=True)
+        self.context = replace(self.with_biases, slopes_only=True)
+        self.stand_ins = {call["self"] for call in ours.calls if call.name == "integers"}
+        self.pools = False
+
+    def numbers(self, value: Value) -> tuple[Tensor, Tensor]:
+        return recalled(value, self.with_biases), recalled(self._theirs[value], self.with_biases)
+
+    def ends(self, value: Value) -> tuple[Tensor, Tensor]:
+        """`numbers`, but an entry that only one pass masks lies where the quiver takes it."""
+        at_x, at_b = self.numbers(value)
+        if not may_be_masked(at_x, at_b):
+            return at_x, at_b
+        only_x, only_b = is_masked(at_x), is_masked(at_b)
+        only_x, only_b = only_x & ~only_b, only_b & ~only_x
+        if not (only_x | only_b).any():
+            return at_x, at_b
+        carried = applied(self._form_of(value).terms, self.change, value.shape, self.context)
+        return torch.where(only_x, at_b + carried, at_x), torch.where(only_b, at_x - carried, at_b)
+
+    def change(self, value: Value) -> Tensor:
+        """What the quiver holds there."""
+        if value in self.stand_ins:
+            return self.context.zeros(value.shape) + 1
+        if value not in self._theirs:  # It lies inside a form.
+            assert value.call is not None and value.call.frozen is not None
+            return applied(value.call.frozen.terms, self.change, value.shape, self.context)
+        return torch.sub(*self.ends(value)).nan_to_num_(0.0, 0.0, 0.0)
+
+    def middle(self, value: Value) -> Tensor:
+        return torch.lerp(*self.ends(value), 0.5)
+
+    def rise(self, out: Value) -> Tensor:
+        """The change that a form has to give."""
+        return bounded(torch.sub(*self.numbers(out)))
+
+    def level(self, value: Value) -> Tensor:
+        """The root mean square of its entries."""
+        norms = torch.stack([torch.linalg.vector_norm(end) for end in self.numbers(value)])
+        return norms.nan_to_num(0.0, 0.0).max() / math.prod(value.shape) ** 0.5
+
+    def causes(self, call: Call, out: Value) -> frozenset[Call]:
+        """The decisions that gave the call other constants in the two passes."""
+        other = self.calls[call]
+        found = [
+            own.causes
+            for own, theirs in zip(call.values, other.values, strict=True)
+            if not own.varying and not are_equal(own.tensor, theirs.tensor)
+        ]
+        if call.frozen and other.frozen and not are_equal(call.frozen.bias, other.frozen.bias):
+            found = found or [out.causes]
+        if not all(found):
+            raise other_branch(f"{call.place or 'A tensor'} gets other weights or constants.")
+        return frozenset().union(*found)
+
+    def tangent(self, call: Call, out: Value, at_baseline: bool, biases: bool = False) -> Frozen:
+        """The call's tangent in one of the passes, as terms that start at its own arguments."""
+        if at_baseline:
+            call, out = self.calls[call], self._theirs[out]
+        form = rules.freeze(call, out, self.with_biases if biases else self.context)
+        terms: list[Term] = []
+        for source, path in form.terms:
+            inner = source.call.frozen if source.call and source.call in form.inner else None
+            starts = [(source, [])] if inner is None else inner.terms
+            terms += [(self._ours.get(start, start), before + path) for start, before in starts]
+        return Frozen(terms, form.bias)
+
+
+def is_masked(numbers: Tensor) -> Tensor:
+    """NaN, infinity, or about the largest finite number."""
+    return ~(numbers.abs() < torch.finfo(numbers.dtype).max / 1024)
+
+
+def may_be_masked(*tensors: Tensor) -> bool:
+    return bool(is_masked(torch.stack([tensor.sum() for tensor in tensors])).any())
+
+
+def bounded(change: Tensor) -> Tensor:
+    """With `FAR` for a change to or from a mask, and zero for NaN."""
+    if not may_be_masked(change.abs()):
+        return change
+    return torch.where(is_masked(change), FAR * change.nan_to_num().sign(), change)

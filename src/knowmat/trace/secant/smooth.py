@@ -1,0 +1,120 @@
+"""Secants that have a closed form: activations, products, quotients, softmax and norms."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from knowmat.core.errors import UnsupportedOperation
+from knowmat.quiver import Scale
+from knowmat.trace import rules
+from knowmat.trace.rules.base import reduced_axes, scaled, summed_to, times, varies
+from knowmat.trace.rules.derivative import unit_slopes
+from knowmat.trace.rules.elementwise import STAIRCASES, refuse_observer
+from knowmat.trace.rules.norms import Standardising
+from knowmat.trace.rules.softmax import log_softmax_terms, softmax_terms
+from knowmat.trace.secant.choices import corrected
+from knowmat.trace.secant.passes import Passes, is_masked, may_be_masked
+from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
+
+_ROUNDINGS = 4
+
+
+def of_relu(call: Call, out: Value, passes: Passes) -> list[Term]:
+    """The positive end's share of the way between the two, with no rounding where both are on."""
+    at_x, at_b = passes.ends(call["self"])
+    slope = torch.maximum(at_x, at_b).relu_().div_((at_x - at_b).abs_())
+    return [(call["self"], [Scale(out.shape, out.shape, slope.clamp_(max=1).nan_to_num_(0.0))])]
+
+
+def of_activation(call: Call, out: Value, passes: Passes) -> list[Term]:
+    """Δf/Δz. Where that is mostly rounding, the derivative half way, if it gives the same rise."""
+    (source,) = call.varying
+    at_x, at_b = (end.expand(out.shape) for end in passes.ends(source))
+    y, rise, run = passes.numbers(out)[0], passes.rise(out), at_x - at_b
+    slope, eps = rise / run, max(torch.finfo(value.dtype).eps for value in (source, out))
+    near = run.abs() <= at_x.abs().mul_(eps**0.5)
+    near |= rise.abs() <= y.abs().mul_(eps**0.5)
+    if call.name in STAIRCASES:
+        refuse_observer(call)
+    elif near.any():
+        # An operation with other tensors among its arguments has to run on all units.
+        some = near if len(call.values) == 1 else torch.ones_like(near)
+        z, run = at_x[some], run[some]
+        halfway = (z - run / 2).view(-1 if some is near else out.shape)
+        try:
+            middle = unit_slopes(call, out, passes.context, source, halfway).flatten()
+        except UnsupportedOperation:  # A secant needs no derivative.
+            middle = torch.zeros_like(z)
+        rounding = _ROUNDINGS * eps * (y[some].abs() + (middle * z).abs())
+        fits = near[some] & ((middle * run - rise[some]).abs() <= rounding)
+        slope[some] = torch.where(fits, middle, slope[some])
+    return [times(source, slope.nan_to_num_(0.0, 0.0, 0.0), out.shape)]
+
+
+def of_product(call: Call, out: Value, passes: Passes) -> list[Term]:
+    """Δ(ab) = ā·Δb + Δa·b̄: for whatever is quadratic, the secant is the tangent half way."""
+    middles = {v: replace(v, held=_finite(passes.middle(v))) for v in call.varying}
+    own = {middle: value for value, middle in middles.items()}
+    halfway = replace(call, args=substituted(call.args, Value, lambda v: middles.get(v, v)))
+    return [(own[s], path) for s, path in rules.freeze(halfway, out, passes.context).terms]
+
+
+def of_quotient(call: Call, out: Value, passes: Passes) -> list[Term]:
+    """The product of the top and the reciprocal of the bottom."""
+    top, bottom = call["self"], call["other"]
+    at_x, at_b = (end.reciprocal() for end in passes.ends(bottom))
+    terms = [
+        times(top, _finite((at_x + at_b) / 2), out.shape),
+        times(bottom, _finite(-passes.middle(top) * at_x * at_b), out.shape),
+    ]
+    # A quotient by zero, which the model selects away later, has no slopes.
+    return corrected(call, out, terms, (), passes) if may_be_masked(at_x, at_b) else terms
+
+
+def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
+    """With L the logarithmic mean of the two distributions, Δp = L·Δlog p, and that sums to 0."""
+    source = call["self"]
+    axes = reduced_axes(call) if call.name == "logsumexp" else reduced_axes(call)[-1:]
+    numbers, ends = passes.numbers(source), passes.ends(source)
+    is_remasked = ends[0] is not numbers[0]
+    masked = is_masked(ends[0]) if may_be_masked(ends[0]) else None
+    if call.name == "_masked_softmax":
+        masked = torch.add(*passes.numbers(out)) == 0
+    at_x, at_b = (
+        _log_softmax(z if masked is None else z.masked_fill(masked, -torch.inf), axes) for z in ends
+    )
+    gap = (at_x - at_b).abs_().clamp_(min=torch.finfo(at_x.dtype).tiny).neg_()
+    weights = torch.maximum(at_x, at_b).exp_().mul_(gap.expm1().div_(gap)).nan_to_num_(0.0)
+    if call.name == "logsumexp":
+        shares = _finite(weights / weights.sum(axes, keepdim=True))
+        terms = [(source, scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape))]
+    elif call.name == "_log_softmax":
+        return log_softmax_terms(call, weights)
+    else:
+        terms = softmax_terms(call, weights)
+    # A line that one pass masks whole has no distribution there.
+    return corrected(call, out, terms, (), passes) if is_remasked else terms
+
+
+def of_norm(call: Call, out: Value, passes: Passes, norm: Standardising) -> Frozen:
+    """The product of the centred input c and the scale s = (mean(c²) + ε)^(−1/2)."""
+    ends = map(norm.statistics, passes.ends(call["input"]))
+    (centred_x, _, scale_x), (centred_b, _, scale_b) = ends
+    centred, scale = torch.lerp(centred_x, centred_b, 0.5), (scale_x + scale_b) / 2
+    # Δs = −(s·s′)² / (s + s′) · Δmean(c²), and Δmean(c²) = 2·mean(c̄·Δc).
+    return norm.frozen(call, out, scale, centred * (scale_x * scale_b / scale))
+
+
+def is_quotient(call: Call) -> bool:
+    return call.name == "div" and varies(call["self"]) and not call.args.get("rounding_mode")
+
+
+def _log_softmax(z: Tensor, axes: list[int]) -> Tensor:
+    if len(axes) > 1:
+        return z - z.logsumexp(axes, keepdim=True)
+    return z.log_softmax(axes[0] if axes else 0)
+
+
+def _finite(numbers: Tensor) -> Tensor:
+    return numbers.nan_to_num_(0.0, 0.0, 0.0)

@@ -1,0 +1,304 @@
+"""The secant rule, held to the same slopes written with autograd on both inputs at once."""
+
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from captum.attr import DeepLift
+from torch import nn
+
+import knowmat as km
+from tests.support import randomised
+from tests.trace.oracles import constant
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+# An oracle takes the input and the baseline stacked along axis 0.
+
+
+def middle(t):
+    return (t + t.flip(0)).detach() / 2
+
+
+def with_slope(value, linear):
+    return value.detach() + linear - linear.detach()
+
+
+def unit(f, z):
+    y = f(z.detach())
+    return with_slope(y, (y - y.flip(0)) / (z - z.flip(0)).detach() * z)
+
+
+def product(a, b, f=torch.mul):
+    return with_slope(f(a, b), f(a, middle(b)) + f(middle(a), b))
+
+
+def softmax(z):
+    p = z.detach().softmax(-1)
+    mean = (p - p.flip(0)) / (p.log() - p.flip(0).log())
+    return with_slope(p, mean * (z - (mean * z).sum(-1, True) / mean.sum(-1, True)))
+
+
+def rms_norm(z, eps=1e-5):
+    return product(z, unit(torch.rsqrt, product(z, z).mean(-1, True) + eps))
+
+
+def layer_norm(z):
+    return rms_norm(z - z.mean(-1, True))
+
+
+def larger(a, b):
+    return (a + b) / 2 + unit(torch.abs, a - b) / 2
+
+
+def attention(z):
+    scores = product(z, z.flip(1).mT, torch.matmul) / math.sqrt(z.shape[-1])
+    return product(softmax(scores), z.roll(1, -1), torch.matmul)
+
+
+def fused_attention(z):
+    z = z[:, None]
+    return F.scaled_dot_product_attention(z, z.flip(2), z.roll(1, -1))[:, 0]
+
+
+def spelled_norm(z):
+    return (z - z.mean(-1, True)) / (z.var(-1, correction=0, keepdim=True) + 1e-5).sqrt()
+
+
+def other(z):
+    return z.roll(1, -1) + 0.3
+
+
+def activation(f):
+    return f, lambda z: unit(f, z)
+
+
+CASES = {
+    "relu": activation(torch.relu),
+    "gelu": activation(F.gelu),
+    "sigmoid": activation(torch.sigmoid),
+    "hardswish": activation(F.hardswish),
+    "floor": activation(torch.floor),
+    "reciprocal": activation(lambda z: 2 / z),
+    "a quantiser": activation(
+        lambda z: torch.fake_quantize_per_tensor_affine(z, 0.25, 0, -8, 7).double()
+    ),
+    "relu by where": (lambda z: torch.where(z > 0, z, 0), lambda z: unit(torch.relu, z)),
+    "relu by a mask": (lambda z: z * (z > 0), lambda z: unit(torch.relu, z)),
+    "relu in place": (lambda z: z.masked_fill_(z < 0, 0), lambda z: unit(torch.relu, z)),
+    "a step": (lambda z: (z > 0).double(), lambda z: unit(lambda z: (z > 0).double(), z)),
+    "a cast": (lambda z: z + z.long(), lambda z: z + unit(torch.trunc, z)),
+    "product": (lambda z: z * other(z), lambda z: product(z, other(z))),
+    "quotient": (
+        lambda z: z / other(z),
+        lambda z: product(z, unit(torch.reciprocal, other(z))),
+    ),
+    "matrix product": (lambda z: z @ z.mT, lambda z: product(z, z.mT, torch.matmul)),
+    "glu": (F.glu, lambda z: product(z[..., :4], unit(torch.sigmoid, z[..., 4:]))),
+    "softmax": (lambda z: z.softmax(-1), softmax),
+    "log softmax": (lambda z: z.log_softmax(-1), lambda z: unit(torch.log, softmax(z))),
+    "logsumexp": (
+        lambda z: z.logsumexp(-1),
+        lambda z: (z - unit(torch.log, softmax(z)))[..., 0],
+    ),
+    "layer norm": (lambda z: F.layer_norm(z, (8,)), layer_norm),
+    "spelled layer norm": (spelled_norm, layer_norm),
+    "instance norm": (F.instance_norm, layer_norm),
+    "group norm": (lambda z: F.group_norm(z, 5), layer_norm),
+    "rms norm": (lambda z: F.rms_norm(z, (8,), eps=1e-5), rms_norm),
+    "length": (lambda z: z.norm(dim=-1), lambda z: unit(torch.sqrt, product(z, z).sum(-1))),
+    "attention": (fused_attention, attention),
+    "maximum": (lambda z: z.maximum(other(z)), lambda z: larger(z, other(z))),
+    "maximum by where": (
+        lambda z: torch.where(z > other(z), z, other(z)),
+        lambda z: larger(z, other(z)),
+    ),
+    "max pool": (lambda z: F.max_pool1d(z, 2), lambda z: larger(z[..., ::2], z[..., 1::2])),
+    "amax": (lambda z: z[..., :2].amax(-1), lambda z: larger(z[..., 0], z[..., 1])),
+    "sorted pairs": (
+        lambda z: z[..., :2].sort(-1).values[..., 1],
+        lambda z: larger(z[..., 0], z[..., 1]),
+    ),
+}
+
+
+def pair(*shape):
+    return constant(1, *shape, seed=0), constant(1, *shape, seed=5)
+
+
+def assert_sums(model, x, b, tolerance=1e-10):
+    """Rows sum to the outputs, and the last column is the baseline's. Returns the input block."""
+    matrix = km.matrix(model, x, baseline=b)
+    rows = matrix.dense()
+    assert matrix.rule == "secant" and not matrix.is_germ
+    with torch.no_grad():
+        torch.testing.assert_close(rows.sum(1), model(x.clone()).flatten(), rtol=0, atol=tolerance)
+        torch.testing.assert_close(rows[:, -1], model(b.clone()).flatten(), rtol=0, atol=1e-14)
+    return rows[:, :-1]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_slopes(name):
+    function, oracle = CASES[name]
+    first, (x, b) = randomised(nn.Linear(8, 8)).double(), pair(5, 8)
+    slopes = torch.autograd.functional.jacobian(
+        lambda both: oracle(first(both))[0], torch.cat([x, b])
+    )
+    expected = (slopes.reshape(-1, 2, 40)[:, 0]) * (x - b).flatten()
+    torch.testing.assert_close(assert_sums(lambda x: function(first(x)), x, b), expected)
+
+
+EXPERTS = constant(8, 8, 3, seed=2)
+
+
+def routed(z):
+    weights, chosen = z.topk(2, -1)
+    outputs = (z[..., None, None, :] @ EXPERTS[chosen]).tanh()[..., 0, :]
+    return (weights.softmax(-1)[..., None] * outputs).sum(-2)
+
+
+def masked_routing(z, fill):
+    top, chosen = z.topk(2, -1)
+    return torch.full_like(z, fill).scatter(-1, chosen, top).softmax(-1) * other(z)
+
+
+def written_into(z):
+    z = z.clone()
+    z[..., :2] = (z[..., 2:4] > 0).double()
+    return z.tanh()
+
+
+# Each of these acts on the five lines of its input apart.
+BY_LINE = {
+    "routing": routed,
+    "routing by an infinite mask": lambda z: masked_routing(z, -torch.inf),
+    "routing by the lowest number": lambda z: masked_routing(z, torch.finfo(z.dtype).min),
+    "a line that is masked whole": lambda z: (z + (z[..., :1] > 0).double() * -1e308).softmax(-1),
+    "a codebook": lambda z: EXPERTS[z.argmax(-1)],
+    "a logarithm that is selected away": lambda z: torch.where(z > 0, z.log(), z),
+    "a quotient that is selected away": lambda z: torch.where(z > 0, other(z) / z.relu(), z),
+    "decisions written into a buffer": written_into,
+    "two conditions": lambda z: z * ((z > -0.5) & (other(z) < 0.5)),
+    "sort": lambda z: z.sort(-1).values,
+    "median": lambda z: z.median(-1).values,
+    "a product of many": lambda z: z.prod(-1),
+    "a running product": lambda z: z.cumprod(-1),
+    "atan2": lambda z: z.atan2(other(z)),
+    "inverses": lambda z: torch.linalg.inv(z[0].view(5, 2, 2, 2)),
+    "the size of a spectrum": lambda z: torch.fft.rfft(z).abs(),
+    "unpooling": lambda z: F.max_unpool1d(*F.max_pool1d(z, 2, return_indices=True), 2),
+}
+
+
+@pytest.mark.parametrize("name", BY_LINE)
+def test_choices_sum_exactly_and_stay_in_their_line(name):
+    x, b = pair(5, 8)
+    block = assert_sums(BY_LINE[name], x, b, 1e-9).view(5, -1, 5, 8).abs().sum((1, 3))
+    assert block.diagonal().any() and not (block - block.diagonal().diag()).any()
+
+
+def test_an_operation_with_no_secant_of_its_own_takes_the_mean_tangent_and_one_correction():
+    x, b = (t.view(1, 3, 3) + 2 * torch.eye(3) for t in pair(9))
+    change = (x - b).flatten()
+    ends = [torch.autograd.functional.jacobian(torch.linalg.inv, t).view(9, 9) for t in (x, b)]
+    mean = (ends[0] + ends[1]) / 2
+    missed = (x.inverse() - b.inverse()).flatten() - mean @ change
+    expected = (mean + missed.outer(change) / change.square().sum()) * change
+    torch.testing.assert_close(assert_sums(torch.linalg.inv, x, b), expected)
+
+
+def test_a_maximum_goes_to_its_two_winners():
+    x, b = torch.tensor([[[4.0, 1, 0, -9]], [[0.0, 2, 1, -1]]], dtype=torch.float64)
+    # The first leads by 3 at x and trails by 2 at b, so it has the maximum for 3/5 of the way.
+    expected = torch.tensor([[0.6 * 4, 0.4 * -1, 0, 0]], dtype=torch.float64)
+    torch.testing.assert_close(assert_sums(lambda z: z.amax(1), x, b), expected)
+
+
+@pytest.mark.parametrize("cell", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_recurrent_cells(cell, dtype):
+    layer = randomised(cell(4, 6, 2, batch_first=True, bidirectional=True)).to(dtype)
+    x, b = (t.to(dtype) for t in pair(7, 4))
+    assert_sums(lambda x: layer(x)[0], x, b, 200 * torch.finfo(dtype).eps)
+
+
+def test_on_a_relu_network_it_is_captums_deeplift():
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, 2), nn.ReLU()
+    model = nn.Sequential(*layers, nn.Flatten(), nn.Linear(16, 6), nn.ReLU(), nn.Linear(6, 3))
+    model, (x, b) = randomised(model, (3, 8, 8)).double().eval(), pair(3, 8, 8)
+    with pytest.warns(UserWarning):
+        expected = [DeepLift(model).attribute(x.clone(), b, target=c).flatten() for c in range(3)]
+    torch.testing.assert_close(assert_sums(model, x, b), torch.stack(expected).detach())
+
+
+def test_two_factors_get_their_shapley_values():
+    x, b = pair(6)
+    weights = constant(6, 6, seed=3)
+
+    def model(z):
+        return (z @ weights * z).sum(1)
+
+    expected = torch.zeros(6, dtype=torch.float64)
+    orders = list(itertools.permutations(range(6)))
+    for order in orders:
+        joined = torch.tensor(order).argsort() < torch.arange(7)[:, None]
+        expected[list(order)] += model(torch.where(joined, x, b)).diff() / len(orders)
+    torch.testing.assert_close(assert_sums(model, x, b)[0], expected)
+
+
+@pytest.mark.parametrize("gap", [0, 1e-7, 1e-5, 1e-3])
+def test_a_baseline_too_close_to_divide_gives_the_derivative(gap):
+    layers = nn.Linear(6, 32), nn.LayerNorm(32), nn.Sigmoid(), nn.Linear(32, 32), nn.GELU()
+    model = randomised(nn.Sequential(*layers, nn.Linear(32, 4), nn.Softmax(1)))
+    x = 3 + constant(1, 6).float()
+    b = x * (1 + gap * constant(1, 6, seed=4).float())
+    found = km.matrix(model, x, baseline=b).effective()[:, :-1]
+    expected = torch.autograd.functional.jacobian(model, (x + b) / 2).view(4, 6)
+    assert (found - expected).abs().max() < 2e-3 * expected.abs().max()
+
+
+def test_rounding_at_a_large_offset_is_not_taken_for_a_fault():
+    weight, x = constant(8, 3).float(), 1000 + constant(1, 8).float()
+    offset = x @ weight
+    assert_sums(lambda z: z @ weight - offset + 1, x, x + 0.01, 2e-3)
+
+
+def test_a_wrong_rule_of_a_users_fails_the_self_check_and_a_right_one_is_followed():
+    @torch.library.custom_op("secant_tests::gate", mutates_args=())
+    def gate(z: torch.Tensor) -> torch.Tensor:
+        return z * z.sigmoid()
+
+    x, b = pair(6)
+    expected = (gate(x) - gate(b))[0].diag()
+    km.register_rule(gate)(lambda freeze, z: z * freeze(z.sigmoid()))
+    torch.testing.assert_close(assert_sums(gate, x, b), expected)
+    km.register_rule(gate)(lambda freeze, z: z * freeze(gate(z) / z))
+    assert_sums(gate, x, b)
+    km.register_rule(gate)(lambda freeze, z: z * freeze(z.sigmoid()) * 1.001)
+    with pytest.raises(km.Inexact):
+        km.matrix(gate, x, baseline=b).dense()
+
+
+FIRST, SECOND = (randomised(nn.Linear(4, 4)).double() for _ in range(2))
+SECOND.weight.data += 1
+
+
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        (lambda z: z.tanh() if z.sum() > 0 else z.relu(), "runs `tanh`.*baseline `relu`"),
+        (lambda z: z.tanh() if z.sum() > 0 else z, "runs `tanh`.*nothing more"),
+        (lambda z: (FIRST if z.sum() > 0 else SECOND)(z), "`addmm`.*other weights"),
+        (lambda z: z * (2 if z.sum() > 0 else 3), "`mul`.*other shapes or arguments"),
+        (lambda z: z[z > 1.5].sum(), "`index`.*other shapes or arguments"),
+        (lambda z: z[:, int(z.argmax())].exp(), "`exp`.*other shapes or arguments"),
+        (lambda z: [z.exp(), z.sin()][int(z.sum() > 0)], "returns another tensor"),
+    ],
+)
+def test_another_branch_is_refused_by_name(model, named):
+    x = torch.tensor([[1.0, 2, 3, 4]], dtype=torch.float64)
+    with pytest.raises(km.InvalidInput, match=f"another branch.*{named}"):
+        km.matrix(model, x, baseline=-x)
+    assert_sums(model, x, 1.1 * x)
