@@ -1,4 +1,4 @@
-"""No sample is lost as a comment, a total or a header, and none of those becomes a sample."""
+"""No sample is lost as a total or a header, and neither becomes a sample."""
 
 import warnings
 
@@ -13,42 +13,6 @@ from knowmat.inputs import open_inputs
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 TWO = [[1, 2], [3, 4]]
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "id,a,b\n# 1,1,2\n# 2,3,4\n",
-        "name;a;b\nann;1;2\n# 1 fan;3;4\n",
-        "id,a,b\nx,1,2\ny,3,4\n# version, 2\n",
-        ",a,b\n# x,1,2\n# y,3,4\n",
-        "# by Ann, Bob, Cy\n# version, 2\nid,a,b\n# 1,1,2\n# a note, with, commas\n#\n2,3,4\n",
-        "Rooms\n\n# of beds,b,label\n1,2,0\n3,4,1\n",
-        "# Made by savetxt\n# a,b,label\n1,2,0\n3,4,1\n# the end\n",
-        "# a b label\n1 2 0\n3 4 1\n",
-    ],
-)
-def test_a_hash_starts_an_id_a_header_or_a_comment(table, content):
-    assert table(content)[0] == TWO
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "a,b\n1,2\n# 9,9\n3,4\n",
-        "label,a,b\n0,1,2\n# 1,9,9\n1,3,4\n",
-        "label,a,b\n0,1,2\n# 2,9,9\n1,3,4\n",
-        "label,a,b\ncat,1,2\n# dog,9,9\ndog,3,4\n",
-    ],
-)
-def test_a_row_that_is_commented_out_is_said_to_be_left_out(table, content):
-    with pytest.warns(RuntimeWarning, match="Line 3 .* left out as a comment"):
-        assert table(content)[0] == TWO
-
-
-def test_a_label_of_its_own_may_start_with_a_hash(table):
-    with pytest.warns(RuntimeWarning, match="Line 2 .* # in its label"):
-        assert table("label,a,b\n# of cats,1,2\ndog,3,4\n") == (TWO, ["# of cats", "dog"])
 
 
 @pytest.mark.parametrize("form", ["csv", "frame"])

@@ -12,12 +12,19 @@ from knowmat.inputs.tables.columns import IDS, LABELS
 Row = tuple[int, list[str]]
 """A line number and the cells there."""
 
+MARK = re.compile(r"^\s*#+\s")
+
 _SAY_WHICH = "Say which with --header or --no-header (header= in Python)."
 
 
 def is_marked(cells: list[str]) -> bool:
     """Whether a row starts as a comment does. So may an id, and the header that NumPy writes."""
-    return bool(cells) and (cells[0].startswith("# ") or cells == ["#"])
+    return bool(cells) and (bool(MARK.match(cells[0])) or cells == ["#"])
+
+
+def names_a_role(cells: list[str]) -> bool:
+    """Whether a cell is the usual heading of an id or a label."""
+    return any(MARK.sub("", cell).lower() in (*IDS, *LABELS) for cell in cells)
 
 
 def find_header(head: list[Row], stated: bool | None) -> tuple[list[str] | None, int, int]:
@@ -57,7 +64,7 @@ def _find(head: list[Row], stated: bool | None) -> tuple[list[str] | None, int, 
         elif not is_header:
             return None, head[top][0], width
     line, cells = head[top]
-    return [cells[0].removeprefix("# "), *cells[1:]], line + 1, max(width, len(cells))
+    return [MARK.sub("", cells[0]), *cells[1:]], line + 1, max(width, len(cells))
 
 
 def _is_header(rows: list[list[str]]) -> bool:

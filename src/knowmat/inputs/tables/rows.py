@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -14,15 +14,10 @@ from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.sample import Content, Sample
 from knowmat.inputs.reading import Reading
 from knowmat.inputs.tables import cells as cell_text
-from knowmat.inputs.tables.cells import is_value, looks_numeric, plain, trimmed
+from knowmat.inputs.tables.cells import looks_numeric, plain, trimmed
 from knowmat.inputs.tables.columns import features_and_label
-from knowmat.inputs.tables.header import (
-    Row,
-    doubt_first_row,
-    find_header,
-    is_marked,
-    repeats_header,
-)
+from knowmat.inputs.tables.comments import Comments, Layout
+from knowmat.inputs.tables.header import Row, doubt_first_row, find_header, repeats_header
 from knowmat.inputs.tables.totals import SUMMED_COLUMNS, and_more, summary_rows
 
 _SNIFFED_CELLS = 20_000
@@ -54,33 +49,39 @@ class _Table:
 
 
 def from_rows(
-    given: Iterable[Row], path: Path, name: str, reading: Reading, delimiter: str = ","
+    given: Iterable[Row],
+    path: Path,
+    name: str,
+    reading: Reading,
+    delimiter: str = ",",
+    lines: Sequence[str] | None = None,
 ) -> list[Sample]:
-    """A sample for each row of numbers. A bad row fails alone, when it is read."""
+    """A sample for each row of numbers. A bad row fails alone, when it is read.
+
+    `lines` is the text that the rows were split from, if any.
+    """
     filled = (row for row in given if any(map(str.strip, row[1])))
     top = list(islice(filled, 20))
     widest = max((len(cells) for _, cells in top), default=1)
     top += islice(filled, max(0, _SNIFFED_CELLS // widest - 20))
     head = [(line, trimmed(cells)) for line, cells in top]
-    header, first, width = find_header(head, reading.header)
-    rows = [
-        cells + [""] * (width - len(cells))
-        for line, cells in head
-        if line >= first and (not is_marked(cells) or any(map(looks_numeric, cells)))
-    ]
+    comments = Comments(path, head, lines, delimiter)
+    header, first, width = find_header(comments.for_header(head), reading.header)
+    likely = dict(comments.likely_samples([row for row in head if row[0] >= first]))
+    rows = [cells + [""] * (width - len(cells)) for cells in likely.values()]
     if not width or not rows:
         raise InvalidInput(
             f"{path} has no rows of numbers. Give one sample a row, under an optional header."
         )
     if header is None and reading.header is None:
-        doubt_first_row(f"Line {first} of {path}", rows)
+        doubt_first_row(f"Line {min(likely)} of {path}", rows)
     columns = [[row[i] for row in rows] for i in range(width)]
     features, label = features_and_label(path, header, columns, reading)
     numbers = [cell for i in features for cell in columns[i]]
     has_commas = delimiter == ";" or any("," in cell for cell in numbers)
     decimal = cell_text.decimal_mark(numbers, "" if has_commas else ".")
     names = tuple(header[i] or f"column {i + 1}" for i in features) if header else None
-    [(written, _)] = Counter(len(cells) for line, cells in top if line >= first).most_common(1)
+    [(written, _)] = Counter(len(cells) for line, cells in top if line in likely).most_common(1)
     classes = frozenset(() if label is None else columns[label])
     table = _Table(path, decimal, width, written, features, names, label, classes)
 
@@ -90,7 +91,9 @@ def from_rows(
     # Among whole numbers, a sample may equal a header such as 0,1,2.
     may_be_sample = all(c.removeprefix("-").isdecimal() for c in (*(header or ()), *numbers))
     doubted = []
-    for line, raw in _without_comments(table, chain(top, filled), first):
+    below = (row for row in chain(top, filled) if row[0] >= first)
+    layout = Layout(written, features, label, frozenset(columns[0]) - {""})
+    for line, raw in comments.removed_from(below, layout):
         if header and repeats_header(header, raw, f"Line {line} of {path}"):
             if not may_be_sample:
                 continue
@@ -119,28 +122,6 @@ def from_rows(
         Sample(f"{name}[{n}]", partial(_read, table, *records[row]), known[n], columns=names)
         for n, row in enumerate(kept)
     ]
-
-
-def _without_comments(table: _Table, rows: Iterable[Row], first: int) -> Iterator[Row]:
-    """A row that starts with "# " is a sample if that is its id, or a label of its own."""
-    left, kept = [], []
-    numbered = any(map(looks_numeric, table.classes))
-    for line, raw in (row for row in rows if row[0] >= first):
-        if is_marked(raw):
-            rest = plain(raw[0][2:])
-            is_class = rest in table.classes or (numbered and looks_numeric(rest))
-            whole = 0 not in table.features and len(raw) > max(table.features)
-            has_features = whole and any(is_value(plain(raw[i])) for i in table.features)
-            if not has_features or (table.label == 0 and is_class):
-                if any(map(looks_numeric, trimmed(raw))):
-                    left.append(line)
-                continue
-            if table.label == 0:
-                kept.append(line)
-        yield line, raw
-    for lines, fate in ((left, "left out as a comment"), (kept, "a sample, with # in its label")):
-        if lines:
-            warn(f"Line {lines[0]} of {table.path}{and_more(lines)} starts with #, and is {fate}.")
 
 
 def _read(table: _Table, line: int, text: str) -> Content:
