@@ -1,7 +1,10 @@
 """What the tests of files, stores and runs share."""
 
+import copy
+
 import numpy as np
 import torch
+from torch import nn
 
 MODEL = """
 import os
@@ -63,3 +66,21 @@ def assert_same(store, expected, exactly=True):
     for name, matrix in expected.items():
         torch.testing.assert_close(store[name].dense(), matrix.dense(), **tolerances)
         assert store[name].provenance == matrix.provenance
+
+
+def secant_matrix(model, x, background):
+    """By autograd in float64, with each activation of a `Sequential` replaced by its secant."""
+    model, x, matrices = copy.deepcopy(model).double(), x.double(), []
+    for start in background.double().split(1):
+        change = (x - start).requires_grad_()
+        z, at_start = start + change, start
+        for layer in model:
+            before, at_start = at_start, layer(at_start)
+            if isinstance(layer, nn.ReLU | nn.Sigmoid):
+                slope = ((layer(z) - at_start) / (z - before)).nan_to_num().detach()
+                z = at_start + slope * (z - before)
+            else:
+                z = layer(z)
+        rows = [torch.autograd.grad(y, change, retain_graph=True)[0] * change for y in z[0]]
+        matrices.append(torch.column_stack([torch.cat(rows).flatten(1), at_start[0]]))
+    return torch.stack(matrices).mean(0).detach()

@@ -34,6 +34,7 @@ def packed(matrix: KnowledgeMatrix) -> tuple[dict[str, Any], dict[str, Tensor]]:
             "axes": depths.axes,
             "lengths": depths.lengths,
             "cuts": [{"name": m.name, "shape": m.cells.shape[1:]} for m in depths.maps],
+            **({"from_baseline": True} if depths.from_baseline else {}),
         }
         for depths in inputs
     ]
@@ -82,6 +83,7 @@ class _FileInside(SavedInside):
                 lengths=tuple(own["lengths"]),
                 maps=tuple(islice(maps, len(own["cuts"]))),
                 readout=readout,
+                from_baseline=own.get("from_baseline", False),
             )
             for own, readout in zip(inputs, readouts, strict=True)
         ]

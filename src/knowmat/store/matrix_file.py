@@ -84,8 +84,10 @@ def read_matrix(file: TensorFile, number: int) -> KnowledgeMatrix:
     slope = FileSlope(file, f"{number}.", bias.dtype)
     inside = read_inside(file, f"{number}.", record["inside"]) if "inside" in record else None
     rule, not_germ = rule_in(file.version, record["rule"]), record["not_germ"]
+    baseline = file.read(record["baseline"]) if "baseline" in record else None
+    about = About.of(provenance)
     return KnowledgeMatrix(
-        slope, x, logits, bias, classes.tolist(), rule, not_germ, About.of(provenance), inside
+        slope, x, logits, bias, classes.tolist(), rule, not_germ, about, inside, baseline
     )
 
 
@@ -111,9 +113,16 @@ def write_matrices(
     records: list[dict[str, Any]] = []
     blocks: list[Iterable[Tensor]] = []
     layout: dict[str, Any] = {}
+    baseline: tuple[str, Tensor] | None = None  # The last one written, and its name.
     for number, (matrix, provenance) in enumerate(zip(matrices, provenances, strict=True)):
         own = {key: value for key, value in provenance.items() if key not in shared}
         records.append({"rule": matrix.rule, "not_germ": matrix.not_germ, "provenance": own})
+        if matrix.baseline is not None:
+            if baseline is None or not is_same(baseline[1], matrix.baseline):
+                baseline = f"{number}.baseline", matrix.baseline
+                layout |= tensor_file.layout_of(dict([baseline]))
+                blocks.append([matrix.baseline])
+            records[-1]["baseline"] = baseline[0]
         head = _useful_head(matrix)
         layout |= {f"{number}.{name}": spec for name, spec in _layout(matrix, head, half).items()}
         blocks.append(_blocks(matrix, head, half))
@@ -129,7 +138,20 @@ def write_matrices(
 def stored_size(matrix: KnowledgeMatrix, half: bool = False, factored: bool = True) -> int:
     """The bytes of the matrix's tensors in a file. Computes no row."""
     layout = _layout(matrix, _useful_head(matrix) if factored else None, half)
-    return sum(math.prod(shape) * dtype.itemsize for dtype, shape in layout.values())
+    own = sum(math.prod(shape) * dtype.itemsize for dtype, shape in layout.values())
+    return own + baseline_size(matrix)
+
+
+def baseline_size(matrix: KnowledgeMatrix) -> int:
+    """The bytes of its baseline, which neighbours in a file share if theirs are the same."""
+    return 0 if matrix.baseline is None else matrix.baseline.nbytes
+
+
+def is_same(a: Tensor | None, b: Tensor | None) -> bool:
+    """Whether both are baselines, and one can stand for the other."""
+    if a is None or b is None:
+        return False
+    return a is b or ((a.dtype, a.device) == (b.dtype, b.device) and a.equal(b))
 
 
 def free_disk(folder: Path) -> int:
