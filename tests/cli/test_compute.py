@@ -109,7 +109,7 @@ def test_a_text_prints_its_tokens_with_their_contributions(knowmat, tmp_path):
         ("net.py:build x.npy -o out --classes cat", "281,285"),
         ("net.py:build x.npy -o out --classes 6", "no output 6"),
         ("net.py:build x.npy -o out --shard 2/2", "0/4"),
-        ("net.py:build x.npy -o out --group token --rule secant", "chord"),
+        ("net.py:build x.npy -o out --group token --rule cord", "chord"),
         ("net.py:build x.npy -o x.npy", "Name a folder"),
         ("net.py:build x.npy -o out --patch 4", "--group patch"),
         ("net.py:build x.npy -o out --mean 0.5 0.4 0.3", "no spaces"),
@@ -206,3 +206,16 @@ def test_commands_print_behind_a_pipe_that_lacks_their_characters(knowmat, tmp_p
     )
     assert done.returncode == 0, done.stderr
     assert r"\u03a8\u732b.npy[0]" in done.stdout.decode("cp1252")
+
+
+def test_a_baseline_is_a_file_a_number_blur_or_none(knowmat):
+    command = "compute net.py:build x.npy -n 1 --classes 4 --mean 0.5 --std 0.25 --baseline"
+    code, _, err = knowmat(f"{command} x.npy -o out")
+    assert (code, "from a background of 3" in err) == (0, True)
+    x = (torch.from_numpy(np.load("x.npy")).permute(0, 3, 1, 2) / 255 - 0.5) / 0.25
+    M = km.open_store("out")["x.npy[0]"]
+    torch.testing.assert_close(M.bias[0], as_model("net.py:build").module(x)[:, 4].mean())
+    assert M.provenance["baseline"] == "the 3 inputs in x.npy"
+    for given, now in (("-1.5", "-1.5"), ("Blur", '"blur"'), ("none", "null")):
+        code, _, err = knowmat(f"{command} {given} -o out")
+        assert (code, f", now {now}" in " ".join(err.split())) == (1, True)

@@ -19,7 +19,7 @@ from knowmat.runs import cost
 from knowmat.runs.options import RunOptions
 from knowmat.runs.runner import Run
 from knowmat.runs.task_folder import TaskFolder
-from tests.stores import assert_same, model_and_images
+from tests.stores import assert_same, model_and_images, secant_matrix
 
 distributed = pytest.importorskip("distributed")
 
@@ -86,6 +86,12 @@ def test_a_client_takes_the_callers_own_module_and_data_set(cluster, tmp_path):
     torch.testing.assert_close(M.dense()[:, :-1], model.weight.detach() * x[5].relu())
     plugins = cluster.client.run(lambda dask_worker: list(dask_worker.plugins))
     assert "knowmat" not in str(plugins)
+
+
+def test_a_background_goes_to_the_workers(cluster, tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 3), nn.Sigmoid()).double(), torch.randn(5, 4).double()
+    store = km.compute(model, x[:2], tmp_path, baseline=x[2:], scheduler=cluster.client)
+    torch.testing.assert_close(store["1"].dense(), secant_matrix(model, x[1:2], x[2:]))
 
 
 def test_a_study_runs_stages_of_closures_with_one_setup(cluster, tmp_path):

@@ -29,6 +29,7 @@ def compute(
         ),
     ] = None,
     rule: options.Rule = "chord",
+    baseline: options.Baseline = None,
     group: Annotated[
         str | None,
         Option(metavar="pixel|patch|token", help="Store sums of columns. Rows keep their sums."),
@@ -84,6 +85,8 @@ def compute(
             count=count,
             names=names,
             clear_failures=clear_failures,
+            baseline=options.parse_baseline(baseline),
+            reading=reading,
         )
         if json:
             options.print_json(outcome_record(outcome, out, samples.skipped))

@@ -17,12 +17,14 @@ class Grouping:
         by: "pixel", "patch", "token" or "labels".
         shape: that of the input before the sums.
         labels: a digest of the user's own labels.
+        baseline: a digest of the baseline, which sums do not keep.
     """
 
     by: str
     shape: tuple[int, ...]
     patch: int | None = None
     labels: str | None = None
+    baseline: str | None = None
 
 
 @dataclass(frozen=True)

@@ -62,13 +62,14 @@ def read_baseline(
         steps = model.preprocessing
         moved = _is_picture(content) and (set(steps.mean), set(steps.std)) != ({0.0}, {1.0})
         return baseline, f"{float(baseline):g} after normalisation" if moved else None
-    if isinstance(baseline, list) and baseline and all(isinstance(n, Real) for n in baseline):
+    is_own = tensors_as_they_are or content.arguments is not None
+    is_row = isinstance(baseline, list if is_own else list | tuple) and len(baseline) > 0
+    if is_row and all(isinstance(number, Real) for number in baseline):
         baseline = np.asarray(baseline)
     if isinstance(baseline, np.ndarray) and content.arguments is not None:
         baseline = torch.as_tensor(baseline)
-    is_own = isinstance(baseline, Tensor) and (tensors_as_they_are or content.arguments is not None)
-    if is_own or (isinstance(baseline, tuple | Mapping) and not _are_samples(baseline)):
-        return _placed(model, baseline), None
+    if is_own and isinstance(baseline, Tensor | tuple | Mapping) and not _are_samples(baseline):
+        return placed(model, baseline), None
     samples, words = _samples(baseline, content, reading)
     if like.columns:
         named = [replace(sample, name="the baseline") for sample in samples]
@@ -81,6 +82,15 @@ def sampled(samples: Sequence[T], count: int) -> list[T]:
     draw = random.Random(0).random  # Python promises this sequence, and not that of `sample`.
     chosen = sorted(range(len(samples)), key=lambda _: draw())[:count]
     return [samples[index] for index in sorted(chosen)]
+
+
+def placed(model: LoadedModel, baseline: Any) -> Any:
+    """The baseline on the model's device, with its real tensors in the model's dtype."""
+    device = model.to_device(torch.zeros(0)).device
+    tree = dict(baseline) if isinstance(baseline, Mapping) else baseline
+    return map_only(
+        Tensor, lambda t: model.to_device(t) if t.is_floating_point() else t.to(device), tree
+    )
 
 
 def _samples(
@@ -134,11 +144,6 @@ def _is_one(shape: Sequence[int], like: Content, layout: str) -> bool:
         return len(shape) == 2
     is_grey = isinstance(data, Tensor) and len(data) == 1
     return layout != "NHW" and (not is_grey or 1 in (shape[0], shape[-1]))
-
-
-def _placed(model: LoadedModel, baseline: Any) -> Any:
-    tree = dict(baseline) if isinstance(baseline, Mapping) else baseline
-    return map_only(Tensor, lambda t: model.to_device(t) if t.is_floating_point() else t, tree)
 
 
 def _stacked(model: LoadedModel, samples: Sequence[Sample]) -> Inputs:

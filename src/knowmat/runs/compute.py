@@ -1,7 +1,7 @@
 """`compute`: the matrices of many inputs, into a store, here or on a cluster."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,7 @@ def compute(
     *,
     classes: Classes | str | None = None,
     rule: str = "chord",
+    baseline: Any = None,
     group: Groups | None = None,
     patch: int = 16,
     half: bool = False,
@@ -75,6 +76,8 @@ def compute(
             such tensors, a `DataFrame`, or a `Dataset`.
         classes: "all", "top5" and the like, output indices or names. The default is all, and the
             top five for a language model.
+        baseline: what to measure from: a number, "blur", one input or a background of several, in
+            any form that `inputs` takes and with the same preprocessing. For texts, a token.
         group, patch: store sums of columns, as `KnowledgeMatrix.grouped` gives them.
         half: store slopes in float16, with a scale for each row.
         inside: also keep the heat maps and the bias column by layer, at two more passes a row.
@@ -106,18 +109,17 @@ def compute(
         device = inputs.device
     device = None if device is None else str(device)
     options = RunOptions(device, workers, scheduler, shard, progress)
-    samples = open_inputs(
-        inputs,
-        text=text,
-        layout=layout,
-        label=label,
-        header=header,
-        encoding=encoding,
-        sheet=sheet,
-        features=features,
-        ignore=ignore,
-        arguments=required_arguments(model),
-    )
+    reading: dict[str, Any] = {
+        "layout": layout,
+        "label": label,
+        "header": header,
+        "encoding": encoding,
+        "sheet": sheet,
+        "features": features,
+        "ignore": ignore,
+        "arguments": required_arguments(model),
+    }
+    samples = open_inputs(inputs, text=text, **reading)
     chosen = classes if classes is None or isinstance(classes, str) else class_items(classes)
     recipe = Recipe(
         chosen,
@@ -142,6 +144,8 @@ def compute(
         count=count,
         names=names,
         clear_failures=clear_failures,
+        baseline=baseline,
+        reading=reading,
     )
     outcome.raise_failures()
     return outcome.store
@@ -171,8 +175,14 @@ def fill_store(
     count: int | None = None,
     names: str | os.PathLike[str] | Sequence[str] | None = None,
     clear_failures: bool = False,
+    baseline: Any = None,
+    reading: Mapping[str, Any],
 ) -> Outcome:
-    """Compute what the store lacks. Nothing is written until every check has passed."""
+    """Compute what the store lacks. Nothing is written until every check has passed.
+
+    Args:
+        baseline: as the user gave it. It is read with `reading`, the options of `open_inputs`.
+    """
     if inputs.skipped and options.progress:
         first = [path.name for path in inputs.skipped[:3]]
         some = ", ".join([*first, "..."] if len(inputs.skipped) > 3 else first)
@@ -181,7 +191,15 @@ def fill_store(
     samples = inputs.samples[: None if count is None else whole(count, "count", 1)]
     class_names = () if names is None else read_names(names)
     keeper = StoreKeeper(
-        source, samples, out, recipe, options, class_names=class_names, clears=clear_failures
+        source,
+        samples,
+        out,
+        recipe,
+        options,
+        class_names=class_names,
+        clears=clear_failures,
+        baseline=baseline,
+        reading=reading,
     )
     warn_of_lost_rows(keeper.index, inputs.samples, keeper.finished)
     keeper.check()

@@ -14,8 +14,9 @@ from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
-from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size
+from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, background_count, dense_size
 from knowmat.runs.tasks import TasksFailed
+from knowmat.store.matrix_file import baseline_size
 
 BUNDLE_COUNT = 256
 
@@ -30,30 +31,36 @@ class Cost:
     """The disk and time that a run needs, estimated from one input that works.
 
     Attributes:
+        given, sample: that input, before and after it was prepared.
         scale: the mean size of a few inputs, in units of this one's.
     """
 
     model: LoadedModel
     recipe: Recipe
+    given: Sample
     sample: Prepared
     matrix: KnowledgeMatrix
     scale: float
 
     @property
     def bytes_each(self) -> float:
-        return self.recipe.stored_size(self.matrix) * self.scale + _HEADER_BYTES
+        size: float = self.recipe.stored_size(self.matrix)
+        if self.recipe.baseline and self.recipe.baseline.is_shared and self.recipe.group is None:
+            in_a_file = min(self.per_task, self.recipe.inputs)
+            size -= baseline_size(self.matrix) * (1 - 1 / in_a_file)
+        return size * self.scale + _HEADER_BYTES
 
     @property
     def per_task(self) -> int:
         """By the size before any group sums, which is what sets a task's time and memory."""
-        size = dense_size(self.matrix) * self.scale
+        size = dense_size(self.matrix) * background_count(self.matrix) * self.scale
         return max(1, min(BUNDLE_COUNT, int(BUNDLE_BYTES / size)))
 
     @property
     def batch_shape(self) -> torch.Size | None:
         """The shape of the inputs to compute together."""
         together = self.per_task >= _LEAST_BATCH and not self.matrix.about.columns.inputs
-        return self.sample.x.shape if together else None
+        return self.sample.x.shape if together and not self.recipe.needs_texts else None
 
     def seconds(self, count: int) -> float:
         """Time to compute `count` matrices here, from one batch or one block of rows."""
@@ -66,11 +73,13 @@ class Cost:
     def _seconds_each(self, count: int) -> float:
         start = time.perf_counter()
         if self.batch_shape is not None:
-            batch = [self.sample] * min(count, self.per_task)
+            enough = max(_LEAST_BATCH, self.per_task // background_count(self.matrix))
+            batch = [self.sample] * min(count, enough)
             if not isinstance(attempt(self.recipe.together, self.model, batch), Failure):
                 return (time.perf_counter() - start) / len(batch)
         start = time.perf_counter()
-        matrix = self.recipe.trace(self.model, self.sample)
+        recipe = self.recipe.for_sample(self.model, self.given, self.sample.inputs)
+        matrix = recipe.trace(self.model, self.sample)
         head = matrix.slope.head()
         traced = time.perf_counter()
         block = attempt(next, matrix.slope.body())
@@ -82,12 +91,14 @@ class Cost:
 def estimate_cost(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]) -> Cost:
     """Trace one of the inputs. A fault that all those tried share is raised before the run."""
     inputs = _readable_inputs(model, samples)
-    mean = statistics.fmean(prepared.x.numel() for prepared in inputs)
+    mean = statistics.fmean(prepared.x.numel() for _, prepared in inputs)
     errors: list[Exception] = []
-    for prepared in sorted(inputs, key=lambda prepared: abs(prepared.x.numel() - mean)):
+    for sample, prepared in sorted(inputs, key=lambda pair: abs(pair[1].x.numel() - mean)):
         try:
             with warnings.catch_warnings(action="ignore"):  # The run itself will give them.
-                matrix = recipe.trace(model, prepared)
+                matrix = recipe.for_sample(model, sample, prepared.inputs).trace(model, prepared)
+                if background_count(matrix) > 1:  # Only rows show a fault in its later inputs.
+                    matrix.rows_at(torch.tensor([0]))
         except (InvalidInput, TooLarge) as error:
             errors.append(error)
         except KnowmatError:
@@ -95,18 +106,20 @@ def estimate_cost(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample])
         except Exception as error:
             errors.append(_model_error(model, prepared, error))
         else:
-            return Cost(model, recipe, prepared, matrix, mean / prepared.x.numel())
+            return Cost(model, recipe, sample, prepared, matrix, mean / prepared.x.numel())
     raise errors[0]
 
 
-def _readable_inputs(model: LoadedModel, samples: Sequence[Sample]) -> list[Prepared]:
+def _readable_inputs(
+    model: LoadedModel, samples: Sequence[Sample]
+) -> list[tuple[Sample, Prepared]]:
     """A few readable inputs, spread over the list."""
     step = max(1, len(samples) // _SAMPLE_COUNT)
     inputs, failures = [], {}
     for first in range(step):
         for sample in samples[first::step]:
             try:
-                inputs.append(model.prepare(sample, several=True))
+                inputs.append((sample, model.prepare(sample, several=True)))
             except KnowmatError as error:
                 if len(samples) == 1:
                     raise

@@ -14,7 +14,7 @@ from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.recipe import BUNDLE_BYTES, Recipe, dense_size, in_memory, is_small
 from knowmat.store.index import FILES, Item, file_name
 from knowmat.store.inside_file import inside_size
-from knowmat.store.matrix_file import write_matrices
+from knowmat.store.matrix_file import is_same, write_matrices
 
 
 @dataclass
@@ -45,7 +45,11 @@ class MatrixJob:
     def __call__(self, model: LoadedModel, positions: Sequence[int]) -> Written:
         return_freed_memory()
         written, bundle, size = Written(), {}, 0
+        baseline = None
         for item, matrix in self._matrices(model, positions, written):
+            if is_same(baseline, matrix.baseline):
+                matrix = matrix.replaced(baseline=baseline)  # A bundle holds one copy.
+            baseline = matrix.baseline
             if not is_small(matrix):
                 self._write({item: matrix}, written)
                 continue
@@ -90,11 +94,15 @@ class MatrixJob:
     def _together(self, model: LoadedModel, samples: list[Prepared]) -> list[KnowledgeMatrix]:
         return [self.recipe.to_store(matrix) for matrix in self.recipe.together(model, samples)]
 
+    def _alone(self, model: LoadedModel, item: Item, sample: Prepared) -> KnowledgeMatrix:
+        recipe = self.recipe.for_sample(model, self.samples[item.position], sample.inputs)
+        return recipe.to_store(recipe.trace(model, sample))
+
     def _singly(
         self, model: LoadedModel, samples: Mapping[Item, Prepared], written: Written
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         for item, sample in samples.items():
-            matrix = attempt(lambda s: self.recipe.to_store(self.recipe.trace(model, s)), sample)
+            matrix = attempt(self._alone, model, item, sample)
             if isinstance(matrix, Failure):
                 written.failures[item.name] = matrix.reason
             else:

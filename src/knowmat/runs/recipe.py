@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -24,10 +24,13 @@ from knowmat.core.given import Inputs, Key
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import readable
 from knowmat.core.outputs import Position
-from knowmat.core.records import About, Columns, Grouping
+from knowmat.core.records import About, Columns, Grouping, Readout
+from knowmat.core.sample import Sample
 from knowmat.core.text import json_values
 from knowmat.inside.source import SavedInside
 from knowmat.models import LoadedModel, Prepared
+from knowmat.runs.baseline import placed
+from knowmat.runs.store_baseline import StoreBaseline
 from knowmat.store.inside_file import inside_size
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, stored_size
@@ -56,6 +59,7 @@ class Recipe:
     hold: tuple[Key, ...] = ()
     at: Position | None = None
     inputs: int = 1  # How many the run has, which counts towards the choice of back end.
+    baseline: StoreBaseline | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.group, str) and self.group not in ("pixel", "patch", "token"):
@@ -70,7 +74,8 @@ class Recipe:
         classes = "all" if self.classes is None else self.classes
         stored = {"half": self.half, "inside": True} if self.inside else {"half": self.half}
         settings = {"rule": self.rule, "classes": classes, "group": group, **patch, **stored}
-        optional = {"hold": self.hold or None, "at": self.at}
+        baseline = self.baseline and self.baseline.setting()
+        optional = {"hold": self.hold or None, "at": self.at, "baseline": baseline}
         return json_values(settings | {k: v for k, v in optional.items() if v is not None})
 
     def check_inside(self, folder: Path) -> None:
@@ -84,6 +89,16 @@ class Recipe:
             f"overwritten. {fix} to resume, or choose another folder."
         )
 
+    @property
+    def needs_texts(self) -> bool:
+        """Whether each input's baseline is made from its text, by `for_sample`."""
+        return self.baseline is not None and self.baseline.is_text
+
+    def for_sample(self, model: LoadedModel, sample: Sample, inputs: Inputs) -> "Recipe":
+        """The recipe for one sample, which was prepared as `inputs`."""
+        baseline = self.baseline and self.baseline.for_sample(model, sample, inputs)
+        return replace(self, baseline=baseline)
+
     def trace(self, model: LoadedModel, sample: Prepared) -> KnowledgeMatrix:
         """The sample's whole matrix, with no row computed yet."""
         matrix = self._matrix(model, sample.inputs, self.classes)
@@ -95,15 +110,15 @@ class Recipe:
             )
         # Where the outputs have positions, the matrix's own names hold those.
         named = None if matrix.about.outputs.shape else matrix.classes
-        return matrix.replaced(about=matrix.about | model.about(named) | sample.about)
+        about = matrix.about | model.about(named) | sample.about
+        return matrix.replaced(about=about | self._words())
 
     def together(self, model: LoadedModel, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
         """The whole matrices of samples of one shape, in one vectorised pass."""
         batch = torch.cat([sample.x for sample in samples])
-        matrices = functions.batch_matrices(
-            model.module, batch, self.classes, self.rule, self.backend, self.max_memory
-        )
-        about = cache(model.about)
+        options = self.classes, self.rule, self.backend, self.max_memory
+        matrices = functions.batch_matrices(model.module, batch, *options, self._baseline(model))
+        about = cache(lambda classes: model.about(classes) | self._words())
         return [
             matrix.replaced(about=matrix.about | about(matrix.classes) | sample.about)
             for matrix, sample in zip(matrices, samples, strict=True)
@@ -131,9 +146,16 @@ class Recipe:
 
     def _matrix(self, model: LoadedModel, x: Inputs, classes: Any) -> KnowledgeMatrix:
         max_memory = check_options(model.module, classes, self.rule, self.max_memory)
-        recording = recorded(model.module, x, self.rule, self.hold, self.at, self.backend)
+        options = self.rule, self.hold, self.at, self.backend
+        recording = recorded(model.module, x, *options, self._baseline(model))
         names = class_names_of(model.module, classes)
         return recording.matrix(classes, names, self.backend, max_memory, self.inputs)
+
+    def _baseline(self, model: LoadedModel) -> Any:
+        return None if self.baseline is None else placed(model, self.baseline.value)
+
+    def _words(self) -> About:
+        return About(readout=Readout(baseline=self.baseline.words if self.baseline else None))
 
     def _matrix_size(self, matrix: KnowledgeMatrix) -> int:
         if self.group is None:
@@ -156,6 +178,7 @@ class Recipe:
             tuple(matrix.input.shape),
             patch=self.patch if by == "patch" else None,
             labels=self.settings()["group"].split()[-1] if by == "labels" else None,
+            baseline=None if matrix.baseline is None else digest_tensors(matrix.baseline),
         )
         return matrix.replaced(
             slope=Held(sums, matrix.residual),
@@ -164,6 +187,7 @@ class Recipe:
             not_germ=matrix.not_germ or f"its columns are sums by {by}",
             about=matrix.about | About(Columns(names=names, groups=groups)),
             inside=None,
+            baseline=None,
         )
 
     def _group_shape(self, matrix: KnowledgeMatrix) -> tuple[int, ...]:
@@ -192,12 +216,17 @@ def in_memory(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
     """The matrix with every row computed. One from `to_store` then holds nothing of its model."""
     if isinstance(matrix.slope, Held):
         return matrix
-    rows = matrix.effective()
+    rows = matrix.rows_at(torch.arange(matrix.shape[0]), effective=True)
     return matrix.replaced(slope=Held(rows[:, :-1], matrix.residual), bias=rows[:, -1].clone())
 
 
 def dense_size(matrix: KnowledgeMatrix) -> int:
     return math.prod(matrix.shape) * matrix.logits.element_size()
+
+
+def background_count(matrix: KnowledgeMatrix) -> int:
+    """How many matrices this one is the mean of."""
+    return 1 if matrix.baseline is None else matrix.baseline.numel() // matrix.input.numel()
 
 
 def is_small(matrix: KnowledgeMatrix) -> bool:

@@ -136,7 +136,7 @@ class StoredModel:
         # On another device, one input can fall on the other side of a kink. Several do not.
         for name, x, stored in islice(self._inputs(self._places), _CHECKED_INPUTS):
             self._check_outputs(name, x, stored.logits, stored.classes)
-            if _same_rows(self._model, self._recipe, x, stored):
+            if _same_rows(self._model, self._recipe_for(name, x), x, stored):
                 return
             differing.append(name)
         if differing:
@@ -152,10 +152,11 @@ class StoredModel:
     def _check_respelled(self, how: str) -> None:
         checked = 0
         for name, x, stored in self._counted(self._places):
-            now = attempt(self._recipe.logits, self._model, x, stored.classes)
+            recipe = self._recipe_for(name, x)
+            now = attempt(recipe.logits, self._model, x, stored.classes)
             if isinstance(now, Failure) or not (
                 same_outputs(stored.logits, now, dtype_of(x, now), _ROUNDING_HERE)
-                and _same_rows(self._model, self._recipe, x, stored)
+                and _same_rows(self._model, recipe, x, stored)
             ):
                 raise self._refusal(f"{how}, which gives {name!r} another matrix")
             checked += 1
@@ -163,8 +164,13 @@ class StoredModel:
             raise self._refusal(f"{how}, and this run lacks some finished inputs to try that on")
 
     def _check_outputs(self, name: str, x: Inputs, old: Tensor, classes: Sequence[int]) -> None:
-        logits = partial(self._recipe.logits, self._model, classes=classes)
+        logits = partial(self._recipe_for(name, x).logits, self._model, classes=classes)
         check_same_model(self._index.folder, self._model.name, repr(name), x, old, logits)
+
+    def _recipe_for(self, name: str, x: Inputs) -> Recipe:
+        if not self._recipe.needs_texts:
+            return self._recipe
+        return self._recipe.for_sample(self._model, self._samples[name], x)
 
     def _of_each_size(self) -> list[Place]:
         """A model may branch on its input's shape, which no operation shows."""
@@ -180,11 +186,12 @@ class StoredModel:
 
     def _inputs(self, places: Iterable[Place]) -> Iterator[_Finished]:
         """The name, input and stored matrix of each of these that can be had."""
+        input_is_enough = self._recipe.group is None and not self._recipe.needs_texts
         for file, number, name in places:
             stored = read_matrix(self._open(file), number)
             if self._probe and self._probe[0] == name:
                 yield name, self._model.to_device(self._probe[1]), stored
-            elif self._recipe.group is None and not stored.about.columns.inputs:
+            elif input_is_enough and not stored.about.columns.inputs:
                 yield name, self._model.to_device(stored.input), stored
             elif name in self._samples:  # Group sums do not hold their input, nor masks a column.
                 prepared = attempt(self._model.prepare, self._samples[name], True)

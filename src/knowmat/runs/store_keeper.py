@@ -1,7 +1,7 @@
 """The keeper of `compute`: a store of matrices, which the tasks write themselves."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from knowmat.core.about import MANIFEST_NAME, WITNESS_NAME
 from knowmat.core.atomic import WriteFailed
 from knowmat.core.attempts import Failure
+from knowmat.core.baseline import rule_with
 from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import readable
@@ -22,10 +23,11 @@ from knowmat.runs import resume
 from knowmat.runs.cost import Cost, estimate_cost
 from knowmat.runs.matrix_job import MatrixJob, Written
 from knowmat.runs.options import RunOptions
-from knowmat.runs.recipe import WAYS_OUT, Recipe
+from knowmat.runs.recipe import WAYS_OUT, Recipe, background_count
 from knowmat.runs.rereading import reread
 from knowmat.runs.runner import Keeper
 from knowmat.runs.same_model import Witness
+from knowmat.runs.store_baseline import StoreBaseline
 from knowmat.runs.tasks import Setup
 from knowmat.store import format_1
 from knowmat.store.index import FILES, Index, Item
@@ -48,11 +50,16 @@ class StoreKeeper(Keeper):
         *,
         class_names: Sequence[str],
         clears: bool,
+        baseline: Any,
+        reading: Mapping[str, Any],
     ) -> None:
+        recipe = replace(recipe, rule=rule_with(recipe.rule, baseline))
         self.source, self.options, self.folder = source, options, out.expanduser().absolute()
         self.class_names, self.clears = class_names, clears
         model = source.load(options.local_device())
         self.model, self.own_names = with_names(model, samples, class_names), model.class_names
+        if baseline is not None:
+            recipe = replace(recipe, baseline=StoreBaseline.read(model, baseline, samples, reading))
         version = format_of(self.folder)
         rule = format_1.rule_in(version, recipe.rule)
         self.recipe = _recipe_for(self.model, replace(recipe, rule=rule, inputs=len(samples)))
@@ -122,7 +129,8 @@ class StoreKeeper(Keeper):
         if defaults and self.options.progress:
             say(" ".join(defaults))
         self.index.note(planned=len(self.finished) + lacking)
-        if self.recipe.group is not None and not cost.matrix.about.columns.inputs:
+        has_probe = not cost.matrix.about.columns.inputs and not self.recipe.needs_texts
+        if self.recipe.group is not None and has_probe:
             resume.keep_probe(self.folder, cost.matrix)
         run, samples = self.manifest.identity, {at: self.samples[at] for at in todo}
         return MatrixJob(self.folder, run, self.recipe, samples, cost.batch_shape, cost.per_task)
@@ -159,6 +167,8 @@ def _check_cost(cost: Cost, folder: Path, todo: int, lacking: int, options: RunO
     """Refuse what cannot fit, counting every shard's results, and say what this process needs."""
     needed, free = cost.bytes_each * lacking, free_disk(folder)
     shape = "{:,} × {:,}".format(*cost.matrix.shape)
+    if (count := background_count(cost.matrix)) > 1:
+        shape += f" from a background of {count:,}"
     if needed > free:
         raise TooLarge(
             f"{counted(lacking, 'matrix', 'matrices')} of {shape} would take about "
@@ -169,7 +179,7 @@ def _check_cost(cost: Cost, folder: Path, todo: int, lacking: int, options: RunO
         line = f"{counted(todo, 'matrix', 'matrices')} of {shape}: about {readable(size)} of disk"
         line += f" ({readable(free)} free)"
         # Timing one small matrix would take about as long as computing it.
-        if todo > 1 or cost.matrix.shape[0] * cost.matrix.shape[1] > 1 << 28:
+        if todo > 1 or cost.matrix.shape[0] * cost.matrix.shape[1] * count > 1 << 28:
             line += f" and {duration(cost.seconds(todo))} of computing"
             if options.uses_dask:
                 line += " on this machine alone"
