@@ -2,13 +2,14 @@
 
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from knowmat.analysis.arguments import check_seed
+from knowmat.analysis.baselines import MeasuredFrom
 from knowmat.analysis.difference import Difference
 from knowmat.analysis.estimate import estimate
 from knowmat.api.matrix import KnowledgeMatrix
@@ -74,7 +75,7 @@ def displacement(
     """Measure Mb − Ma, for one model at two inputs or two models at one, holding neither matrix.
 
     Args:
-        Ma, Mb: matrices of one shape, with the same classes and rule.
+        Ma, Mb: matrices of one shape, with the same classes, rule and baseline.
         rtol: estimate d_matrix until its 95% interval is within this fraction of it. By default,
             and wherever estimating would not be cheaper, the result is exact.
         seed: of the estimate's random probes.
@@ -134,7 +135,8 @@ def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
             f"{tuple(a.input.shape)} and {tuple(b.input.shape)}, so their entries do not "
             "correspond. Compute both for the same classes, at inputs of one size and layout."
         )
-    if a.about.columns.groups != b.about.columns.groups:
+    groups = [m.about.columns.groups for m in (a, b)]
+    if len({own and replace(own, baseline=None) for own in groups}) > 1:
         raise InvalidInput(
             "The matrices' columns are summed over different groups, so their entries do not "
             "correspond. Store both with the same group=, or with none."
@@ -152,6 +154,7 @@ def _check_pair(a: KnowledgeMatrix, b: KnowledgeMatrix) -> None:
             f"The matrices hold different classes: row {row} is output {a.classes[row]} in one "
             f"and {b.classes[row]} in the other. Compute the second with classes=Ma.classes."
         )
+    MeasuredFrom.of(a).check(MeasuredFrom.of(b), ("One matrix is", "the other"))
     # The rules agree on germs. Elsewhere their difference would pass for a movement.
     if a.rule != b.rule and not (a.is_germ and b.is_germ):
         raise InvalidInput(

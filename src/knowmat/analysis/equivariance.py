@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.analysis.arguments import check_plain_rule
 from knowmat.api.functions import matrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
@@ -48,6 +49,7 @@ def equivariance_defect(
         output_action: ρ. A linear function of tensors shaped like the model's output, or a (C, C)
             matrix. None is the identity, which tests invariance.
     """
+    check_plain_rule(rule, "equivariance_defect")
     before = matrix(model, x, rule=rule)
     x = before.input
     pi = _Linear("input_action", input_action, x.to(before.bias.dtype))

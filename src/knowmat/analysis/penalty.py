@@ -5,10 +5,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.analysis.arguments import check_ends, check_seed
+from knowmat.analysis.arguments import check_ends, check_plain_rule, check_seed
 from knowmat.contract.sums import measure_and_scale
 from knowmat.contract.traced import Traced
-from knowmat.core.arguments import check_options, whole
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import free_memory, readable
@@ -40,7 +40,7 @@ def penalty(
         seed: of the choice of rows. By default each call chooses afresh.
     """
     check_ends(model, batch, batch if other is None else other, single=False)
-    check_options(model, None, rule, None)
+    check_plain_rule(rule, "penalty")
     rows = None if rows is None else whole(rows, "rows", 1)
     generator = torch.Generator()
     generator.manual_seed(generator.seed() if seed is None else check_seed(seed))

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.analysis.baselines import MeasuredFrom
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
@@ -52,6 +53,7 @@ class Centroids(Mapping[int, Tensor]):
         self._sums: dict[int, Tensor] = {}
         self._counts: dict[int, int] = {}
         self._form: dict[str, Any] = {}
+        self._baseline: MeasuredFrom | None = None
 
     @property
     def counts(self) -> dict[int, int]:
@@ -69,6 +71,8 @@ class Centroids(Mapping[int, Tensor]):
         new = set(labels) - set(self._sums)
         self._sums |= {key: allocate(form["shape"], like, advice).zero_() for key in new}
         self._form |= form
+        if self._baseline is None and isinstance(matrix, KnowledgeMatrix):
+            self._baseline = MeasuredFrom.of(matrix)
         for key, one in zip(labels, batch.reshape(-1, *form["shape"]), strict=True):
             for total, part in zip(_blocks(self._sums[key]), _blocks(one), strict=True):
                 total += part.cpu()
@@ -122,6 +126,9 @@ class Centroids(Mapping[int, Tensor]):
         else:
             matrix = _array(matrix)
             form = {"shape": tuple(matrix.shape[-2:])}
+        has_shape = form["shape"] == self._form.get("shape")
+        if self._baseline is not None and isinstance(matrix, KnowledgeMatrix) and has_shape:
+            MeasuredFrom.of(matrix).check(self._baseline, ("This matrix is", "the centroids"))
         for key, value in form.items():
             if value != (own := self._form.get(key, value)):
                 raise InvalidInput(

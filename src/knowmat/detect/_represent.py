@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from knowmat.analysis.arguments import check_plain_rule
 from knowmat.analysis.germ import germ_statistics, logit_statistics, statistics_without_slopes
 from knowmat.api.functions import features, matrices, matrix
-from knowmat.core.arguments import check_rule, whole
+from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
@@ -47,7 +48,7 @@ def represent(
             "biases": the top class's lead, split by the layer whose bias adds it.
         rule: as in `matrix`, for "matrix" and "biases".
     """
-    check_rule(rule)
+    check_plain_rule(rule, "represent")
     if representation not in REPRESENTATIONS:
         raise InvalidInput(
             f"representation must be one of {', '.join(REPRESENTATIONS)}, not {representation!r}."

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.analysis.arguments import check_plain_rule
 from knowmat.api.functions import matrix
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.core.arguments import check_rule, whole
+from knowmat.core.arguments import whole
 from knowmat.core.classes import choose, output_indices
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.sample import Sample
@@ -46,7 +47,7 @@ class MatrixMetric:
 
     @classmethod
     def checked(cls, rule: str, classes: Any, probes: Any) -> "MatrixMetric":
-        check_rule(rule)
+        check_plain_rule(rule, "a study")
         everything = classes is None or (isinstance(classes, str) and classes == "all")
         return cls(
             rule, None if everything else output_indices(classes), whole(probes, "probes", 0)
