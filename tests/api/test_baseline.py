@@ -225,11 +225,11 @@ def test_a_tokens_column_is_that_of_its_embedding(kind):
 
 def test_positions_and_masks_that_follow_the_ids():
     model = transformer(transformers.RobertaForSequenceClassification, vocab_size=16)
-    model.set_attn_implementation("eager")  # The others take another branch with no padding.
     padded = IDS.masked_fill(IDS == 9, model.config.pad_token_id)
 
     def masking(ids):
-        return model(ids, attention_mask=ids != model.config.pad_token_id).logits
+        hidden = (ids == model.config.pad_token_id)[:, None, None].expand(1, 1, 6, 6)
+        return model(ids, attention_mask=hidden.double() * torch.finfo(torch.float64).min).logits
 
     for function in (lambda ids: model(ids).logits, masking):
         change = (function(IDS) - function(padded))[0]

@@ -143,18 +143,16 @@ def test_a_matrix_with_no_model_says_how_to_get_one(tmp_path):
         loaded.through("fc")
 
 
-def test_a_patch_that_a_transformer_uses_as_scratch_space_counts_less():
-    embed, attend = nn.Conv2d(1, 4, 2, 2), nn.MultiheadAttention(4, 1, batch_first=True)
-    spike = torch.ones(1, 16, 1)
-    spike[0, 5] = 30
+def test_a_patch_of_large_norm_keeps_its_evidence():
+    embed, attend = nn.Conv2d(1, 4, 2, 2, bias=False), nn.MultiheadAttention(4, 1, batch_first=True)
 
     def model(x):
-        tokens = F.normalize(embed(x).flatten(2).mT, dim=2) * spike
-        return (tokens + 0.01 * attend(tokens, tokens, tokens)[0]).abs().sum(1)
+        tokens = embed(x).flatten(2).mT
+        return (tokens + 0.01 * attend(tokens, tokens, tokens)[0]).abs().sum((1, 2))
 
-    M = km.matrix(model, torch.rand(1, 1, 8, 8))
-    last = maps_by_depth(M).maps[-1]
-    assert (last.damping < 1).nonzero().tolist() == [[1, 1]]
-    assert last.cells.sum(0)[1, 1] > 20 * last.cells.sum(0).median()
-    heat = M.heatmap().sum(0)
-    assert heat[2:4, 2:4].mean() < 3 * heat.median()
+    x = torch.full((1, 1, 8, 8), 0.02)
+    bright, faint = (..., slice(2, 4), slice(2, 4)), (..., slice(4, 6), slice(6, 8))
+    x[bright], x[faint] = 1, 0.2
+    heat = km.matrix(model, x).heatmap()
+    assert heat[bright].sum() > 3 * heat[faint].sum() > 0
+

@@ -91,6 +91,20 @@ def test_tangent_is_autograd_and_every_rule_sums(program, seed):
 
 
 @settings(max_examples=100)
+@given(program=programs(VIEWS + OPERATIONS + WRITES), seed=st.integers(0, 99))
+def test_the_secant_sums_from_any_baseline_alone_and_in_a_batch(program, seed):
+    x, background = inputs(3, seed).split([1, 2])
+    background[:, ::2, 1] = x[:, ::2, 1]
+    each = [km.matrix(lambda x: run(program, x), x, baseline=b).dense() for b in background]
+    for matrix, b in zip(each, background, strict=True):
+        torch.testing.assert_close(matrix.sum(1), run(program, x)[0])
+        torch.testing.assert_close(matrix[:, -1], run(program, b[None])[0], rtol=0, atol=0)
+        assert not matrix[:, :-1][:, (x == b).flatten()].any()
+    mean = km.matrix(lambda x: run(program, x), x, baseline=background).dense()
+    torch.testing.assert_close(mean, (each[0] + each[1]) / 2)
+
+
+@settings(max_examples=100)
 @given(program=programs(VIEWS + OPERATIONS + WRITES + ACROSS_SAMPLES), seed=st.integers(0, 99))
 def test_samples_count_as_apart_only_if_they_are(program, seed):
     batch = inputs(4, seed)

@@ -526,6 +526,6 @@ def lazy_matrix(
         rule=rule,
         not_germ=frozen.not_germ,
         about=About(outputs=own, origin=Origin(fingerprint=slope.fingerprint)) | about,
-        inside=TracedInside(slope, about.columns.given(x.shape), mean and mean.recordings),
+        inside=TracedInside(slope, about.columns.given(x.shape), mean.recordings if mean else None),
         baseline=baseline,
     )

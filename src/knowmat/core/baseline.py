@@ -55,7 +55,8 @@ def blurred(x: Tensor) -> Tensor:
     side = max(2, min(sides) / _BLURRED_CELLS)
     planes = x.detach().reshape(-1, 1, *sides)
     planes = planes if x.dtype == torch.float64 else planes.float()
-    grid = F.adaptive_avg_pool2d(planes, [max(1, round(length / side)) for length in sides])
+    down, across = (max(1, round(length / side)) for length in sides)
+    grid = F.adaptive_avg_pool2d(planes, (down, across))
     return F.interpolate(grid, sides, mode="bilinear").view(x.shape).to(x.dtype)
 
 

@@ -39,7 +39,8 @@ def with_jump(call: Call, out: Value, causes: Collection[Call], passes: Passes) 
     """
 
     def middle(value: Value) -> Tensor:
-        return (sum(passes.ends(value)) / 2).nan_to_num(0.0, FAR, -FAR)  # type: ignore[union-attr]
+        at_x, at_b = passes.ends(value)
+        return (at_x / 2 + at_b / 2).nan_to_num(0.0, FAR, -FAR)
 
     forms = [passes.tangent(call, out, at_baseline, biases=True) for at_baseline in (False, True)]
     at_x, at_b = (
@@ -157,8 +158,8 @@ def _keeps_apart(terms: list[Term], count: int, out: Value, passes: Passes) -> b
 
 def _axes(call: Call) -> list[int] | None:
     """Those that an operation on one tensor acts along, if it says."""
-    source = call.args.get("self")
-    if call.varying != [source] or len(call.values) > 1:
+    source = call.values[0]
+    if call.values != [call.args.get("self")]:
         return None
     if "max_pool" in call.name:
         return list(range(len(source.shape)))[-3 if "3d" in call.name else -2 :]
@@ -175,7 +176,7 @@ def _decisions(causes: Collection[Call], passes: Passes) -> Iterator[Gauge]:
         changed, sources = changes[0].to(passes.context.device), call.varying
         shape = tuple(changed.shape)
         if call.name in _COMPARISONS and len(sources) == 2:
-            yield gauges.by_difference(*sources, shape, passes).only(changed)
+            yield gauges.by_difference(sources[0], sources[1], shape, passes).only(changed)
         elif call.pointwise or (call.name in _ON_EACH_ENTRY and sources[0].shape == shape):
             yield gauges.by_entry(sources, shape, passes).only(changed)
         elif (axes := _axes(call)) is not None:

@@ -92,7 +92,7 @@ def carrying(change: Tensor, gauges: Sequence[Gauge], passes: Passes) -> list[Te
             return [(s, p + spread(g.shape, shape) + share) for g in gauges for s, p in g.terms]
     finest = max((gauge.shape for gauge in gauges), key=math.prod)
     for count in block_counts(finest, [shape, *(gauge.shape for gauge in gauges)]):
-        counts = sum(gauge.on.reshape(count, -1).sum(1, keepdim=True) for gauge in gauges)
+        counts = torch.cat([gauge.on.reshape(count, -1) for gauge in gauges], 1).sum(1, True)
         if (needed.reshape(count, -1) & (counts == 0)).any():
             continue
         shares = change.reshape(count, -1) / counts.clamp(min=1)

@@ -60,8 +60,8 @@ def _are_alike(own: Call, other: Call, values: dict[Value, Value]) -> bool:
     if [_form(v) for v in own.outputs] != [_form(v) for v in other.outputs]:
         return False
     if own.frozen is not None and other.frozen is not None:
-        arrows = ([a for _, path in call.frozen.terms for a in path] for call in (own, other))  # type: ignore[union-attr]
-        if not _same(*arrows, values):
+        paths = [[path for _, path in form.terms] for form in (own.frozen, other.frozen)]
+        if not _same(paths[0], paths[1], values):
             return False
     return own.args.keys() == other.args.keys() and all(
         _same(argument, other[name], values) for name, argument in own.args.items()
