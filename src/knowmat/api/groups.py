@@ -1,18 +1,27 @@
 """Which group each input coordinate belongs to, for sums of columns."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.api.named_features import Chosen, Features
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 
-Groups = Literal["pixel", "patch", "token"] | Tensor | np.ndarray
+Groups = (
+    Literal["pixel", "patch", "token", "feature", "column"]
+    | Tensor
+    | np.ndarray
+    | Chosen
+    | Sequence[str]
+    | Features
+)
 
 
-def group_columns(by: Groups, x: Tensor, patch: int) -> tuple[Tensor, int]:
+def group_columns(by: Any, x: Tensor, patch: int) -> tuple[Tensor, int]:
     """(d,) group labels in the order of `x.flatten()`, and the number of groups."""
     labels = _named(by, x.shape, patch) if isinstance(by, str) else _given(by)
     try:
@@ -36,8 +45,8 @@ def _named(by: str, shape: torch.Size, patch: int) -> Tensor:
         return down[:, None] * (across[-1] + 1) + across
     raise InvalidInput(
         f"Cannot group an input of shape {tuple(shape)} by {by!r}. 'pixel' and 'patch' take "
-        "(1, channels, height, width) and 'token' takes (1, tokens, width); for any other "
-        "layout pass integer labels that broadcast against the input."
+        "(1, channels, height, width), 'token' takes (1, tokens, width) and 'feature' takes named "
+        "columns; for any other layout pass integer labels that broadcast against the input."
     )
 
 

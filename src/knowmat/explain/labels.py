@@ -17,6 +17,7 @@ def labelled(matrix: KnowledgeMatrix, labels: Labels | None, rate: int | None) -
     if rate is not None:
         inputs = [replace(part, rate=rate) if part.ids is None else part for part in inputs]
         columns = columns if inputs else replace(columns, rate=rate)
+    series = {own.key: own.time_axis for own in shown if own.features and own.time_axis}
     by_key: Mapping[Any, Sequence[str]] = {}
     if isinstance(labels, Mapping) and inputs:
         by_key = labels
@@ -26,9 +27,12 @@ def labelled(matrix: KnowledgeMatrix, labels: Labels | None, rate: int | None) -
             raise InvalidInput(f"labels must list {matrix.shape[1] - 1:,} names, one a column.")
         by_key = {part.key: flat[part.columns] if len(inputs) > 1 else flat for part in inputs}
         if len(inputs) < 2 and all(part.ids is None for part in inputs):
-            is_text = matrix.input.ndim == 3
+            is_text = matrix.input.ndim == 3 and shown[0].features is None
             columns = replace(columns, tokens=flat) if is_text else replace(columns, names=flat)
     named = (
-        replace(p, labels=tuple(map(str, by_key[p.key]))) if p.key in by_key else p for p in inputs
+        replace(p, labels=tuple(map(str, by_key[p.key])), time_axis=series.get(p.key, p.time_axis))
+        if p.key in by_key
+        else p
+        for p in inputs
     )
     return replace(columns, inputs=tuple(named))

@@ -12,7 +12,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Columns
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.report.description import Chart, Strip, patch_sums
-from knowmat.report.inputs import Input, whole_input
+from knowmat.report.inputs import Input, series_features, whole_input
 from knowmat.report.record import Explanation, Output, as_array
 
 _CELLS_A_SIDE = 56
@@ -43,7 +43,13 @@ def column_chart(
 ) -> Chart:
     assert explanation.columns is not None
     rows = explanation.rows_for(outputs, as_array(explanation.columns))
-    heading = ". ".join(filter(None, ["The matrix's input columns", explanation.why_no_maps]))
+    heading = "The matrix's input columns"
+    if input.features and len(input.features.names) < input.x.numel():
+        heading += ", summed by feature"
+    elif input.key is None and input.time_axis:
+        heading += ", summed by step"
+    elif explanation.why_no_maps:
+        heading += f". {explanation.why_no_maps}"
     return replace(_summed(input.share(rows), input, patch), outputs=outputs, heading=heading)
 
 
@@ -52,7 +58,8 @@ def displacement_chart(columns: Tensor, x: Tensor, about: Columns) -> Chart:
     squares = as_array(columns) ** 2
     norm = math.sqrt(squares.sum())
     output = Output(0, f"Displacement {norm:.3g}", norm, math.sqrt(squares[-1]))
-    chart = _summed(squares[None, :-1], whole_input(x, about), None)
+    input = whole_input(x, about)
+    chart = _summed(squares[None, :-1], replace(input, features=series_features(input)), None)
     return replace(chart, values=np.sqrt(chart.values), outputs=[output], quantity="difference")
 
 
@@ -74,12 +81,15 @@ def _heat_map(heat: np.ndarray, input: Input, depths: DepthMaps, patch: int | No
 
 def _summed(rows: np.ndarray, input: Input, patch: int | None) -> Chart:
     """Flat rows, summed into what suits the input."""
+    if features := input.features:
+        sums = features.summed(rows)
+        return Chart(input, "bars", "feature", sums, features.names, entries=input.entries)
     groups, labels = input.groups, input.labels
     by, shape = (groups.by, groups.shape) if groups else (None, tuple(input.x.shape))
     if by == "token" or (not groups and len(shape) == 3 and labels is not None):
         by_token = rows.reshape(len(rows), math.prod(shape[:-1]), -1).sum(2)
         return _labelled(by_token, input, "tokens", "token")
-    if not groups and input.rate and len(shape) < 4:
+    if not groups and (input.rate or input.time_axis) and len(shape) < 4:
         return _along_time(rows.reshape(-1, *shape), input, as_array(input.x), patch)
     if by in ("pixel", "patch") or (not groups and len(shape) >= 3 and labels is None):
         return _map(rows, input, shape, patch)
