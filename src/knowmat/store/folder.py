@@ -9,11 +9,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
+from knowmat.api.columns import is_by_feature, shared_features
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.api.to_shap import shap_explanation
 from knowmat.core.about import MANIFEST_NAME
-from knowmat.core.classes import Outputs
-from knowmat.core.errors import StoreError, TooLarge
+from knowmat.core.classes import Classes, Outputs, top_count
+from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import free_memory, readable
 from knowmat.core.records import About
 from knowmat.store.index import Index, items_of
@@ -97,21 +101,66 @@ class Store(Mapping[str, KnowledgeMatrix]):
         """Every matrix's `to_pandas(by)`, with rows indexed by input and class.
 
         Where inputs have different columns, as texts do, a row holds NaN in those that it lacks.
+        `by="feature"` finds one-hot columns from all the inputs, so each has the same features.
         """
         import pandas as pd
 
-        if not self:
-            raise StoreError(f"{self.folder} holds no matrix yet.")
-        first = self[next(iter(self))]
+        first = self._first()
         if by is None:
-            needed = 2 * len(self) * math.prod(first.shape) * first.logits.element_size()
-            if needed > free_memory(first.logits.device):
-                raise TooLarge(
-                    f"A table of all {len(self):,} matrices needs {readable(needed)}. Sum columns "
-                    "with by=, or take one matrix at a time."
-                )
+            self._check_room(2 * math.prod(first.shape) * first.logits.element_size())
+        elif is_by_feature(by):
+            by = shared_features(by, self.values())[0]
         table = pd.concat({name: m.to_pandas(by) for name, m in self.items()}, names=["input"])
         return table[[*table.columns.drop("bias"), "bias"]]
+
+    def to_shap(self, by: Groups | None = None, classes: Classes | str | None = None) -> Any:
+        """All the matrices as one `shap.Explanation`, with the inputs along its first axis.
+
+        Args:
+            by: as in `KnowledgeMatrix.to_shap`.
+            classes: output indices or names, for which every matrix has a row. By default all.
+        """
+        first = self._first()
+        chosen = self._shared_classes(first, classes)
+        if by is None or is_by_feature(by):
+            self._check_room(2 * 8 * (len(chosen) + 1) * first.shape[1])
+        return shap_explanation(self.values(), by, chosen, is_batch=True)
+
+    def _first(self) -> KnowledgeMatrix:
+        if not self:
+            raise StoreError(f"{self.folder} holds no matrix yet.")
+        return self[next(iter(self))]
+
+    def _check_room(self, each: int) -> None:
+        if (needed := len(self) * each) > free_memory(torch.device("cpu")):
+            raise TooLarge(
+                f"A table of all {len(self):,} matrices needs {readable(needed)}. Sum columns "
+                "with by=, or take one matrix at a time."
+            )
+
+    def _shared_classes(self, first: KnowledgeMatrix, classes: Classes | str | None) -> list[int]:
+        if top_count(classes):
+            raise InvalidInput(
+                f"{classes!r} differs from input to input, and the same outputs are needed for "
+                "all. Give output indices or names."
+            )
+        classes = None if isinstance(classes, str) and classes == "all" else classes
+        if not top_count(kept := self.settings.get("classes")):
+            return [first.classes[row] for row in first.positions(classes).tolist()]
+        held = []
+        names: dict[int, str] = {}
+        for matrix in self.values():
+            held.append(set(matrix.classes))
+            names |= matrix.about.outputs.named()
+        shared, outputs = set.intersection(*held), Outputs(first.about.outputs.shape, names)
+        wanted = sorted(set.union(*held)) if classes is None else outputs.indices(classes)
+        if missing := [index for index in wanted if index not in shared]:
+            choice = f"Choose among classes={sorted(shared)}, or compute" if shared else "Compute"
+            raise InvalidInput(
+                f"{self.folder} holds each input's own {kept} classes, and not every input has a "
+                f"row for class {missing[0]}. {choice} it again with fixed classes."
+            )
+        return wanted
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
