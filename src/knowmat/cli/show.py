@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from knowmat.cli.options import Columns, Json, parse_class, parse_classes, print_json
+from knowmat.cli.options import Json, parse_class, parse_classes, print_json
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import say
 
@@ -41,9 +41,12 @@ def show(
         Option(metavar="N", min=1, help=f"Samples to show: {_LIMIT} by default, all with --json."),
     ] = None,
     json: Json = False,
-    columns: Columns = False,
+    columns: Annotated[
+        bool,
+        Option("--columns", help="Show the matrix's columns: no heat map, and one-hot ones apart."),
+    ] = False,
 ) -> None:
-    """List results, or print and draw them. Needs no model."""
+    """List results, or print and draw them. A table's rows also get a summary. Needs no model."""
     from knowmat.explain.saved import Selection
     from knowmat.report.files import save_figure, save_page
 
@@ -53,17 +56,20 @@ def show(
         parse_classes(classes),
         None if against is None else parse_class(against),
         limit or _LIMIT,
+        columns,
     )
     chosen = selection.chosen
     if not chosen and (out or html):
         raise InvalidInput(f"{path} holds no finished matrix to draw. Run `compute` first.")
     written = []
     if out:
-        save_figure(selection.figure(patch, columns), out)
+        save_figure(selection.figure(patch), out)
         which = f" for {chosen[0]}; name another input to draw that one" if len(chosen) > 1 else ""
+        if selection.summary:
+            which = ", a summary of the rows; name one to draw that one"
         written.append(f"Wrote {out}{which}.")
     if html:
-        save_page(selection.page(patch, columns), html)
+        save_page(selection.page(patch), html)
         written.append(f"Wrote {html}.")
     if json:
         print_json(selection.record(limit))

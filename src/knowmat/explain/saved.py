@@ -3,18 +3,24 @@
 import fnmatch
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.progress import Progress
 from knowmat.core.text import printable
 from knowmat.explain.explanation import explanation_of
 from knowmat.explain.matrices import matrix_record, matrix_text, plot_matrix
 from knowmat.explain.outputs import drawn_outputs, outputs
+from knowmat.explain.summary import TableRows
+from knowmat.report.inputs import apart, is_table_row
 from knowmat.report.record import Explanation
+from knowmat.report.summary import Summary, summary_table, summary_values
+from knowmat.report.summary_plot import plot_summary
 from knowmat.report.terminal import listing
 from knowmat.report.viewer import page_html
 from knowmat.store.folder import open_store
@@ -25,7 +31,10 @@ _MAX_FAILURES = 100
 
 
 class Selection:
-    """The matrices at `path` whose names match `patterns`. The first `limit` of them are shown."""
+    """The matrices at `path` whose names match `patterns`. The first `limit` of them are shown.
+
+    `columns` shows the matrix's own: no heat map, and a table's one-hot columns apart.
+    """
 
     def __init__(
         self,
@@ -34,6 +43,7 @@ class Selection:
         classes: list[Any] | str | None,
         against: int | str | None,
         limit: int,
+        columns: bool = False,
     ) -> None:
         if not path.exists():
             raise InvalidInput(f"There is no file or folder {path}. Check the path.")
@@ -43,7 +53,10 @@ class Selection:
         self.chosen = (
             _matching(self._matrices, patterns, path) if patterns else list(self._matrices)
         )
-        self._shown = self.chosen[:limit]
+        self._shown, self._columns = self.chosen[:limit], columns
+        self._table = None
+        if self.chosen and is_table_row(first := self._matrices[self.chosen[0]]):
+            self._table = TableRows(self._matrices, first, apart=columns)
         self._notes = []
         store = self._store
         rule = self._matrices[path.name].rule if store is None else store.settings["rule"]
@@ -57,22 +70,31 @@ class Selection:
             for name in self._shown:
                 _check_rows(name, self._matrices[name].classes, needed)
 
-    def figure(self, patch: int | None, columns: bool) -> Figure:
-        """A figure of the first matrix."""
-        first = self._matrices[self.chosen[0]]
+    @cached_property
+    def summary(self) -> Summary | None:
+        """Of all the chosen matrices, if they are several rows of a table."""
+        if self._table is None or len(self.chosen) < 2:
+            return None
+        return self._table.summary(self.chosen, self._classes, self._against)
+
+    def figure(self, patch: int | None) -> Figure:
+        """A figure of the summary, or else of the first matrix."""
+        if self.summary:
+            return plot_summary(self.summary)
+        first, columns = self._matrix(self.chosen[0]), self._columns
         return plot_matrix(
             first, self._classes, against=self._against, patch=patch, columns=columns
         )
 
-    def page(self, patch: int | None, columns: bool) -> str:
-        title = self._path.resolve().name
+    def page(self, patch: int | None) -> str:
+        title, columns = self._path.resolve().name, self._columns
         return page_html(title, self._explanations(), self._notes, patch=patch, columns=columns)
 
     def record(self, limit: int | None) -> dict[str, Any]:
-        """JSON values for the first `limit` matrices, or for all."""
+        """JSON values for the first `limit` matrices, or for all. Each keeps its own columns."""
         records = [
             {"name": name}
-            | matrix_record(self._matrices[name], self._classes or "top5", self._against)
+            | matrix_record(apart(self._matrices[name]), self._classes or "top5", self._against)
             for name in self.chosen[:limit]
         ]
         if self._store is None:
@@ -82,19 +104,20 @@ class Selection:
             "count": len(self._store),
             "pending": self._store.pending,
             "failures": self._store.failures,
+            **({"summary": summary_values(self.summary)} if self.summary else {}),
             "matrices": records,
         }
 
     def text(self) -> str:
         store, classes, against = self._store, self._classes, self._against
         if len(self.chosen) == 1 or classes is not None or against is not None:
-            parts = [
-                matrix_text(self._matrices[n], classes or "top5", against) for n in self._shown
-            ]
+            parts = [matrix_text(self._matrix(n), classes or "top5", against) for n in self._shown]
         else:
             matrices = ((name, self._matrices[name]) for name in self._shown)
             parts = [listing((name, m, outputs(m, "top1")[0]) for name, m in matrices)]
         parts += self._notes
+        if self.summary:
+            parts.append(summary_table(self.summary))
         if store is not None and len(self.chosen) == len(store):
             counts = (("failed", len(store.failures)), ("pending", store.pending))
             rest = "".join(f", {count:,} {state}" for state, count in counts if count)
@@ -107,10 +130,14 @@ class Selection:
             parts.append("\n".join(printable(f"Failed: {name}: {why}") for name, why in failures))
         return "\n\n".join(filter(None, parts))
 
+    def _matrix(self, name: str) -> KnowledgeMatrix:
+        matrix = self._matrices[name]
+        return matrix if self._table is None else self._table.shown(matrix)
+
     def _explanations(self) -> Iterator[tuple[str, Explanation]]:
         with Progress("Drawing", len(self._shown), shown=len(self._shown) > 10) as progress:
             for name in self._shown:
-                matrix = self._matrices[name]
+                matrix = self._matrix(name)
                 chosen = drawn_outputs(matrix, self._classes or "top5", self._against)
                 target, *others = (output.index for output in chosen)
                 label = matrix.about.origin.label
