@@ -313,7 +313,7 @@ def test_no_space_left_stops_the_run_at_once(x, tmp_path, monkeypatch):
         ({"classes": "best"}, km.InvalidInput, "top5"),
         ({"group": "row"}, km.InvalidInput, "pixel"),
         ({"group": "token"}, km.InvalidInput, "no tokens"),
-        ({"rule": "secant"}, km.InvalidInput, "chord"),
+        ({"rule": "cord"}, km.InvalidInput, "chord"),
         ({"weights": "w.pt"}, km.InvalidInput, "load_state_dict"),
     ],
 )
