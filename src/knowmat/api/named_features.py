@@ -151,9 +151,9 @@ def _entry(row: np.ndarray, columns: list[int], categories: tuple[str, ...]) -> 
     own = row[columns]
     if categories and is_one_hot(own[None]):
         return categories[own.argmax() if own.any() else -1]
-    return _text(own[0]) if len(own) == 1 else f"mean {_text(own.mean())}"
+    return _text(own[0]) if len(own) == 1 else f"mean {_text(own.mean(), 3)}"
 
 
-def _text(value: float) -> str:
-    text = f"{value:.0f}" if 1000 <= abs(value) < 1e12 else f"{value:z.4g}"
+def _text(value: float, digits: int = 4) -> str:
+    text = f"{value:.0f}" if 999.5 <= abs(value) < 1e12 else f"{value:z.{digits}g}"
     return text.replace("-", "−")

@@ -26,6 +26,7 @@ _CATEGORY: dict[str, Any] = PLAIN | {
     "in_layout": False,
 }
 _BINS = 120
+_LETTERS = 72  # Of a category's name, across a panel.
 _HEIGHT = 0.36  # Half a swarm's, in lines.
 # Not red and blue, which in every other picture say whether an output is raised.
 _VALUES = colormaps["viridis"]
@@ -133,12 +134,19 @@ def _by_category(
         for code in common[: len(_CATEGORIES)].tolist()
         if (codes == code).any()
     }
-    ends, letter = [low, low], (high - low) / 62
-    for number, code in enumerate(sorted(middles, key=middles.__getitem__)):
-        name, side = visible(categories[code], 14), number % 2
-        width = letter * (len(name) + 1)
-        start = max(min(middles[code] - width / 2, high - width), ends[side])
-        ends[side] = start + width
-        place = start + width / 2, line + (0.36 if side else -0.34)
-        axes.text(*place, name, color=tuple(palette[code]), **_CATEGORY)
+    in_order = sorted(middles, key=middles.__getitem__)
+    for own, down in ((in_order[::2], -0.34), (in_order[1::2], 0.36)):
+        names = [visible(categories[code], 14) for code in own]
+        widths = np.array([len(name) + 1 for name in names]) * (high - low) / _LETTERS
+        places = _side_by_side(np.array([middles[code] for code in own]), widths, low, high)
+        for code, name, place in zip(own, names, places, strict=True):
+            axes.text(place, line + down, name, color=tuple(palette[code]), **_CATEGORY)
     return palette[codes]
+
+
+def _side_by_side(wanted: np.ndarray, widths: np.ndarray, low: float, high: float) -> np.ndarray:
+    """The middles of some texts: near the rising places that are wanted, with no overlap."""
+    before = np.cumsum(widths) - widths / 2
+    starts = wanted - before  # Where the first would start, if all were packed around this one.
+    starts = (np.maximum.accumulate(starts) + np.minimum.accumulate(starts[::-1])[::-1]) / 2
+    return starts.clip(low, high - widths.sum()) + before
