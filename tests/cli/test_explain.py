@@ -46,8 +46,11 @@ def hottest(record, input=0, row=None):
     return found["tokens"][1 + int(np.argmax(values[1:]))].strip()
 
 
-def test_an_image_models_numbers_add_up(explain):
-    record = explain(f"hf:{RELEASED / 'image-model'}", RELEASED / "pictures/0.png", "--against", 1)
+@pytest.mark.parametrize(("flags", "rule"), [([], "secant"), (["--baseline", "none"], "chord")])
+def test_an_image_models_numbers_add_up(explain, flags, rule):
+    model = f"hf:{RELEASED / 'image-model'}"
+    record = explain(model, RELEASED / "pictures/0.png", "--against", 1, *flags)
+    assert record["rule"] == rule
     assert record["input"] + sum(record["biases"].values()) == pytest.approx(record["logit"], 1e-4)
     assert record["inputs"][0]["depths"][0]["total"] == pytest.approx(record["input"], abs=1e-5)
     assert np.asarray(Image.open(record["figure"])).std() > 10
@@ -59,6 +62,18 @@ def test_an_arrays_own_class_names_and_label_are_used(explain, tmp_path):
     record = explain("net.py:net", "data.npz", "--index", 1, "--target", "cat", "-o", "a.html")
     assert (record["target"], record["label"]) == (0, 1)
     assert "true label: dog" in Path("a.html").read_text("utf-8")
+
+
+def test_a_row_is_measured_from_its_own_table_or_from_another_that_is_read_alike(explain, tmp_path):
+    (tmp_path / "net.py").write_text("import torch\nnet = torch.nn.Identity()")
+    Path("a.csv").write_text("age,cost,dose\n50,7,1\n60,8,2\n70,9,6\n")
+    Path("b.csv").write_text("age,cost,dose\n20,7,1\n")
+    row = "net.py:net", "a.csv", "--index", 2, "--label", "cost"
+    for flags, start in (([], 60), (["--baseline", "b.csv"], 20), (["--baseline", "5"], 5)):
+        record = explain(*row, *flags)
+        assert record["bias"] == pytest.approx(start)
+        assert record["inputs"][0]["values"] == pytest.approx([70 - start, 0])
+    assert "a.csv holds 3 samples" in explain(*row[:2], *row[4:], code=1)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +88,7 @@ def test_an_arrays_own_class_names_and_label_are_used(explain, tmp_path):
         ([TINY, "a " * 9000], "Shorten it"),
         ([TINY, "a film", "-o", "a.csv"], ".html"),
         ([TINY, SPOKEN], "takes texts"),
+        ([TINY, "a film", "--baseline", "blur"], "baseline of a text"),
     ],
 )
 def test_a_mistake_gives_one_message(explain, arguments, message):

@@ -25,7 +25,10 @@ def convolutional():
 
 
 CASES = {
-    "an image": lambda: km.explain(convolutional(), torch.randn(1, 3, 8, 8), names=list("abc")),
+    "an image": lambda: km.explain(
+        convolutional(), torch.randn(1, 3, 8, 8), names=list("abc"), baseline=None
+    ),
+    "an image and its blurred copy": lambda: km.explain(convolutional(), torch.randn(1, 3, 8, 8)),
     "a table": lambda: km.explain(nn.Linear(4, 3), torch.randn(1, 4), against=1),
     "a token": lambda: km.explain(llama(len(LETTERS)), "a cat", tokenizer=LETTERS),
     "two inputs": lambda: km.explain(bart(len(LETTERS)), "a cat", tokenizer=LETTERS, generate=3),
@@ -47,7 +50,8 @@ def test_one_recording_two_hashes_and_one_sweep(name, monkeypatch):
     found = CASES[name]()
     for show in (str, type(found).to_dict, type(found).heatmap, type(found).plot):
         show(found)
-    assert (done.count("record"), done.count("sweep")) == (1, 1)
+    passes = 2 if "blurred" in name else 1
+    assert (done.count("record"), done.count("sweep")) == (passes, 1)
     assert 1 <= done.count("hash") <= 2
 
 

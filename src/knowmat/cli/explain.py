@@ -54,6 +54,7 @@ def explain(
     generate: Annotated[
         int | None, Option(metavar="N", help="Write up to N tokens, and explain each.")
     ] = None,
+    baseline: options.Baseline = "auto",
     names: options.Names = None,
     index: options.Index = None,
     rule: options.Rule = "chord",
@@ -78,9 +79,10 @@ def explain(
     if not files.is_page_path(out):
         files.check_figure_path(out, also=".html")
     given: object = input  # Words that name no file are a text.
-    if input is None or os.path.exists(input) or Path(input).suffix in texts.SUFFIXES:
-        samples = open_inputs(() if input is None else [input], text=text or (), **reading)
-        given = options.one_sample(samples, index, input or "The text")
+    if input is None:
+        given = open_inputs(text=text or ())
+    elif os.path.exists(input) or Path(input).suffix in texts.SUFFIXES:
+        given = Path(input)
     explained = explain_model(
         model,
         given,
@@ -90,6 +92,8 @@ def explain(
         context=context,
         chat=chat,
         generate=generate,
+        baseline=options.parse_baseline(baseline),
+        index=index,
         rule=rule,
         names=names,
         device=device,
@@ -97,6 +101,7 @@ def explain(
         size=size,
         mean=mean,
         std=std,
+        **reading,
     )
     explained.save(out)
     if json:

@@ -1,29 +1,33 @@
 """`explain`: why a model gives an output."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import Recording, recorded
 from knowmat.core.arguments import check_rule, whole
+from knowmat.core.baseline import rule_with
 from knowmat.core.classes import Names, choose, named_class
 from knowmat.core.devices import usable_device
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, KnowmatError, first_line
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
-from knowmat.core.records import About, Columns
+from knowmat.core.records import About, Columns, Readout
 from knowmat.core.sample import Sample, class_index
+from knowmat.explain.baselines import Start, is_own_baseline, start_of, suited_baseline
 from knowmat.explain.explanation import explanation_of
-from knowmat.explain.given import loaded_model, sample_of
+from knowmat.explain.given import chosen_sample, loaded_model, samples_in
 from knowmat.explain.labels import labelled
 from knowmat.explain.question import Asked, Question
 from knowmat.explain.questions import question_for
 from knowmat.explain.result import Explained
 from knowmat.inputs.output_names import read_names
+from knowmat.inputs.reading import Reading
 from knowmat.models import LoadedModel
 from knowmat.models.labels import own_labels, with_names
 from knowmat.report.inputs import Labels
@@ -44,6 +48,8 @@ def explain(
     context: str | None = None,
     chat: bool = False,
     generate: int | None = None,
+    baseline: Any = "auto",
+    index: int | None = None,
     rule: str = "chord",
     names: str | os.PathLike[str] | Sequence[str] | None = None,
     labels: Labels | None = None,
@@ -53,12 +59,13 @@ def explain(
     size: int | Sequence[int] | str | None = None,
     mean: float | Sequence[float] | str | None = None,
     std: float | Sequence[float] | str | None = None,
+    **reading: Any,
 ) -> Explained:
     """Why a model gives an output: where in the input, at what depth, and through which heads.
 
     Args:
         model: a name such as "hf:gpt2", or what `matrix` takes.
-        input: a text, a file's path, a Pillow image, a table of one row, or what `matrix` takes.
+        input: a text, a file's path, a Pillow image, a table, or what `matrix` takes.
         target: an output's index or name, a token, or words of the context. By default the top one.
         against: explain why the target, and not this.
         tokenizer, processor: those of a Hugging Face model, or of a module around one.
@@ -66,38 +73,100 @@ def explain(
         context: the passage that holds a question's answer, or the second text of a pair.
         chat: apply the tokenizer's chat template.
         generate: write up to this many tokens, and explain each. At most 64 after a prompt.
-        rule: that of the result's `matrix`. Where it misleads, the chord rule is drawn.
+        baseline: what the output is measured from: what `matrix` takes, a file, a table, or for a
+            text a token such as "[MASK]". "auto" takes a blurred copy of an image, and up to 50
+            rows of the table that `index` picks a row of. None gives the plain matrix.
+        index: which sample of a table, a file or a batch, from 0.
+        rule: that of the result's `matrix`. Where it misleads, the chord rule is drawn. Any
+            but "chord" and "secant" goes without a baseline.
         names: a classifier's class names, or a file with one on each line.
         labels: the names of a table's columns, or tokens; a dict of those for several inputs.
         rate: the samples or frames in a second, for a sound that is given as an array.
         device: where to load a model that is given by name.
         weights: a checkpoint for a model that is given by name.
         size, mean, std: how an image is resized and normalised, in place of the model's own.
+        reading: how files and tables are read, as in `compute`: `layout`, `label`, `header`,
+            `encoding`, `sheet`, `features` and `ignore`.
     """
-    check_rule(rule)
+    is_auto = isinstance(baseline, str) and baseline == "auto"
+    check_rule(rule if is_auto else rule_with(rule, baseline))
+    _check_reading(reading, input, None if is_auto else baseline)
     given_names = () if names is None else read_names(names)
     images = {"size": size, "mean": mean, "std": std}
     loaded = loaded_model(model, processor or tokenizer, usable_device(device), weights, **images)
-    sample = sample_of(loaded, input, rate)
+    samples = samples_in(loaded, input, rate, index is not None, reading)
+    sample = chosen_sample(samples, index, input)
     asked = Asked(target, against, at, chat, generate, context)
     question = question_for(loaded, sample, asked)
-    recording = _recorded(loaded, question, rule)
-    if question.is_of_classes:
-        question, recording = _with_classes_named(loaded, sample, given_names, question, recording)
-    classes, foil = _rows(recording, question, asked)
+    case = _Case(loaded, sample, asked, question, given_names, labels, rate, reading)
+    if not is_auto:
+        return case.explained(rule, baseline)
+    suited = None
+    if rule in ("chord", "secant") and rate is None:
+        suited = suited_baseline(sample, samples, question, labels is not None)
+    if suited is None:
+        return case.explained(rule)
+    value, words = suited
+    try:
+        found = case.explained(rule, value, words)
+        if not is_own_baseline(found.matrix):
+            return found
+        why = f"There is no baseline: the input equals {words}."
+    except KnowmatError as error:  # One that is not the baseline's fault comes again below.
+        why = f"There is no baseline, as measuring from {words} failed. {first_line(error)}."
+    return case.explained("chord", why_no_baseline=why)
 
-    def matrix_of(own: Recording) -> KnowledgeMatrix:
-        bare = replace(own, about=recording.about).matrix(classes, question.names)
-        columns = labelled(bare, labels, None if loaded.processor else rate)
-        return bare.replaced(about=replace(bare.about, columns=columns))
 
-    matrix = matrix_of(recording)
-    drawn = matrix_of(_recorded(loaded, question, "chord")) if _misleads(recording) else matrix
-    others = () if question.about.readout.answer is None else classes
-    found = explanation_of(drawn, classes[0], foil, others, is_fresh=True)
-    return Explained(
-        matrix, foil, drawn, replace(found, asked_rule=None if drawn is matrix else rule)
-    )
+@dataclass(frozen=True)
+class _Case:
+    """A question, and the arguments of `explain` that its answer depends on."""
+
+    model: LoadedModel
+    sample: Sample
+    asked: Asked
+    question: Question
+    names: Sequence[str]
+    labels: Labels | None
+    rate: int | None
+    reading: Mapping[str, Any]
+
+    def explained(
+        self, rule: str, baseline: Any = None, words: str | None = None, why_no_baseline: str = ""
+    ) -> Explained:
+        """`words` say what `baseline` is, in place of those that it would get."""
+        model, sample, asked, question = self.model, self.sample, self.asked, self.question
+        start = start_of(model, baseline, sample, asked, question, self.rate, self.reading)
+        recording = _recorded(model, question, rule, Start(start.value, words or start.words))
+        if question.is_of_classes:
+            question, recording = _with_classes_named(
+                model, sample, self.names, question, recording
+            )
+        classes, foil = _rows(recording, question, asked)
+
+        def matrix_of(own: Recording) -> KnowledgeMatrix:
+            bare = replace(own, about=recording.about).matrix(classes, question.names)
+            columns = labelled(bare, self.labels, None if model.processor else self.rate)
+            return bare.replaced(about=replace(bare.about, columns=columns))
+
+        matrix = drawn = matrix_of(recording)
+        if _misleads(recording):
+            drawn = matrix_of(_recorded(model, question, "chord", start))
+        others = () if question.about.readout.answer is None else classes
+        found = explanation_of(drawn, classes[0], foil, others, is_fresh=True)
+        asked_rule = None if drawn is matrix else rule
+        found = replace(found, asked_rule=asked_rule, why_no_baseline=why_no_baseline)
+        return Explained(matrix, foil, drawn, found)
+
+
+def _check_reading(reading: Mapping[str, Any], input: Any, baseline: Any) -> None:
+    if unknown := reading.keys() - {field.name for field in fields(Reading)}:
+        raise TypeError(f"explain() got an unexpected keyword argument {min(unknown)!r}")
+    given = [name for name, value in reading.items() if value is not None]
+    if given and isinstance(input, Tensor | tuple | Mapping) and baseline is None:
+        raise InvalidInput(
+            f"{given[0]}= says how to read a file, a table or an array, and tensors are taken as "
+            "they are. Leave it out. The names of columns go in labels=."
+        )
 
 
 def _with_classes_named(
@@ -117,12 +186,14 @@ def _with_classes_named(
     )
 
 
-def _recorded(model: LoadedModel, question: Question, rule: str) -> Recording:
-    """One pass, with what the model and the question know of it."""
-    recording = recorded(question.function, question.inputs, rule, at=question.at)
+def _recorded(model: LoadedModel, question: Question, rule: str, start: Start) -> Recording:
+    """One pass and the baseline's, with what the model and the question know of them."""
+    recording = recorded(
+        question.function, question.inputs, rule, at=question.at, baseline=start.value
+    )
     inputs = (replace(p, **question.parts.get(p.key, {})) for p in recording.about.columns.inputs)
     about = recording.about | model.about() | question.about | About(Columns(tuple(inputs)))
-    return replace(recording, about=about)
+    return replace(recording, about=about | About(readout=Readout(baseline=start.words)))
 
 
 def _rows(recording: Recording, question: Question, asked: Asked) -> tuple[list[int], int | None]:

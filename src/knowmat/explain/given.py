@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 from PIL.Image import Image
 from torch import Tensor
 
-from knowmat.core.arguments import check_single
+from knowmat.core.arguments import check_single, whole
 from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Inputs, samples_of
 from knowmat.core.lengths import check_lengths
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
@@ -39,12 +41,33 @@ def loaded_model(
     return with_images(as_model(model, device or "cpu"), model, **images)
 
 
-def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:
-    """A text, a file or an array is read. A tensor, a tuple and a mapping are taken as they are."""
+def chosen_sample(samples: Sequence[Sample], index: int | None, given: Any) -> Sample:
+    """The one that `index` picks among those of `given`, or the only one."""
+    place = 0 if index is None else whole(index, "index", 0)
+    if place >= len(samples) or (index is None and len(samples) > 1):
+        is_path = isinstance(given, str | os.PathLike) and os.path.exists(given)
+        raise InvalidInput(
+            f"{given if is_path else 'The input'} holds {len(samples):,} "
+            f"sample{'s' * (len(samples) > 1)}. Choose one with --index (index= in Python), from 0 "
+            f"to {len(samples) - 1}."
+        )
+    sample = samples[place]
+    is_numbered = index is not None and sample.name.isdecimal()
+    return replace(sample, name=f"input {sample.name}") if is_numbered else sample
+
+
+def samples_in(
+    model: LoadedModel, given: Any, rate: int | None, is_batch: bool, reading: Mapping[str, Any]
+) -> Sequence[Sample]:
+    """A text, a file or an array is read. A tensor, a tuple and a mapping are taken as they are.
+
+    `is_batch` says that arrays and tensors of several axes have samples along the first.
+    """
     if isinstance(given, Sample):
-        return given
+        return [given]
+    is_batch = is_batch and not (isinstance(given, Tensor | np.ndarray) and given.ndim < 2)
     if isinstance(given, str) and model.tokenizer is not None and model.processor is None:
-        return open_inputs(text=given)[0]
+        return open_inputs(text=given)
     is_prose = isinstance(given, str) and " " in given and not re.search(r"\.\w+$", given)
     if is_prose and not model.task and not os.path.exists(given):
         raise InvalidInput(
@@ -52,21 +75,19 @@ def sample_of(model: LoadedModel, given: Any, rate: int | None) -> Sample:
             "'hf:gpt2', or in Python pass tokenizer=."
         )
     if model.processor is not None and isinstance(given, Tensor | np.ndarray):
-        return sound_sample(given, rate)
+        return [sound_sample(wave, rate) for wave in (given if is_batch else [given])]
     if rate is not None and is_recording(given):
         given = full_scale(given)
     if isinstance(given, Tensor | tuple | Mapping):
-        return _sample_of_tensors(model, given)
-    samples = open_inputs([given] if isinstance(given, Image | np.ndarray) else given)
-    if len(samples) != 1:
-        name = given if isinstance(given, str | os.PathLike) else "The input"
-        raise InvalidInput(f"{name} holds {len(samples):,} samples, and explain takes one.")
-    return samples[0]
+        if not is_batch:
+            return [Sample("the input", partial(_content_of, model, given))]
+        each = enumerate(samples_of(given))
+        return [Sample(str(n), partial(_content_of, model, own)) for n, own in each]
+    is_one = isinstance(given, Image) or (isinstance(given, np.ndarray) and not is_batch)
+    return open_inputs([given] if is_one else given, **reading)
 
 
-def _sample_of_tensors(
-    model: LoadedModel, given: Tensor | tuple[Any, ...] | Mapping[str, Any]
-) -> Sample:
+def _content_of(model: LoadedModel, given: Inputs) -> Content:
     if isinstance(given, Tensor):
         check_single(given)
     arguments = (given,) if isinstance(given, Tensor) else given
@@ -74,4 +95,4 @@ def _sample_of_tensors(
     if not (tensors := [leaf for _, leaf in found if isinstance(leaf, Tensor)]):
         raise InvalidInput("The inputs hold no tensor. A second text goes in context=.")
     check_lengths(getattr(model.module, "wrapped", model.module), given)
-    return Sample("the input", partial(Content, tensors[0], arguments=arguments))
+    return Content(tensors[0], arguments=arguments)

@@ -68,7 +68,9 @@ def _output(matrix: KnowledgeMatrix, index: int, names: Names | None) -> Output:
 
 
 def baseline_of(matrix: KnowledgeMatrix) -> Baseline | None:
-    if matrix.rule != "secant":
+    """What its last column is the output at. From a layer on, that column holds more."""
+    start, *_ = matrix.about.origin.between or (None,)
+    if matrix.rule != "secant" or start is not None:
         return None
     is_background = matrix.baseline is not None and matrix.baseline.shape != matrix.input.shape
     return Baseline(str(matrix.about.readout.baseline or "a baseline"), is_background)

@@ -176,7 +176,7 @@ def draw_waterfall(axes: Axes, fall: Waterfall) -> None:
     axes.set_yticks(range(count + 2), names, fontsize=9, **PLAIN)
     axes.set(xlim=fall.span, ylim=(count + 1.6, -0.6))
     _bare(axes)
-    start, end, *steps = aligned(*ends, *fall.steps)
+    (start, end), steps = aligned(*ends), aligned(*fall.steps)
     signed = (
         f"+{text}" if step > 0 else text for text, step in zip(steps, fall.steps, strict=True)
     )

@@ -50,7 +50,8 @@ def plot_explanation(explanation: Explanation) -> Figure:
         curves = replace(curves, names=[last.title, *curves.names[1:]])
     splits = breakdown.inner_bars(explanation, [output])
     if curves or splits:
-        bands.append((3.7, partial(_inside, curves=curves, splits=splits)))
+        height = 3.7 if curves or len(splits) > 1 else 2.3
+        bands.append((height, partial(_inside, curves=curves, splits=splits)))
     heights = [height for height, _ in bands]
     figure = drawing.NotebookFigure((_WIDTH, sum(heights)), layout="constrained", dpi=130)
     rows = figure.subfigures(len(bands), height_ratios=heights, squeeze=False)

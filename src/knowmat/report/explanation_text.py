@@ -102,8 +102,7 @@ def explanation_text(explanation: Explanation) -> str:
 
 def _waterfall_text(chart: Chart) -> str:
     (fall,) = chart.waterfalls
-    numbers, count = aligned(*fall.steps, *fall.levels), len(fall.steps)
-    steps, levels = numbers[:count], numbers[count:]
+    steps, levels = aligned(*fall.steps), aligned(*fall.levels)
     lines = [
         (fall.start_name, "", levels[0]),
         *zip((visible(name, 40) for name in fall.names), steps, levels[1:], strict=True),

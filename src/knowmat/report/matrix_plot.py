@@ -142,9 +142,12 @@ def _tokens(band: FigureBase, chart: Chart, limit: float) -> list[Axes]:
 
 
 def _waterfalls(band: FigureBase, chart: Chart) -> None:
-    grid = _grid(band, chart, len(chart.outputs))
-    for axes, fall in zip(grid, chart.waterfalls, strict=True):
+    """Each lies around its own output, and equal steps are equally long."""
+    grid, falls = _grid(band, chart, len(chart.outputs)), chart.waterfalls
+    width = max(high - low for low, high in (fall.span for fall in falls))
+    for axes, fall in zip(grid, falls, strict=True):
         drawing.draw_waterfall(axes, fall)
+        axes.set_xlim(fall.span[1] - width, fall.span[1])
         axes.tick_params("y", labelleft=axes.get_subplotspec().is_first_col())  # type: ignore[union-attr]
     _titles(grid, chart, 30)
 
