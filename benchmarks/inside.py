@@ -1,4 +1,4 @@
-"""Looking inside real models: `python -m benchmarks.inside [cuts] [cost] [patching]`."""
+"""Looking inside real models: `python -m benchmarks.inside [cuts] [cost] [patching] [baseline]`."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ import knowmat as km
 from benchmarks import models
 from benchmarks.measure import measure, run_parts
 
-RULES = ("tangent", "chord", "hybrid")
+RULES = ("tangent", "chord", "hybrid", "secant")
 POSITIONS = 5
 # A template, the name that is the answer, and the name that is repeated.
 PROMPTS = [
@@ -135,11 +135,18 @@ def _first(loaded):
     return loaded[0], loaded[1][0]
 
 
+def _baseline(x: Tensor) -> Tensor | str:
+    """A blurred image, or a text with its tokens in another order."""
+    return "blur" if x.ndim == 4 else x.roll(1, 1)
+
+
 def cuts() -> None:
     print("The largest error of any layer's cut, relative to the largest logit; top 5 classes")
     for name, model, x in _cases():
         for rule in RULES:
-            M = km.matrix(model, x, "top5", rule)
+            M = km.matrix(
+                model, x, "top5", rule, baseline=_baseline(x) if rule == "secant" else None
+            )
             M.through(*M.layers)
             print(f"{name:12}{rule:9}{len(M.layers):4} layers  {M.residual:.1e}")
 
@@ -162,5 +169,26 @@ def cost() -> None:
         print(f"{name:12}{median(ratios):.2f} ({ratios[0]:.2f}–{ratios[-1]:.2f})")
 
 
+def baseline() -> None:
+    def one_row(model, x, baseline):
+        return km.matrix(model, x, [0], baseline=baseline).dense()
+
+    print("One row with a baseline over one without, each from the call of km.matrix; 9 turns")
+    for name, model, x in _cases():
+        turns = [
+            [measure(partial(one_row, model, x, b), x.device).seconds for b in (None, _baseline(x))]
+            for _ in range(10)
+        ][1:]
+        ratios = sorted(secant / chord for chord, secant in turns)
+        print(f"{name:12}{median(ratios):.2f} ({ratios[0]:.2f}–{ratios[-1]:.2f})")
+    print("One row of ResNet-18 over a background: seconds, and peak memory beside the background")
+    model, x = _first(models.load("resnet18", 1))
+    photographs = torch.cat(list(models.photographs(64)))
+    for count in (1, 4, 16, 64):
+        M = km.matrix(model, x, [0], baseline=photographs[:count])
+        reading = measure(M.dense, x.device, trim=True)
+        print(f"{count:4} {reading.seconds:6.2f} s {reading.peak / 1e6:6.0f} MB")
+
+
 if __name__ == "__main__":
-    run_parts(cuts, cost, patching)
+    run_parts(cuts, cost, patching, baseline)

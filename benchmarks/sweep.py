@@ -4,9 +4,10 @@ Weights are redrawn and batch norms calibrated. A model is *exact* if, on two ro
 
 - both rules pass the self-check with a residual of at most 1e-4,
 - the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
+- from a second input as the baseline, rows sum to the outputs and end in the baseline's, to 1e-4,
 - and the live back end equals the dense one to 1e-4 (tried below 1e9 multiply-adds a row).
 
-A model that float32 rounding keeps from the first two gets a second try in float64, at 1e-6
+A model that float32 rounding keeps from the first three gets a second try in float64, at 1e-6
 (some cast to float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation`
 or `TrainingMode`. Anything else is *wrong*.
 """
@@ -84,6 +85,7 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     rows = chord.dense()
     # The slope block apart, since a large bias column would hide its errors.
     errors = [relative(tangent.dense()[:, :-1], expected[:, :-1]), chord.residual, tangent.residual]
+    errors.append(secant_error(model, x))
     if chord.is_germ:
         errors.append(relative(rows[:, :-1], expected[:, :-1]))
     if x.dtype == torch.float32 and chord.slope.quiver.cost < 1e9:
@@ -94,10 +96,25 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     return float(torch.tensor(errors).max())
 
 
-def verdict(library: str, name: str) -> tuple[str, str]:
+def secant_error(model: torch.nn.Module, x: torch.Tensor) -> float:
+    """The baseline keeps the input's first line of pixels, whose columns must be zero."""
+    b = torch.cat([x[:, :, :1], x[:, :, 1:].flip(3).roll(1, 1)], 2)
+    rows = km.matrix(model, x, ROWS, backend="dense", baseline=b).dense()
+    if rows[:, :-1][:, (x == b).flatten()].any():
+        raise ValueError("an unchanged pixel has a column")
+    with torch.no_grad():
+        ends = torch.stack([model(x).flatten(), model(b).flatten()])
+    found = torch.stack([rows.sum(1), rows[:, -1]])
+    return float((found - ends[:, ROWS]).abs().max() / ends.abs().max())
+
+
+def verdict(library: str, name: str, secant_only: bool) -> tuple[str, str]:
     torch.manual_seed(0)
     try:
         model, x = build(library, name)
+        if secant_only:
+            error = secant_error(model.double(), x.double())
+            return "exact" if error <= 1e-6 else "wrong", f"{error:.0e} in float64"
         if (error := worst_error(model, x)) <= 1e-4:
             return "exact", f"{error:.0e}"
         wide = worst_error(model.double(), x.double())
@@ -114,14 +131,15 @@ def verdict(library: str, name: str) -> tuple[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="only LIBRARY:NAME that match")
-    pattern = parser.parse_args().pattern
+    parser.add_argument("--secant", action="store_true", help="only the baseline, in float64")
+    options = parser.parse_args()
     counts: Counter[tuple[str, str]] = Counter()
     for library, name in names():
-        if re.search(pattern, f"{library}:{name}"):
+        if re.search(options.pattern, f"{library}:{name}"):
             with warnings.catch_warnings(record=True) as said:
                 warnings.simplefilter("ignore")
                 warnings.simplefilter("always", RuntimeWarning)
-                outcome, detail = verdict(library, name)
+                outcome, detail = verdict(library, name, options.secant)
             detail += "".join(dict.fromkeys(f"; {str(w.message)[:90]}" for w in said))
             counts[library, outcome] += 1
             print(f"{library + ':' + name:48}{outcome:9}{detail}", flush=True)

@@ -223,6 +223,18 @@ def test_a_tokens_column_is_that_of_its_embedding(kind):
         km.matrix(model, inputs, baseline=99)
 
 
+@pytest.mark.parametrize("experts", ["grouped_mm", "eager", "batched_mm"])
+def test_tokens_that_change_their_experts(experts):
+    model = transformer(
+        transformers.MixtralForCausalLM, vocab_size=16, num_key_value_heads=1
+    ).float()
+    model.set_experts_implementation(experts)
+    matrix = km.matrix(model, IDS, at=3, baseline=OTHER_IDS)
+    change = (model(IDS).logits - model(OTHER_IDS).logits)[0, 3]
+    # Of the tokens that changed, position 3 sees only the one before it.
+    assert_close(matrix.dense()[:, :-1], change[:, None] * (torch.arange(6) == 2))
+
+
 def test_positions_and_masks_that_follow_the_ids():
     model = transformer(transformers.RobertaForSequenceClassification, vocab_size=16)
     padded = IDS.masked_fill(IDS == 9, model.config.pad_token_id)
@@ -260,6 +272,21 @@ def test_numbers_and_categories_with_a_background():
         km.matrix(model, with_scale, baseline=(rows[:1], None, torch.tensor([[3]])))
     held = km.matrix(model, x, hold=[1], baseline=rows[:1])
     assert_close(held.bias, model(rows[:1], x[1])[0].detach())
+
+
+def test_the_baseline_runs_with_the_inputs_strides():
+    model, x = cnn(), drawn(1, 16, 16, 3).movedim(3, 1)
+    expected = km.matrix(model, x.contiguous(), baseline="blur").dense()
+    assert_close(km.matrix(model, x, baseline="blur").dense(), expected)
+    assert_close(km.matrix(model, (x,), baseline="blur").dense(), expected)
+    assert_close(km.matrices(model, x, baseline="blur")[0], expected)
+
+
+def test_each_inputs_heat_map_sums_to_its_own_columns():
+    inner, x, y = cnn(), drawn(1, 3, 16, 16), drawn(1, 3, 16, 16, seed=1)
+    matrix = km.matrix(lambda x, y: inner(x + y.tanh()), (x, y), [3], baseline=("blur", 0))
+    for key, heat in matrix.heatmap().items():
+        assert_close(heat.sum(), matrix.dense()[0, matrix.columns[key]].sum())
 
 
 def test_a_vector_takes_a_background_too():

@@ -212,3 +212,10 @@ def test_a_series_beside_a_table_keeps_its_names():
     M = km.explain(lambda x, depth: model(x) + 2 * depth, inputs, labels=labels).matrix
     assert [chart.labels for chart in charts(M)] == [tuple(SERIES), (), ("depth",)]
     np.testing.assert_allclose(M.grouped("feature")[0, :-1], [*entries.sum(1), 2])
+
+
+def test_a_background_shows_what_one_row_cannot():
+    background = torch.tensor([[0.0, 1, 1, 1, 0], [1, 0, 0, 0, 1]] * 3).double()
+    M, _ = linear(["sex_f", "sex_m", "tag_a", "tag_b", "tag_c"], [1, 0, 1, 0, 0], background)
+    assert list(M.to_pandas("feature").columns) == ["sex", "tag_a", "tag_b", "tag_c", "bias"]
+    assert M.grouped("feature").shape == (2, 5)

@@ -155,4 +155,3 @@ def test_a_patch_of_large_norm_keeps_its_evidence():
     x[bright], x[faint] = 1, 0.2
     heat = km.matrix(model, x).heatmap()
     assert heat[bright].sum() > 3 * heat[faint].sum() > 0
-

@@ -210,7 +210,7 @@ def test_bad_weights(bad, name):
         ({"classes": [0.5]}, "output indices"),
         ({"classes": [True, False]}, "output indices"),
         ({"classes": "best"}, "output indices"),
-        ({"rule": "secant"}, "'chord', 'tangent' or 'hybrid'"),
+        ({"rule": "sekant"}, "'chord', 'tangent' or 'hybrid'"),
         ({"backend": "gpu"}, "'dense', 'live' or 'few_rows'"),
         ({"max_memory": "2GB"}, "number of bytes"),
     ],

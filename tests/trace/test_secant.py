@@ -92,8 +92,8 @@ CASES = {
     "a cast": (lambda z: z + z.long(), lambda z: z + unit(torch.trunc, z)),
     "product": (lambda z: z * other(z), lambda z: product(z, other(z))),
     "quotient": (
-        lambda z: z / other(z),
-        lambda z: product(z, unit(torch.reciprocal, other(z))),
+        lambda z: z / (2 + other(z).sin()),
+        lambda z: product(z, unit(lambda z: 1 / (2 + z.sin()), other(z))),
     ),
     "matrix product": (lambda z: z @ z.mT, lambda z: product(z, z.mT, torch.matmul)),
     "glu": (F.glu, lambda z: product(z[..., :4], unit(torch.sigmoid, z[..., 4:]))),
@@ -181,6 +181,7 @@ BY_LINE = {
     "a quotient that is selected away": lambda z: torch.where(z > 0, other(z) / z.relu(), z),
     "decisions written into a buffer": written_into,
     "two conditions": lambda z: z * ((z > -0.5) & (other(z) < 0.5)),
+    "a quotient near its pole": lambda z: z / other(z),
     "sort": lambda z: z.sort(-1).values,
     "median": lambda z: z.median(-1).values,
     "a product of many": lambda z: z.prod(-1),
@@ -214,6 +215,71 @@ def test_a_maximum_goes_to_its_two_winners():
     # The first leads by 3 at x and trails by 2 at b, so it has the maximum for 3/5 of the way.
     expected = torch.tensor([[0.6 * 4, 0.4 * -1, 0, 0]], dtype=torch.float64)
     torch.testing.assert_close(assert_sums(lambda z: z.amax(1), x, b), expected)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [lambda z: F.layer_norm(z, (8,)), lambda z: F.rms_norm(z, (8,)), spelled_norm, F.normalize],
+)
+def test_norms_of_a_zero_baseline_do_not_blow_up(norm):
+    """From zero, the secant of a deep stack tends to its chord, with the scale at x frozen."""
+    weights = constant(12, 8, 8, seed=2)
+
+    def model(z):
+        for weight in weights:
+            z = z + norm(z) @ weight
+        return z
+
+    x = 10 * constant(1, 8)
+    chord = km.matrix(model, x).dense()[:, :-1]
+    assert (assert_sums(model, x, 0 * x, 1e-9) - chord).norm() < 0.1 * chord.norm()
+
+
+class Experts(nn.Module):
+    """Each row goes to its best expert alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(8, 3)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.ReLU()) for _ in range(3))
+
+    def forward(self, z):
+        weights, chosen = self.router(z).softmax(-1).max(-1, keepdim=True)
+        out = torch.zeros_like(z)
+        for number, expert in enumerate(self.experts):
+            if (rows := chosen[..., 0] == number).any():
+                out[rows] = weights[rows] * expert(z[rows])
+        return out
+
+
+@pytest.mark.parametrize("has_other_sizes", [True, False])
+def test_a_module_that_routes_by_masks_is_one_operation_on_each_row(has_other_sizes):
+    experts, (x, b) = Experts().double(), pair(9, 8)
+    model = nn.Sequential(nn.Identity(), experts, nn.Identity())
+    b = 3 * b if has_other_sizes else x.roll(2, 1)
+    chosen = [experts.router(z).argmax(-1).flatten() for z in (x, b)]
+    assert not chosen[0].equal(chosen[1])
+    assert chosen[0].sort().values.equal(chosen[1].sort().values) != has_other_sizes
+    blocks = []
+    for at_x, at_b in zip(x[0], b[0], strict=True):
+        change = at_x - at_b
+        mean = (
+            sum(
+                torch.autograd.functional.jacobian(experts, z[None]).view(8, 8)
+                for z in (at_x, at_b)
+            )
+            / 2
+        )
+        missed = (experts(at_x[None]) - experts(at_b[None]))[0].detach() - mean @ change
+        blocks.append((mean + missed.outer(change) / change.square().sum()) * change)
+    torch.testing.assert_close(assert_sums(model, x, b), torch.block_diag(*blocks))
+    matrix = km.matrix(model, x, baseline=b)
+    assert matrix.layers == ("0", "1", "2")
+    torch.testing.assert_close(
+        matrix.through("1")["1"].flatten(1).sum(1), matrix.logits - matrix.bias
+    )
+    with pytest.raises(km.InvalidInput, match="needs a module of its own"):
+        km.matrix(experts, x, baseline=b)
 
 
 @pytest.mark.parametrize("cell", [nn.RNN, nn.GRU, nn.LSTM])

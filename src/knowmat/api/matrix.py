@@ -142,9 +142,10 @@ class KnowledgeMatrix:
         Args:
             by: "pixel" (over channels), "patch" (squares of side `patch`, row by row), "token"
                 (over the last axis), or integer labels 0..G-1 that broadcast against the input.
-                Of several inputs, a name groups those that it fits.
+                Of several inputs, a name groups those that it fits. For a table, "feature" sums
+                one-hot columns, "column" keeps them apart, and a mapping names each sum's columns.
         """
-        labels, names = grouped_parts(by, self.parts, self.input, patch)
+        labels, names = grouped_parts(by, self.parts, self.input, patch, self.baseline)
         count = len(names)
         out = allocate((self.shape[0], count + 1), self.logits, "Choose fewer classes or groups.")
         head, x = self.slope.head(), self.x
@@ -472,7 +473,7 @@ class KnowledgeMatrix:
         about = self.about
         rows = [about.outputs.name_of(index) or f"class {index}" for index in self.classes]
         if by is not None:
-            names = grouped_parts(by, self.parts, self.input, 16)[1]
+            names = grouped_parts(by, self.parts, self.input, 16, self.baseline)[1]
             return Labelled(self.grouped(by).cpu().numpy(), rows, names)
         unit = about.columns.groups.by if about.columns.groups else "column"
         return Labelled(self.dense().cpu().numpy(), rows, column_names(self.parts, unit))

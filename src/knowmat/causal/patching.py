@@ -81,6 +81,23 @@ def patching(
     return results
 
 
+def _by_secant(
+    model: Model,
+    layers: Sequence[str],
+    classes: Classes | str | None,
+    hold: Sequence[Key],
+    at: Position | None,
+    clean: Inputs,
+    corrupt: Inputs,
+) -> dict[str, Tensor]:
+    """Each unit's share of the whole change from `corrupt` to `clean`."""
+    recording = recorded(model, clean, "secant", hold, at, baseline=corrupt)
+    start, names = recording.trace.start, class_names_of(model, classes)
+    assert start is not None
+    chosen = choose(classes, start.numel(), start.flatten(), Outputs.of(start, names))
+    return recording.matrix(chosen).through(*layers)
+
+
 def _for_one_pair(
     model: Model,
     layers: Sequence[str],
@@ -91,6 +108,8 @@ def _for_one_pair(
     clean: Inputs,
     corrupt: Inputs,
 ) -> dict[str, Tensor]:
+    if rule == "secant":
+        return _by_secant(model, layers, classes, hold, at, clean, corrupt)
     at_corrupt = recorded(model, corrupt, rule, hold, at).trace
     output = at_corrupt.output
     outputs = Outputs.of(output, class_names_of(model, classes))

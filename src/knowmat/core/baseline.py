@@ -25,7 +25,7 @@ def rule_with(rule: str, baseline: Baseline) -> str:
     """The rule to freeze by. A baseline makes the default one the secant rule."""
     if baseline is None and rule == "secant":
         raise InvalidInput(
-            "The secant rule measures from a baseline. Pass baseline=, such as a second input."
+            "The secant rule measures from a baseline. Pass baseline=, or --baseline."
         )
     if baseline is not None and rule not in ("chord", "secant"):
         raise InvalidInput(

@@ -95,9 +95,11 @@ class Given:
         self.constants.append(self.tensors.pop(key))
 
     def with_tensors(self, changed: Mapping[Key, Tensor]) -> "Given":
-        """Another, with copies of these in place of those among `tensors`."""
+        """Another, with these numbers in place of those in `tensors`, and with the same strides."""
         other = copy.copy(self)
-        other.tensors = {key: changed.get(key, t).clone() for key, t in self.tensors.items()}
+        other.tensors = {
+            key: torch.empty_like(t).copy_(changed.get(key, t)) for key, t in self.tensors.items()
+        }
         other.leaves, other.constants = self.leaves | other.tensors, list(self.constants)
         return other
 

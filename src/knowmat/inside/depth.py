@@ -1,7 +1,7 @@
 """Where the contributions lie at each depth of a traced model, by position in the input."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +42,10 @@ class _Grid:
 
 
 def map_readers(traced: Traced, rows: int, parts: Sequence[Part]) -> list["MapReader"]:
-    """One for each input that has a heat map of its own. The other inputs count as biases."""
+    """One for each input that has a heat map of its own. The other inputs count as biases.
+
+    With a baseline they count as unchanged, so that each map sums to its own input's columns.
+    """
     whole = traced.trace.quiver
     if len(parts) == 1:
         return [MapReader(traced, rows, whole, {v: v for v in range(len(whole.shapes))})]
@@ -53,6 +56,8 @@ def map_readers(traced: Traced, rows: int, parts: Sequence[Part]) -> list["MapRe
             readers.append(MapReader(traced, rows, Quiver((part.shape,), ()), {}))
         else:
             readers.append(MapReader(traced, rows, *stretch.as_quiver(None, None)))
+            if traced.trace.start is not None:
+                readers[-1].follow_alone(traced, part)
     return readers
 
 
@@ -93,7 +98,18 @@ class MapReader(Reader):
         self._sums = dict(zip(self._grids, whole.split(sizes, 1), strict=True))
         self._cut_at = {vertex: cut for vertex, cut in numbers.items() if cut in self._grids}
         self._cut_at |= {min(numbers): 0} if numbers else {}
-        self.vertices = self._cut_at.keys()
+        self.vertices: Collection[int] = self._cut_at.keys()
+        self._own_changes: Mapping[int, Tensor] = {}
+
+    def follow_alone(self, traced: Traced, part: Part) -> None:
+        """Read the changes that this input makes, in place of those that all inputs make."""
+        own = torch.zeros_like(traced.trace.x)
+        own[0, part.columns] = traced.trace.x[0, part.columns]
+        self._own_changes, self.vertices = traced.trace.quiver.activations(own, self.vertices), ()
+
+    def slopes(self, vertex: int, rows: slice, slopes: Tensor) -> None:
+        if vertex in self._own_changes:
+            self.units(vertex, rows, slopes * self._own_changes[vertex])
 
     def units(self, vertex: int, rows: slice, contributions: Tensor) -> None:
         cut = self._cut_at[vertex]

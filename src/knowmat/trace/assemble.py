@@ -1,6 +1,7 @@
 """From the frozen forms of a tape's values to a quiver, and to where the layers lie in it."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -9,19 +10,38 @@ from knowmat.quiver import Edge, Identity, Quiver, Shape
 from knowmat.trace.attention import Attention
 from knowmat.trace.layers import Heads, Layers, Site
 from knowmat.trace.rules.base import Context
-from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
+from knowmat.trace.tape import Call, Frozen, Mark, Place, Tape, Value
+
+Forms = list[tuple[Call, Value, Frozen]]
+
+
+def needed_forms(
+    calls: Sequence[Call], output: Value, freeze: Callable[[Call, Value], Frozen]
+) -> Forms:
+    """The frozen form of each value that the output needs, in the order of the pass."""
+    needed, forms = {output}, []
+    pending = list(calls)
+    while pending:
+        call = pending.pop()
+        for value in reversed(call.outputs):
+            if value.varying and value in needed:
+                form = freeze(call, value)
+                needed.update(source for source, _ in form.terms)
+                forms.append((call, value, form))
+                pending.extend(form.inner)
+    return forms[::-1]
 
 
 def quiver_of(
-    tape: Tape, forms: list[tuple[Call, Value, Frozen]], context: Context
+    input: Value, output: Value, forms: Forms, context: Context, marks: Sequence[Mark] = ()
 ) -> tuple[Quiver, dict[Value, int], dict[int, Place]]:
     """The quiver, each value's vertex, and the place where each vertex was made."""
-    shapes: list[Shape] = [tape.input.shape]
+    shapes: list[Shape] = [input.shape]
     edges: list[Edge] = []
     biases: dict[int, Tensor] = {}
-    vertices = {tape.input: 0}
+    vertices = {input: 0}
     places: dict[int, Place] = {}
-    marked = {mark.value for mark in tape.marks}
+    marked = {mark.value for mark in marks}
     readers = Counter(source for _, _, form in forms for source, _ in form.terms)
     shared: set[Value] = set()  # Copies at a vertex that is also read past them.
     place = None
@@ -32,8 +52,8 @@ def quiver_of(
         shapes.append(shape)
         return len(shapes) - 1
 
-    if not tape.output.varying:
-        biases[new_vertex(tape.output.shape)] = context.numbers(tape.output)
+    if not output.varying:
+        biases[new_vertex(output.shape)] = context.numbers(output)
     for call, value, form in forms:
         place = call.place or place
         last_steps = []
@@ -56,7 +76,7 @@ def quiver_of(
             # A module's copy needs a vertex of its own where others read the original.
             is_needed = value in marked and value in shared
             is_last = 0 < vertex == len(shapes) - 1
-            if not is_needed and (value is not tape.output or is_last):
+            if not is_needed and (value is not output or is_last):
                 vertices[value] = vertex
                 continue
             shared.discard(value)
@@ -86,6 +106,7 @@ def layers_of(
             is_shared=mark.is_shared,
         )
         for number, mark in enumerate(tape.marks)
+        if mark.call not in tape.hidden
     ]
     heads = [
         Heads(place.call, vertices.get(a.product.outputs[0]), a.layout, a.width_first, a.is_usual)

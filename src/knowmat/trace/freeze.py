@@ -17,7 +17,7 @@ from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Identity, Quiver
 from knowmat.trace import rules
-from knowmat.trace.assemble import layers_of, quiver_of
+from knowmat.trace.assemble import Forms, layers_of, needed_forms, quiver_of
 from knowmat.trace.attention import attentions, through_weights
 from knowmat.trace.batching import Pass
 from knowmat.trace.layers import Layers
@@ -28,8 +28,6 @@ from knowmat.trace.secant import Secant
 from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
 
 _STEEP = 1e6
-
-Forms = list[tuple[Call, Value, Frozen]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +127,7 @@ def trace(
         forms = _forms_by_rule(tape, context, by_tangent)
         if end is None:
             warn_of_lost_paths(tape, forms, context)
-        quiver, vertices, places = quiver_of(tape, forms, context)
+        quiver, vertices, places = quiver_of(tape.input, tape.output, forms, context, tape.marks)
         x, output = given.to(dtype), tape.output.tensor.to(dtype)
     calls = [(call.place, form, call) for call, _, form in forms if call.place is not None]
     curved = next((place for place, form, _ in calls if form.curved), None)
@@ -165,8 +163,9 @@ def _from_baseline(
     model: Model, x: Tensor, start: Start, end: int | None, batched: bool, aliased: frozenset[int]
 ) -> Trace:
     run = partial(record, rule="secant", end=end, aliased=aliased, batched=batched)
+    base = torch.empty_like(x).copy_(start.x.detach())  # Strides decide which operations run.
     try:
-        theirs = run(start.model, start.x)  # First, so that what hooks keep belongs to the input.
+        theirs = run(start.model, base)  # First, so that what hooks keep belongs to the input.
     except Exception as error:
         run(model, x)  # A fault that the input shares is not the baseline's.
         if isinstance(error, KnowmatError):
@@ -175,7 +174,7 @@ def _from_baseline(
             f"The model fails at the baseline: {first_line(error)}. Choose one that it can take."
         ) from error
     tape = run(model, x)
-    given, base = (t.detach().as_subclass(Tensor).clone() for t in (x, start.x))
+    given = x.detach().as_subclass(Tensor).clone()
     dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
     with exact(x.device):
         _check_finite(tape)
@@ -187,8 +186,9 @@ def _from_baseline(
         tape.input.held, theirs.input.held = given, base
         context = Context(dtype, x.device, tangent=True)
         secant = Secant(tape, theirs, context)
-        forms = _forms(tape, secant.freeze)
-        quiver, vertices, places = quiver_of(tape, forms, context)
+        found = attentions(tape.calls, secant.roles)
+        forms = needed_forms(tape.calls, tape.output, secant.freeze)
+        quiver, vertices, places = quiver_of(tape.input, tape.output, forms, context, tape.marks)
         shape, first = tape.output.shape, context.numbers(theirs.output)
         quiver = replace(quiver.then(Identity(shape, shape)), biases={quiver.output + 1: first})
         change = given.to(dtype) - base.to(dtype)
@@ -207,9 +207,7 @@ def _from_baseline(
             branched=tape.branched or theirs.branched,
             apart=tape.apart and theirs.apart and not secant.pools,
             operations=len(tape.calls),
-            layers=layers_of(
-                tape, attentions(tape.calls, rules.roles(tape.calls)), vertices, places
-            ),
+            layers=layers_of(tape, found, vertices, places),
             again=partial(trace, model, given, "secant", end=end, start=replace(start, x=base)),
             aliased=aliased,
             start=first,
@@ -226,28 +224,13 @@ def _forms_by_rule(tape: Tape, context: Context, by_tangent: set[Call]) -> Forms
         context.curved |= form.curved
         return form
 
-    forms = _forms(tape, freeze)
+    forms = needed_forms(tape.calls, tape.output, freeze)
     has_path = any(source is tape.input for _, _, form in forms for source, _ in form.terms)
     if forms and not has_path and context.attends:
         # With no way round it, such a softmax is an activation between two layers.
         context.attends = context.curved = False
-        return _forms(tape, freeze)
+        return needed_forms(tape.calls, tape.output, freeze)
     return forms
-
-
-def _forms(tape: Tape, freeze: Callable[[Call, Value], Frozen]) -> Forms:
-    """The frozen form of each value that the output needs, in the order of the pass."""
-    needed, forms = {tape.output}, []
-    pending = list(tape.calls)
-    while pending:
-        call = pending.pop()
-        for value in reversed(call.outputs):
-            if value.varying and value in needed:
-                form = freeze(call, value)
-                needed.update(source for source, _ in form.terms)
-                forms.append((call, value, form))
-                pending.extend(form.inner)
-    return forms[::-1]
 
 
 def _coarsest(tape: Tape, forms: Forms) -> float:

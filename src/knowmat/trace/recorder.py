@@ -16,6 +16,7 @@ from knowmat.trace.custom import custom_rules
 from knowmat.trace.guards import Guard, escape_error, training_error
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
+from knowmat.trace.modules import ModuleCall, running
 from knowmat.trace.pairs import stored_pairs
 from knowmat.trace.samples import Samples
 from knowmat.trace.signature import Signature, signature_of
@@ -40,6 +41,7 @@ class Recorder(DispatchMode):
         failure: the message of an operation that failed.
         samples: follows the samples of a batch, if the pass is to show whether they stay apart.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
+        routing: as in `Tape`.
         lookups: runs the operations that read an integer input, if there is one.
     """
 
@@ -52,6 +54,7 @@ class Recorder(DispatchMode):
         self.branched = self.crosses_devices = False
         self.samples: Samples | None = None
         self.straight_through: set[Call] = set()
+        self.routing: set[ModuleCall | None] = set()
         self.error: KnowmatError | None = None
         self.failure: str | None = None
         self.lookups: Lookups | None = None
@@ -166,7 +169,10 @@ class Recorder(DispatchMode):
         returned = leaves(result, Tensor)
         if decided:
             self.branched |= not (returned or written)
-            self.branched |= signature.has_dynamic_shape and self._shapes_by_decision(named)
+            is_ragged = signature.has_dynamic_shape and self._shapes_by_decision(named)
+            self.branched |= is_ragged
+            if is_ragged or name == "_grouped_mm":
+                self.routing.add(running())
         keys = {pytorch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if pytorch.storage_key(tensor) not in keys]
         if returned and "::" not in name:

@@ -1,7 +1,7 @@
 """The recorded forward pass, with views and in-place writes already resolved."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -102,6 +102,7 @@ class Call:
         args: every argument under its name in the schema, with a `Value` for each tensor.
         function: runs the operation on such arguments, with tensors for the values.
         stays_fused: it is an attention that was not spelled out.
+        steps: the calls that it stands for, if it is a whole module.
         frozen: given where the call is a mere view or copy, which needs no rule.
     """
 
@@ -113,6 +114,7 @@ class Call:
     pointwise: bool = False
     outputs: list[Value] = field(default_factory=list)
     stays_fused: bool = False
+    steps: Sequence["Call"] = ()
     _values: list[Value] | None = field(default=None, init=False)
 
     def __getitem__(self, name: str) -> Any:
@@ -166,6 +168,8 @@ class Tape:
         apart: the input is a batch whose samples were followed, and did not affect one another.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
         marks: what went into and came out of each module, in the order of the pass.
+        routing: the module calls in which a decision set a tensor's shape.
+        hidden: the module calls that `calls` does not show.
     """
 
     input: Value
@@ -176,6 +180,8 @@ class Tape:
     apart: bool
     straight_through: set[Call]
     marks: list[Mark]
+    routing: set[ModuleCall | None]
+    hidden: set[ModuleCall] = field(default_factory=set)
 
 
 def leaves(tree: Any, kind: Any = Tensor) -> list[Any]:

@@ -56,17 +56,19 @@ class Standardising:
         variance = centred.square().mean(list(self.axes), keepdim=True)
         return centred, variance, (variance + self.eps).rsqrt()
 
-    def frozen(self, call: Call, out: Value, scale: Tensor, unit: Tensor | None) -> Frozen:
-        """gain · scale · (z − mean(z) − unit · mean(unit · z)), with no shift."""
+    def frozen(
+        self, call: Call, out: Value, scale: Tensor, less: tuple[Tensor, Tensor] | None
+    ) -> Frozen:
+        """gain · scale · (z − mean(z) − u · mean(v · z)), for `less` = (u, v). It has no shift."""
         source, shape, axes = call["input"], self.shape, self.axes
         small = kept(shape, axes)
         count = math.prod(shape) // math.prod(small)
         enter, leave = reshaped(source.shape, shape), reshaped(shape, out.shape)
         mean = summed(shape, axes) + scaled(small, scale.new_tensor(-1 / count))
         middles = [[], mean + spread(small, shape)]
-        if unit is not None:
-            along = scaled(shape, unit) + summed(shape, axes) + spread(small, shape)
-            middles.append(along + scaled(shape, unit / -count))
+        if less is not None:
+            along = scaled(shape, less[1]) + summed(shape, axes) + spread(small, shape)
+            middles.append(along + scaled(shape, less[0] / -count))
         # The parts of the centring meet in a value of their own, so the scales apply once.
         inner = Call("centre", {}, None, frozen=Frozen([(source, enter + p) for p in middles]))
         centre = Value(shape, source.dtype, True, call=inner)
@@ -125,7 +127,7 @@ def _normalised(call: Call, out: Value, context: Context) -> Frozen:
     # x̂ − (x̂ − x̂·mean(x̂²)): what the derivative misses of the output.
     missed = (unit * variance * scale.square()).reshape(out.shape) * norm.gain
     bias = missed if norm.shift is None else missed + norm.shift
-    return replace(norm.frozen(call, out, scale, unit), bias=bias)
+    return replace(norm.frozen(call, out, scale, (unit, unit)), bias=bias)
 
 
 @rule("nonlinear", "linalg_vector_norm norm std var std_mean var_mean")

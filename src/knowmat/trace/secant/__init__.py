@@ -10,6 +10,7 @@ from torch import Tensor
 from knowmat.trace import rules
 from knowmat.trace.rules.base import RULES, Context, times
 from knowmat.trace.rules.elementwise import STAIRCASES, elementwise
+from knowmat.trace.rules.gates import STATISTIC
 from knowmat.trace.rules.norms import standardising
 from knowmat.trace.rules.resting import SOFTMAXES
 from knowmat.trace.secant import choices, smooth
@@ -36,6 +37,7 @@ class Secant:
             if not tape.output.varying:
                 _end_in_a_call(tape)
         self._passes = Passes(ours, theirs, context, self._form_of)
+        self.roles = rules.roles(ours.calls)
         self._forms: dict[Value, Frozen] = {}
         self.levels: dict[Value, Tensor] = {}
 
@@ -69,12 +71,14 @@ class Secant:
             if causes:
                 return Frozen(choices.with_jump(call, out, causes, passes))
             return rules.freeze(call, out, passes.context)
-        if causes or any(value.held is None for value in call.varying):
+        if causes or call.steps or any(value.held is None for value in call.varying):
             return Frozen(choices.between_tangents(call, out, causes, passes))
         if norm := standardising(call, out, passes.context):
             return smooth.of_norm(call, out, passes, norm)
         if name == "relu":
             secant = smooth.of_relu
+        elif name == "mul" and (scale := self._inverse_size(call)):
+            return Frozen(smooth.of_normalising(call, out, passes, scale))
         elif name in _QUADRATIC:
             secant = smooth.of_product
         elif name in SOFTMAXES or name in ("_log_softmax", "logsumexp"):
@@ -86,6 +90,11 @@ class Secant:
         else:
             return Frozen(choices.between_tangents(call, out, (), passes))
         return Frozen(secant(call, out, passes))
+
+    def _inverse_size(self, call: Call) -> Value | None:
+        """The one factor that is the reciprocal of something, as in a norm that is spelled out."""
+        found = [v for v in call.values if v in self.roles and self.roles[v].rank == STATISTIC]
+        return found[0] if len(found) == 1 else None
 
     def _of_lookup(self, call: Call, out: Value) -> list[Term]:
         """An integer's stand-in changes by 1, and carries the change of the vector it fetches."""

@@ -1,7 +1,7 @@
 """Secants from the tangents of both passes: for choices, and for operations with no closed form."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 import torch
@@ -94,7 +94,9 @@ def corrected(
         return terms
     decisions = list(_decisions(causes, passes))
     choices = ([own, *decisions] for own in _own_gauges(call, out, terms, passes))
-    return terms + _carried(call, missed.where(matters, 0), choices, passes)
+    # A row that did not change may round otherwise beside other rows, and needs no correction.
+    noise = _ROUNDINGS**2 * torch.finfo(out.dtype).eps * sizes.max()
+    return terms + _carried(call, missed.where(matters, 0), choices, passes, noise)
 
 
 def _tangents(call: Call, out: Value, passes: Passes) -> tuple[list[Term], list[Term]]:
@@ -120,10 +122,14 @@ def _mixed(ours: list[Term], theirs: list[Term], share: Tensor, out: Value) -> l
 
 
 def _carried(
-    call: Call, change: Tensor, choices: Iterator[list[Gauge]] | list[list[Gauge]], passes: Passes
+    call: Call,
+    change: Tensor,
+    choices: Iterable[list[Gauge]],
+    passes: Passes,
+    noise: Tensor | float = 0,
 ) -> list[Term]:
     for choice in choices:
-        if choice and (terms := gauges.carrying(change, choice, passes)) is not None:
+        if choice and (terms := gauges.carrying(change, choice, passes, noise)) is not None:
             return terms
     raise other_branch(f"{call.place or 'A tensor'} gives other numbers from the same arguments.")
 

@@ -77,13 +77,15 @@ def block_counts(shape: Shape, others: Sequence[Shape]) -> Iterator[int]:
             yield count
 
 
-def carrying(change: Tensor, gauges: Sequence[Gauge], passes: Passes) -> list[Term] | None:
+def carrying(
+    change: Tensor, gauges: Sequence[Gauge], passes: Passes, noise: Tensor | float
+) -> list[Term] | None:
     """Terms that give `change`, each entry from the gauges of the smallest group that it is in.
 
     Groups are matched by broadcasting, or else as leading axes. A match counts only if a gauge is
-    on wherever there is a change. None if there is no such match.
+    on wherever the change is over `noise`. None if there is no such match.
     """
-    shape, needed = tuple(change.shape), change != 0
+    shape, needed = tuple(change.shape), change.abs() > noise
     if all(_broadcasts(gauge.shape, shape) for gauge in gauges):
         counts = sum((gauge.on for gauge in gauges), torch.zeros_like(change))
         if not (needed & (counts == 0)).any():

@@ -10,7 +10,8 @@ from knowmat.core.errors import InvalidInput
 from knowmat.quiver import Arrow, Gather, Scale, View
 from knowmat.trace.tape import Call, Place, Tape, Value
 
-_EXPERTS = ("grouped_mm", "expert", "moe")
+
+_PICKS = {"index", "_unsafe_index", "index_select", "masked_select"}
 
 
 def paired(ours: Tape, theirs: Tape) -> tuple[dict[Call, Call], dict[Value, Value]]:
@@ -21,6 +22,8 @@ def paired(ours: Tape, theirs: Tape) -> tuple[dict[Call, Call], dict[Value, Valu
     for own, other in zip_longest(ours.calls, theirs.calls):
         if own is None or other is None or not _are_alike(own, other, values):
             raise _other_branch(ours, theirs, len(calls), last)
+        if _is_rerouted(own, other, ours):
+            raise other_branch(f"{own.place} takes other rows.")
         calls[own], last = other, own.place or last
         values.update(zip(own.outputs, other.outputs, strict=True))
     if not _same(ours.output, theirs.output, values):
@@ -29,13 +32,11 @@ def paired(ours: Tape, theirs: Tape) -> tuple[dict[Call, Call], dict[Value, Valu
 
 
 def other_branch(difference: str) -> InvalidInput:
-    fix = "Choose a baseline that takes the input's branches, or write the choice with torch.where."
-    if any(word in difference.lower() for word in _EXPERTS):
-        fix = (
-            "Its experts get other tokens there. In transformers, "
-            'model.set_experts_implementation("batched_mm") keeps each token in its place.'
-        )
-    return InvalidInput(f"The baseline takes another branch than the input. {difference} {fix}")
+    return InvalidInput(
+        f"The baseline takes another branch than the input. {difference} Choose a baseline that "
+        "takes the input's branches, or write the choice with torch.where. Routing by a mask "
+        "needs a module of its own."
+    )
 
 
 def are_equal(first: Tensor | None, second: Tensor | None) -> bool:
@@ -66,6 +67,14 @@ def _are_alike(own: Call, other: Call, values: dict[Value, Value]) -> bool:
     return own.args.keys() == other.args.keys() and all(
         _same(argument, other[name], values) for name, argument in own.args.items()
     )
+
+
+def _is_rerouted(own: Call, other: Call, tape: Tape) -> bool:
+    """Groups of other rows may happen to have the same sizes. Their rows are still no pairs."""
+    if own.place is None or own.place.call not in tape.routing or own.name not in _PICKS:
+        return False
+    pairs = zip(own.values, other.values, strict=True)
+    return any(a.causes and not a.varying and not are_equal(a.tensor, b.tensor) for a, b in pairs)
 
 
 def _where(place: Place | None) -> object:

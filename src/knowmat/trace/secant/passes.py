@@ -7,10 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from knowmat.core.errors import InvalidInput
 from knowmat.trace import rules
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.rules.products import recalled
 from knowmat.trace.secant.pairing import are_equal, other_branch, paired
+from knowmat.trace.secant.routing import join_routing, routed_tangent
 from knowmat.trace.tape import Call, Frozen, Tape, Term, Value
 
 FAR = 1e6
@@ -22,10 +24,11 @@ class Passes:
     """Two tapes of the same operations. Methods take the calls and values of the input's.
 
     Args:
+        context: for the tangent rule.
         form_of: the secant form of a value.
 
     Attributes:
-        context: for the tangent rule, without its biases.
+        context: the same, without the tangents' biases.
         stand_ins: the values that stand for integer inputs. Each changes by 1.
         pools: some form may carry one sample's change to another, if the input is a batch.
     """
@@ -33,11 +36,15 @@ class Passes:
     def __init__(
         self, ours: Tape, theirs: Tape, context: Context, form_of: Callable[[Value], Frozen]
     ) -> None:
-        self.calls, self._theirs = paired(ours, theirs)
+        try:
+            self.calls, self._theirs = paired(ours, theirs)
+        except InvalidInput:
+            for tape in (ours, theirs):
+                join_routing(tape, context)
+            self.calls, self._theirs = paired(ours, theirs)
         self._ours = {other: own for own, other in self._theirs.items()}
         self._form_of = form_of
-        self.with_biases = replace(context, tangent=True)
-        self.context = replace(self.with_biases, slopes_only=True)
+        self.with_biases, self.context = context, replace(context, slopes_only=True)
         self.stand_ins = {call["self"] for call in ours.calls if call.name == "integers"}
         self.pools = False
 
@@ -95,7 +102,8 @@ class Passes:
         """The call's tangent in one of the passes, as terms that start at its own arguments."""
         if at_baseline:
             call, out = self.calls[call], self._theirs[out]
-        form = rules.freeze(call, out, self.with_biases if biases else self.context)
+        freeze = routed_tangent if call.steps else rules.freeze
+        form = freeze(call, out, self.with_biases if biases else self.context)
         terms: list[Term] = []
         for source, path in form.terms:
             inner = source.call.frozen if source.call and source.call in form.inner else None

@@ -18,6 +18,10 @@ from knowmat.trace.secant.passes import Passes, is_masked, may_be_masked
 from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
 
 _ROUNDINGS = 4
+# Past this ratio of a norm's two scales, the larger one's weight falls with the ratio's square.
+_UNEVEN = 4
+
+Ends = tuple[Tensor, Tensor]
 
 
 def of_relu(call: Call, out: Value, passes: Passes) -> list[Term]:
@@ -60,13 +64,24 @@ def of_product(call: Call, out: Value, passes: Passes) -> list[Term]:
     return [(own[s], path) for s, path in rules.freeze(halfway, out, passes.context).terms]
 
 
+def of_normalising(call: Call, out: Value, passes: Passes, scale: Value) -> list[Term]:
+    """The product of a value and a `scale` that is the reciprocal of its size."""
+    (source,) = (value for value in call.values if value is not scale)
+    by_source, by_scale = _scaled_product(passes.ends(source), passes.ends(scale))
+    return [
+        times(source, _finite(by_source), out.shape),
+        times(scale, _finite(by_scale), out.shape),
+    ]
+
+
 def of_quotient(call: Call, out: Value, passes: Passes) -> list[Term]:
     """The product of the top and the reciprocal of the bottom."""
     top, bottom = call["self"], call["other"]
     at_x, at_b = (end.reciprocal() for end in passes.ends(bottom))
+    by_top, by_inverse = _scaled_product(passes.ends(top), (at_x, at_b))
     terms = [
-        times(top, _finite((at_x + at_b) / 2), out.shape),
-        times(bottom, _finite(-passes.middle(top) * at_x * at_b), out.shape),
+        times(top, _finite(by_top), out.shape),
+        times(bottom, _finite(-by_inverse * at_x * at_b), out.shape),
     ]
     # A quotient by zero, which the model selects away later, has no slopes.
     return corrected(call, out, terms, (), passes) if may_be_masked(at_x, at_b) else terms
@@ -101,9 +116,24 @@ def of_norm(call: Call, out: Value, passes: Passes, norm: Standardising) -> Froz
     """The product of the centred input c and the scale s = (mean(c²) + ε)^(−1/2)."""
     ends = map(norm.statistics, passes.ends(call["input"]))
     (centred_x, _, scale_x), (centred_b, _, scale_b) = ends
-    centred, scale = torch.lerp(centred_x, centred_b, 0.5), (scale_x + scale_b) / 2
-    # Δs = −(s·s′)² / (s + s′) · Δmean(c²), and Δmean(c²) = 2·mean(c̄·Δc).
-    return norm.frozen(call, out, scale, centred * (scale_x * scale_b / scale))
+    scale, by_scale = _scaled_product((centred_x, centred_b), (scale_x, scale_b))
+    # Δs = −(s·s′)² / (s + s′) · Δmean(c²), and Δmean(c²) = mean((c + c′)·Δc).
+    by_variance = (scale_x * scale_b / scale) * (scale_x * scale_b / (scale_x + scale_b))
+    return norm.frozen(call, out, scale, (by_scale.mul_(by_variance), centred_x.add_(centred_b)))
+
+
+def _scaled_product(values: Ends, scales: Ends) -> tuple[Tensor, Tensor]:
+    """The slopes of value · scale in each, where the scale is a reciprocal.
+
+    They are the means of the two ends, unless one scale is many times the other. A norm gives a
+    zero vector a scale of 1/√ε, and such slopes would multiply from layer to layer. So there the
+    scale's mean leans to the smaller end, and the value's to the other, which keeps the sum.
+    """
+    ratio = (scales[0] / scales[1]).nan_to_num_(1.0, 1.0, 1.0)
+    ratio = ratio.where(ratio > 0, 1)
+    of_x, of_b = ((_UNEVEN * r).clamp_(max=1).square_() / 2 for r in (1 / ratio, ratio))
+    of_x, of_b = of_x.where(of_b == 0.5, 1 - of_b), of_b.where(of_x == 0.5, 1 - of_x)
+    return of_x * scales[0] + of_b * scales[1], (of_b * values[0]).addcmul_(of_x, values[1])
 
 
 def is_quotient(call: Call) -> bool:
