@@ -53,6 +53,8 @@ nav:
   - tutorial.md
   - Guides:
       - explain.md
+      - baselines.md
+      - tables.md
       - inside.md
       - models.md
       - several-inputs.md

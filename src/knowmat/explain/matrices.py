@@ -15,7 +15,7 @@ from knowmat.explain.outputs import MAX_ROWS, drawn_outputs, outputs
 from knowmat.report import terminal
 from knowmat.report.charts import input_charts
 from knowmat.report.description import Chart
-from knowmat.report.inputs import Labels, shown_inputs
+from knowmat.report.inputs import Labels, apart, shown_inputs
 from knowmat.report.record import Output
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def outcome_record(outcome: "Outcome", out: Path | None, skipped: Sequence[Path]
         "computed": outcome.computed,
         "skipped": skipped,
         "failures": outcome.failures,
-        "matrices": [matrix_record(store[name]) for name in outcome.names if name in store],
+        "matrices": [matrix_record(apart(store[name])) for name in outcome.names if name in store],
     }
 
 

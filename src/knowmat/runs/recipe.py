@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from knowmat.api import functions
-from knowmat.api.columns import grouped_parts
+from knowmat.api.columns import grouped_parts, is_by_feature
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import recorded
@@ -62,7 +62,8 @@ class Recipe:
     baseline: StoreBaseline | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.group, str) and self.group not in ("pixel", "patch", "token"):
+        is_unknown = isinstance(self.group, str) and self.group not in ("pixel", "patch", "token")
+        if is_unknown or is_by_feature(self.group):
             raise InvalidInput(f"group is 'pixel', 'patch' or 'token', not {self.group!r}.")
 
     def settings(self) -> dict[str, Any]:

@@ -195,7 +195,7 @@ def _from_baseline(
         if start.integers is not None:
             change.masked_fill_(start.integers, 1)
         levels = {vertices[v]: level for v, level in secant.levels.items() if v in vertices}
-        return Trace(
+        frozen = Trace(
             quiver=quiver,
             x=change,
             output=context.numbers(tape.output),
@@ -214,6 +214,9 @@ def _from_baseline(
             ends=(given, base),
             levels=levels | {0: given.to(dtype)},
         )
+    for finished in (tape, theirs, secant):
+        finished.release()
+    return frozen
 
 
 def _forms_by_rule(tape: Tape, context: Context, by_tangent: set[Call]) -> Forms:

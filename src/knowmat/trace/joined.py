@@ -105,6 +105,9 @@ class _Joined(nn.Module):
                 f"{error}. If they are token ids, the text may be longer than the model's "
                 f"positions. {_FOR_PIXELS}"
             ) from error
+        finally:
+            recorder.lookups = None
+            lookups.close()
         if not real and not lookups.used:
             raise InvalidInput(
                 f"The model is given only {self._kinds()}, and looks none up in an embedding, so "

@@ -63,6 +63,10 @@ class Lookups:
                     ids, torch.arange(*self._firsts[-2:], device=ids.device).view(ids.shape)
                 )
 
+    def close(self) -> None:
+        """Let go of the recorder, and so of the pass's activations."""
+        del self._varies, self._note_scaled
+
     def follows(self, tensors: list[Tensor]) -> bool:
         return any(not t.is_floating_point() and self._is_followed(t) for t in tensors)
 

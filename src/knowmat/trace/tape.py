@@ -183,6 +183,16 @@ class Tape:
     routing: set[ModuleCall | None]
     hidden: set[ModuleCall] = field(default_factory=set)
 
+    def release(self) -> None:
+        """Cut the links from values to their calls, so that no circle keeps the numbers alive."""
+        waiting = list(self.calls)
+        self.calls.clear()  # The recorder shares this list.
+        while waiting:
+            call = waiting.pop()
+            waiting += call.steps
+            for value in call.outputs:
+                value.call, value.causes = None, frozenset()
+
 
 def leaves(tree: Any, kind: Any = Tensor) -> list[Any]:
     """The instances of `kind` in nested lists, tuples and mappings, in order."""

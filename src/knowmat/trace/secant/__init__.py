@@ -58,6 +58,13 @@ class Secant:
             self._forms[out] = replace(form, bias=None)
         return self._forms[out]
 
+    def release(self) -> None:
+        """As `Tape.release` does."""
+        del self._passes
+        for form in self._forms.values():
+            for call in form.inner:
+                call.outputs.clear()
+
     def _form_of(self, value: Value) -> Frozen:
         assert value.call is not None
         return self.freeze(value.call, value)

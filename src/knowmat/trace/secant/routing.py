@@ -57,7 +57,7 @@ def join_routing(tape: Tape, context: Context) -> None:
         for out in joined.outputs:
             out.held, out.call = recalled(out, context), joined
         calls += [joined] if joined.outputs else []
-    tape.calls = calls
+    tape.calls[:] = calls
     tape.hidden = {mark.call for mark in tape.marks if _router(mark.call.parent, tape)}
 
 
