@@ -134,7 +134,9 @@ def judge(f: Function, x: Tensor, y: Tensor, J: Tensor, rule: str) -> tuple[str,
     allowed = max(1e-7, torch.finfo(y.dtype).eps) * (1 + M.abs().max())
     if len(M) != len(y) or not (M.sum(1) - y).abs().max() <= allowed:
         return "silently wrong", "rows do not sum to the outputs"
-    if b is not None and not (close(M[:, -1], start.double(), 1e-13) and not block[:, x == b].any()):
+    if b is not None and not (
+        close(M[:, -1], start.double(), 1e-13) and not block[:, x == b].any()
+    ):
         return "silently wrong", "the last column, or that of an unchanged entry, is wrong"
     if b is not None:
         return "right", ""

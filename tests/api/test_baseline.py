@@ -177,6 +177,20 @@ def test_a_vision_transformers_map_sums_to_the_change_and_its_heads_to_their_att
     assert matrix.provenance["baseline"] == "a blurred copy"
 
 
+def test_the_heat_map_is_the_mean_of_the_cuts_with_what_has_gathered_shared_out():
+    class Mix(nn.Module):
+        def forward(self, h):
+            return h + (h.tanh().mT @ drawn(4, 4, seed=3)).mT
+
+    layers = nn.Linear(3, 3), nn.Tanh(), Mix(), nn.Linear(3, 2)
+    model, x, b = nn.Sequential(*layers).double(), drawn(1, 4, 3), drawn(1, 4, 3, seed=1)
+    matrix = km.matrix(lambda x: model(x)[:, -1], x, [1], baseline=b)
+    cuts = [units[0, 0].sum(1) for units in matrix.through("1", "2", "3").values()]
+    mean = (matrix.grouped("token")[0, :-1] + sum(cuts) * torch.tensor([1, 1, 1, 0])) / 4
+    rest = (matrix.logits - matrix.bias) - mean.sum()
+    assert_close(matrix.heatmap()[0], mean + rest * mean.abs() / mean.abs().sum())
+
+
 def test_blur_keeps_the_means_and_is_the_same_with_channels_last():
     x = drawn(1, 3, 28, 56) + torch.arange(3.0).view(3, 1, 1)
     first, last = (km.matrix(torch.sum, t, baseline="blur").baseline for t in (x, x.movedim(1, 3)))

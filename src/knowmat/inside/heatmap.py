@@ -5,7 +5,8 @@ entries cancel are noise. So each is scaled to ℓ1 norm 1 and weighted by the s
 the heat map is their weighted mean.
 
 With a baseline, every cut sums to the same change of the output, and the heat map is their plain
-mean. What a cut holds at no position, as in a class token, is shared out in proportion to that.
+mean. What has gathered in a class token, or at the position that is read, is shared out in
+proportion to the size of the rest.
 """
 
 from dataclasses import dataclass, replace
@@ -66,9 +67,7 @@ class DepthMaps:
         return replace(self, maps=tuple(maps))
 
     def shares(self) -> Tensor:
-        """(C, cuts): the factor that each map has in the heat map."""
-        if self.from_baseline:
-            return self.readout.new_full((len(self.readout), len(self.maps)), 1 / len(self.maps))
+        """(C, cuts): the factor that each map has in the heat map, with no baseline."""
         norms = torch.stack([m.cells.flatten(1).abs().sum(1) for m in self.maps], 1)
         rounding = 16 * torch.finfo(norms.dtype).eps * norms.amax(1, keepdim=True)
         norms = norms.where(norms > rounding, 0)  # Scaled up, such a map would be noise.
@@ -82,14 +81,23 @@ class DepthMaps:
 
     def heatmap(self) -> Tensor:
         """(C, *lengths)."""
+        if self.from_baseline:
+            return self._plain_mean()
         heat = self.readout.new_zeros(len(self.readout), *self.lengths)
         for share, depth in zip(self.shares().T, self.maps, strict=True):
             heat += self.enlarged(depth, depth.cells * share.view(-1, *(1,) * len(self.lengths)))
-        if self.from_baseline:
-            sizes = heat.flatten(1).abs()
-            unplaced = torch.stack([m.unplaced for m in self.maps]).mean(0)[:, None]
-            heat += (unplaced * (sizes / sizes.sum(1, keepdim=True)).nan_to_num(0.0)).view_as(heat)
         return heat
+
+    def _plain_mean(self) -> Tensor:
+        first, *later = self.maps
+        heat, gathered = self.enlarged(first, first.cells), first.unplaced
+        for depth in later:
+            cells, read = depth.cells.clone(), self.at_readout(depth)
+            cells[self._readout_cells(depth)] -= read
+            heat, gathered = heat + self.enlarged(depth, cells), gathered + depth.unplaced + read
+        sizes = heat.flatten(1).abs()
+        shares = (sizes / sizes.sum(1, keepdim=True)).nan_to_num(1 / sizes.shape[1])
+        return (heat + (gathered[:, None] * shares).view_as(heat)) / len(self.maps)
 
     def enlarged(self, depth: DepthMap, cells: Tensor) -> Tensor:
         """`cells` on the grid of `depth`, spread linearly over the input. Their sum stays."""
@@ -98,12 +106,14 @@ class DepthMaps:
         return cells
 
     def at_readout(self, depth: DepthMap) -> Tensor:
+        return torch.where(self.readout[:, 0].isnan(), 0, depth.cells[self._readout_cells(depth)])
+
+    def _readout_cells(self, depth: DepthMap) -> tuple[Tensor, ...]:
         nearest = [
             (centres.to(along)[:, None] - along.nan_to_num()).abs().argmin(0)
             for centres, along in zip(depth.centres, self.readout.T, strict=True)
         ]
-        own = depth.cells[torch.arange(len(self.readout), device=self.readout.device), *nearest]
-        return torch.where(self.readout[:, 0].isnan(), 0, own)
+        return torch.arange(len(self.readout), device=self.readout.device), *nearest
 
 
 def _spread(cells: Tensor, centres: Tensor, length: int) -> Tensor:

@@ -123,6 +123,6 @@ def may_be_masked(*tensors: Tensor) -> bool:
 
 def bounded(change: Tensor) -> Tensor:
     """With `FAR` for a change to or from a mask, and zero for NaN."""
-    if not may_be_masked(change.abs()):
+    if not may_be_masked(*change.aminmax()):
         return change
     return torch.where(is_masked(change), FAR * change.nan_to_num().sign(), change)

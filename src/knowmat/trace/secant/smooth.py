@@ -37,23 +37,26 @@ def of_activation(call: Call, out: Value, passes: Passes) -> list[Term]:
     at_x, at_b = (end.expand(out.shape) for end in passes.ends(source))
     y, rise, run = passes.numbers(out)[0], passes.rise(out), at_x - at_b
     slope, eps = rise / run, max(torch.finfo(value.dtype).eps for value in (source, out))
-    near = run.abs() <= at_x.abs().mul_(eps**0.5)
-    near |= rise.abs() <= y.abs().mul_(eps**0.5)
     if call.name in STAIRCASES:
         refuse_observer(call)
-    elif near.any():
-        # An operation with other tensors among its arguments has to run on all units.
-        some = near if len(call.values) == 1 else torch.ones_like(near)
-        z, run = at_x[some], run[some]
-        halfway = (z - run / 2).view(-1 if some is near else out.shape)
+        return [times(source, _finite(slope), out.shape)]
+    # Where neither changes, this is NaN.
+    nearness = torch.maximum((at_x / run).abs_(), (y / rise).abs_()).reshape(-1)
+    near = (~(nearness < eps**-0.5)).nonzero()[:, 0]
+    if len(near):
+        z, run, y, rise = (numbers.take(near) for numbers in (at_x, run, y, rise))
         try:
-            middle = unit_slopes(call, out, passes.context, source, halfway).flatten()
+            if len(call.values) == 1:
+                middle = unit_slopes(call, out, passes.context, source, z - run / 2)
+            else:  # Its other tensors broadcast against all units.
+                middle = unit_slopes(call, out, passes.context, source, (at_x + at_b) / 2).take(
+                    near
+                )
         except UnsupportedOperation:  # A secant needs no derivative.
             middle = torch.zeros_like(z)
-        rounding = _ROUNDINGS * eps * (y[some].abs() + (middle * z).abs())
-        fits = near[some] & ((middle * run - rise[some]).abs() <= rounding)
-        slope[some] = torch.where(fits, middle, slope[some])
-    return [times(source, slope.nan_to_num_(0.0, 0.0, 0.0), out.shape)]
+        rounding = _ROUNDINGS * eps * (y.abs() + (middle * z).abs())
+        slope.put_(near, middle.where((middle * run - rise).abs() <= rounding, rise / run))
+    return [times(source, _finite(slope), out.shape)]
 
 
 def of_product(call: Call, out: Value, passes: Passes) -> list[Term]:
