@@ -79,6 +79,7 @@ def test_gpt2s_name_movers_and_patching():
     assert {(10, 7), (11, 10)} <= set(ranked[:3]), "negative name movers"
 
     layers = [f"transformer.h.{number}" for number in (0, 4, 8, 10)]
-    estimated = inside.estimated(model, clean, corrupt, layers, "hybrid")
     real = task.real(model, clean, corrupt, layers)
-    assert torch.corrcoef(torch.stack([estimated, real]))[0, 1] > 0.95
+    for rule in ("hybrid", "secant"):
+        estimated = inside.estimated(model, clean, corrupt, layers, rule)
+        assert torch.corrcoef(torch.stack([estimated, real]))[0, 1] > 0.95

@@ -178,9 +178,11 @@ def test_a_vision_transformers_map_sums_to_the_change_and_its_heads_to_their_att
 
 
 def test_the_heat_map_is_the_mean_of_the_cuts_with_what_has_gathered_shared_out():
+    mixing = drawn(4, 4, seed=3)
+
     class Mix(nn.Module):
         def forward(self, h):
-            return h + (h.tanh().mT @ drawn(4, 4, seed=3)).mT
+            return h + (h.tanh().mT @ mixing).mT
 
     layers = nn.Linear(3, 3), nn.Tanh(), Mix(), nn.Linear(3, 2)
     model, x, b = nn.Sequential(*layers).double(), drawn(1, 4, 3), drawn(1, 4, 3, seed=1)

@@ -86,12 +86,12 @@ def test_a_row_is_measured_from_its_table(form, tmp_path):
 
 
 def test_a_long_table_gives_the_same_rows_every_time_and_none_with_a_gap():
-    frame = table(80)
+    frame = table(130)
     frame.loc[5:20, "dose"] = np.nan
     first, second = (km.explain(linear(), frame, index=n).matrix for n in (0, 1))
     rows = first.baseline.reshape(-1, 3)
-    assert 30 < len(rows) < 50
-    assert first.provenance["baseline"] == f"{len(rows)} of the table's 80 rows"
+    assert 83 < len(rows) < 100
+    assert first.provenance["baseline"] == f"{len(rows)} of the table's 130 rows"
     assert set(rows[:, 0].tolist()) < set(frame["age"])
     assert torch.equal(first.baseline, second.baseline)
 

@@ -58,7 +58,8 @@ def test_patching_a_batch():
     for donor in (clean, clean[:1]):
         there = by_hook(model, "stem", lambda x=donor: model(x).sum())[0]
         here, slope = by_hook(model, "stem", lambda: model(corrupt).sum(0))
-        assert_close(km.patching(model, donor, corrupt, "stem")["stem"], slope * (there - here))
+        found = km.patching(model, donor, corrupt, "stem", rule="hybrid")
+        assert_close(found["stem"], slope * (there - here))
     with pytest.raises(km.InvalidInput, match="2 samples and corrupt has 3"):
         km.patching(model, clean[:2], corrupt, "stem")
 

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -55,7 +57,7 @@ def test_patching_is_the_slope_times_the_change(rule):
 
 def test_without_attention_patching_takes_the_slope_at_corrupt():
     (model, corrupt), clean = case("residual"), torch.randn(1, 3, 16, 12).double()
-    found = km.patching(model, clean, corrupt, "blocks.0")["blocks.0"]
+    found = km.patching(model, clean, corrupt, "blocks.0", rule="hybrid")["blocks.0"]
     there, here = (by_autograd(model, x)["blocks.0"] for x in (clean, corrupt))
     assert_close(found, here[1] * (there[0] - here[0]), **EXACT)
 
@@ -70,3 +72,26 @@ def test_patching_refuses_inputs_of_two_lengths():
     model, x = case("transformer")
     with pytest.raises(km.InvalidInput, match="equally many tokens"):
         km.patching(model, x[:, :5], x, "h.0")
+
+
+def test_patching_by_default_shares_out_the_real_change():
+    layers = nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 6), nn.Sigmoid(), nn.Linear(6, 3)
+    model, (clean, corrupt) = nn.Sequential(*layers).double(), torch.randn(2, 1, 4).double() * 9
+    top = int(model(corrupt).argmax())
+    found = km.patching(model, clean, corrupt, "1", "3", classes="top1")
+    assert_close(found["1"].sum(), (model(clean) - model(corrupt))[0, top].detach())
+    last = model[4].weight[top] * (model[:4](clean) - model[:4](corrupt))
+    assert_close(found["3"][0], last.detach())
+
+
+@pytest.mark.parametrize(
+    ("scales", "hold"), [((1.0, 2.0), []), (tuple(torch.tensor([[1.0], [2.0]])), [1])]
+)
+def test_patching_inputs_that_differ_in_a_constant_takes_the_hybrid_rule(scales, hold):
+    inner = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3))
+    pair = [(torch.randn(1, 4), scale) for scale in scales]
+    patching = partial(km.patching, lambda x, scale: inner(x * scale), *pair, "1", hold=hold)
+    with pytest.warns(RuntimeWarning, match='takes rule="hybrid"'):
+        assert_close(patching(), patching(rule="hybrid"))
+    with pytest.raises(km.InvalidInput, match="changes the input 1"):
+        patching(rule="secant")

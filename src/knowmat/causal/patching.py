@@ -8,10 +8,11 @@ from torch import Tensor
 from knowmat.api.recording import recorded
 from knowmat.contract.traced import Traced
 from knowmat.core.arguments import check_options
+from knowmat.core.baseline import check_unchanged
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes, Outputs, choose
-from knowmat.core.errors import InvalidInput
-from knowmat.core.given import Inputs, Key, is_batch, samples_of
+from knowmat.core.errors import InvalidInput, warn
+from knowmat.core.given import Given, Inputs, Key, is_batch, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
@@ -28,15 +29,15 @@ def patching(
     corrupt: Inputs,
     *layers: str,
     classes: Classes | str | None = None,
-    rule: str = "hybrid",
+    rule: str | None = None,
     hold: Sequence[Key] = (),
     at: Position | None = None,
 ) -> dict[str, Tensor]:
     """How the outputs at `corrupt` would change if a unit took the value that it has at `clean`.
 
-    The estimate is linear: the unit's change, times its slope in the model frozen at `corrupt`.
-    So the estimate for several units of one layer is the sum of theirs. Under the hybrid rule, a
-    model with attention takes the mean of its slopes at both inputs.
+    The estimate is linear: the unit's change, times its slope. So the estimate for several units
+    of one layer is the sum of theirs. The secant rule's slopes lie between the two inputs. The
+    others' are at `corrupt`, but with attention the hybrid rule takes their mean over both.
 
     Args:
         model: what `matrix` takes.
@@ -44,7 +45,8 @@ def patching(
         corrupt: the input that they are put into, or a batch. A single input serves for all.
         layers: names, as in `KnowledgeMatrix.through`.
         classes: output indices, or "top5" and the like at `corrupt`. By default all.
-        rule: as in `matrix`.
+        rule: as in `matrix`. By default "secant", or else "hybrid", with a warning, for two inputs
+            that have other masks or take other branches.
         hold: the inputs to take as constants.
         at: a position of the output, as in `matrix`.
 
@@ -54,7 +56,7 @@ def patching(
     """
     if not layers:
         raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
-    check_options(model, classes, rule, None)
+    check_options(model, classes, rule or "secant", None)
     one_pair = partial(_for_one_pair, model, layers, classes, rule, hold, at)
     donors, patched = (samples_of(x) if is_batch(x) else [x] for x in (clean, corrupt))
     count = max(len(donors), len(patched))
@@ -91,6 +93,11 @@ def _by_secant(
     corrupt: Inputs,
 ) -> dict[str, Tensor]:
     """Each unit's share of the whole change from `corrupt` to `clean`."""
+    ours, theirs = Given(clean, hold), Given(corrupt, hold)
+    if _layout(ours) != _layout(theirs):
+        raise InvalidInput("The two inputs must have the same arguments, in the same shapes.")
+    for key in ours.held:  # A baseline's own would be passed over.
+        check_unchanged(key, theirs.leaves[key], ours.leaves[key])
     recording = recorded(model, clean, "secant", hold, at, baseline=corrupt)
     start, names = recording.trace.start, class_names_of(model, classes)
     assert start is not None
@@ -98,18 +105,30 @@ def _by_secant(
     return recording.matrix(chosen).through(*layers)
 
 
+def _layout(given: Given) -> dict[Key, object]:
+    return {key: getattr(leaf, "shape", None) for key, leaf in given.leaves.items()}
+
+
 def _for_one_pair(
     model: Model,
     layers: Sequence[str],
     classes: Classes | str | None,
-    rule: str,
+    rule: str | None,
     hold: Sequence[Key],
     at: Position | None,
     clean: Inputs,
     corrupt: Inputs,
 ) -> dict[str, Tensor]:
-    if rule == "secant":
-        return _by_secant(model, layers, classes, hold, at, clean, corrupt)
+    if rule in (None, "secant"):
+        try:
+            return _by_secant(model, layers, classes, hold, at, clean, corrupt)
+        except InvalidInput as error:
+            if rule is not None:
+                raise
+            found = _for_one_pair(model, layers, classes, "hybrid", hold, at, clean, corrupt)
+            warn(f'This pair takes rule="hybrid", since corrupt is no baseline for clean. {error}')
+            return found
+    assert rule is not None
     at_corrupt = recorded(model, corrupt, rule, hold, at).trace
     output = at_corrupt.output
     outputs = Outputs.of(output, class_names_of(model, classes))

@@ -120,8 +120,8 @@ class GivenBaselines:
             x, name = given.leaves[key], f"The baseline of the input {key!r}"
             if key in given.tensors:
                 stacks[key] = stacked(own, x, name if len(given.leaves) > 1 else "The baseline")
-            elif key not in given.held and isinstance(x, Tensor) and not is_number(own):
-                check_unchanged(key, stacked(own, x, name), x)
+            elif key not in given.held:
+                check_unchanged(key, stacked(own, x, name) if isinstance(x, Tensor) else own, x)
         if not stacks:
             raise InvalidInput("The baseline changes no input that has columns. Name one in it.")
         if len(counts := {len(stack) for stack in stacks.values()} - {1}) > 1:
@@ -144,12 +144,13 @@ class GivenBaselines:
         return torch.cat(flat, 1).view(len(self), *like.shape)
 
 
-def check_unchanged(key: Key, baseline: Tensor, x: Tensor) -> None:
-    if (baseline != x).any():
+def check_unchanged(key: Key, baseline: Any, x: Any) -> None:
+    differs = baseline is not x and baseline != x
+    if differs if isinstance(differs, bool) else differs.any():
         raise InvalidInput(
             f"The baseline changes the input {key!r}, which has no columns to carry that change: "
-            "it is a mask, or the model looks it up in no embedding. Give the baseline the "
-            "input's own."
+            "it is a mask or a constant, or the model looks it up in no embedding. Give the "
+            "baseline the input's own."
         )
 
 

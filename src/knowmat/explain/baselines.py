@@ -23,9 +23,8 @@ from knowmat.explain.text import encoding_of
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import resampled
-from knowmat.runs.baseline import read_baseline, sampled
+from knowmat.runs.baseline import MOST_READ, read_baseline, sampled
 
-_ROWS = 50  # Of a table, in its background. Each costs one matrix.
 _TEXT_OR_SOUND = ("input_ids", "input_values", "input_features")
 
 
@@ -59,7 +58,7 @@ def suited_baseline(
     is_row = all(t.ndim <= 2 for t in tensors) and any(t.is_floating_point() for t in tensors)
     if not is_row or len(others) < 2:
         return None
-    rows = [row for row in sampled(others, _ROWS) if _is_readable(row)] or [sample]
+    rows = [row for row in sampled(others, MOST_READ) if _is_readable(row)] or [sample]
     if len(rows) == len(others):
         return rows, f"the table's {len(rows)} rows"
     return rows, f"{len(rows)} of the table's {len(others):,} rows"
