@@ -1,5 +1,7 @@
 """`baseline=` as users give it: backgrounds, several inputs, the inside, and what is refused."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -41,6 +43,12 @@ def transformer(kind, **more):
 
 def vit():
     return transformer(transformers.ViTForImageClassification, image_size=16, patch_size=4)
+
+
+class Function(nn.Module):
+    def __init__(self, forward, table):
+        super().__init__()
+        self.forward, self.table = forward, table
 
 
 class Mixed(nn.Module):
@@ -120,6 +128,14 @@ def test_products_and_groups_of_a_background(outputs):
             getattr(fresh(), refused)()
 
 
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: (x,)])
+def test_an_error_says_which_input_of_the_background_it_is_about(form):
+    background = drawn(4, 5).abs()
+    background[2] *= -1
+    with pytest.raises(km.InvalidInput, match="NaN or infinity at the baseline.*input 2 of"):
+        km.matrix(torch.log, form(drawn(1, 5).abs()), baseline=form(background)).dense()
+
+
 def test_a_model_that_changes_under_a_background_is_refused():
     model = mlp(nn.ReLU())
     matrix = km.matrix(model, drawn(1, 5), baseline=drawn(3, 5, seed=1))
@@ -161,6 +177,8 @@ def test_layers_between_and_the_heat_map_are_shares_of_the_change(count):
     assert_close(part.baseline, seen_at(model, "1", b))
     expected = km.matrix(model[2:6], part.input, [3, 99], baseline=part.baseline)
     assert_close(part.dense(), expected.dense())
+    twice = matrix.between("0", "6").between("1", "5", classes=[3, 99])
+    assert_close(twice.dense(), expected.dense())
     assert_close(matrix.between("3").dense()[:, :-1], layers["3"].flatten(1))
     assert_close(
         matrix.between(None, "3", [5]).dense(), km.matrices(model[:4], x, [5], baseline=b)[0]
@@ -265,6 +283,46 @@ def test_positions_and_masks_that_follow_the_ids():
         assert_close(km.matrix(function, IDS, baseline=padded).dense(), expected)
 
 
+@pytest.mark.parametrize(
+    "prepared",
+    [
+        lambda ids: F.pad(ids, (1, 0)),
+        lambda ids: torch.where(ids < 10, ids, 0),
+        lambda ids: ids.masked_fill(ids >= 10, 0).flip(1),
+        lambda ids: (ids * 5 + 1) % 13,
+    ],
+)
+@pytest.mark.parametrize("one_hot", [False, True])
+def test_ids_are_followed_to_their_vectors(prepared, one_hot):
+    table = nn.Embedding(13, 6).double().requires_grad_(False)
+
+    def model(ids):
+        ids = prepared(ids)
+        vectors = F.one_hot(ids, 13).double() @ table.weight if one_hot else table(ids)
+        return (vectors * (ids != 3)[..., None]).sin().sum((1, 2)).to(table.weight)
+
+    # The model is a sum over its tokens.
+    alone = torch.where(torch.eye(6, dtype=torch.bool), OTHER_IDS, IDS)
+    found = km.matrix(nn.Sequential(Function(model, table)), IDS, baseline=OTHER_IDS).dense()
+    assert_close(found[0, :-1], model(IDS) - model(alone))
+
+
+def test_a_background_may_hold_the_input_itself():
+    model = transformer(transformers.LlamaForCausalLM, vocab_size=16)
+    with torch.inference_mode():
+        both = km.matrix(model, IDS, [3], at=-1, baseline=torch.cat([IDS, OTHER_IDS]))
+    alone = km.matrix(model, IDS, [3], at=-1, baseline=OTHER_IDS)
+    with warnings.catch_warnings(action="error"):
+        assert_close(2 * both.dense()[:, :-1], alone.dense()[:, :-1])
+        assert_close(2 * both.heatmap(), alone.heatmap())
+
+
+def test_a_number_is_not_for_masks_in_attribution():
+    model, rows, mask = mlp(nn.Tanh()), drawn(2, 5), drawn(2, 5, seed=1) > 0
+    found = km.Attribution(lambda x, mask: model(x * mask)).attribute((rows, mask), 1, baselines=0)
+    assert_close(found[0].sum(1), (model(rows * mask) - model(0 * rows))[:, 1])
+
+
 def test_numbers_and_categories_with_a_background():
     model = Mixed().double()
     x, rows = (drawn(1, 3), torch.tensor([[1, 4]])), drawn(3, 3, seed=1)
@@ -284,8 +342,10 @@ def test_numbers_and_categories_with_a_background():
     with_scale = (*x, torch.tensor([[2]]))
     zeros = km.matrix(model, with_scale, baseline=0)
     assert_close(zeros.bias, 2 * model(x[0] * 0, x[1] * 0)[0].detach())
+    rescaled = km.matrix(model, with_scale, baseline=(None, None, torch.tensor([[3]])))
+    assert_close(rescaled.dense()[:, 5], -model(*x)[0].detach())
     with pytest.raises(km.InvalidInput, match="changes the input 2"):
-        km.matrix(model, with_scale, baseline=(rows[:1], None, torch.tensor([[3]])))
+        km.matrix(model, (*x, 2.0), baseline=(rows[:1], None, 3.0))
     held = km.matrix(model, x, hold=[1], baseline=rows[:1])
     assert_close(held.bias, model(rows[:1], x[1])[0].detach())
 

@@ -164,6 +164,12 @@ def masked_routing(z, fill):
     return torch.full_like(z, fill).scatter(-1, chosen, top).softmax(-1) * other(z)
 
 
+def assigned(z):
+    z = z.clone()
+    z[other(z) < 0] = 2
+    return z
+
+
 def written_into(z):
     z = z.clone()
     z[..., :2] = (z[..., 2:4] > 0).double()
@@ -179,6 +185,7 @@ BY_LINE = {
     "a codebook": lambda z: EXPERTS[z.argmax(-1)],
     "a logarithm that is selected away": lambda z: torch.where(z > 0, z.log(), z),
     "a quotient that is selected away": lambda z: torch.where(z > 0, other(z) / z.relu(), z),
+    "a mask that is assigned through": assigned,
     "decisions written into a buffer": written_into,
     "two conditions": lambda z: z * ((z > -0.5) & (other(z) < 0.5)),
     "a quotient near its pole": lambda z: z / other(z),
@@ -208,6 +215,46 @@ def test_an_operation_with_no_secant_of_its_own_takes_the_mean_tangent_and_one_c
     missed = (x.inverse() - b.inverse()).flatten() - mean @ change
     expected = (mean + missed.outer(change) / change.square().sum()) * change
     torch.testing.assert_close(assert_sums(torch.linalg.inv, x, b), expected)
+
+
+TABLE = torch.tensor([[0.0], [7], [0], [0], [0], [0]], dtype=torch.float64)
+
+
+def weights(*numbers):
+    return torch.tensor(numbers, dtype=torch.float64)
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (lambda z: torch.cat([z, (z < 0).double()], 1) @ weights(0, 0, 0, 10, 0, 0), [-10, 0, 0]),
+        (lambda z: torch.cat([z > 0, z < 0], 1).long().cumsum(1)[:, 1].double(), [1, 1, 0]),
+        (lambda z: (z > 0).double() @ weights(10, 0, -1), [10, 0, -1]),
+        (lambda z: (z > 0).roll(1, 1).flip(1)[:, 0].double(), [0, 1, 0]),
+        (
+            lambda z: TABLE[torch.bucketize(z, weights(0)) + torch.tensor([0, 2, 4])].sum(),
+            [7, 0, 0],
+        ),
+        (lambda z: F.one_hot((z > 0).long(), 2).double()[0, 2, 1], [0, 0, 1]),
+        (lambda z: ((z > 0) & (z > 0).roll(1, 1))[:, 1].double(), [0.5, 0.5, 0]),
+        # Half of the first's change of 2, and its mean of 0 for the decision.
+        (lambda z: z[:, 0] * (z > 0)[:, 2] + (z > 0)[:, 2], [1, 0, 1]),
+        (lambda z: torch.where((z > 0)[:, 2], z[:, 0] + 4, 0), [1, 0, 4]),
+        (lambda z: weights(3, 5).index_select(0, (z[0] > 0).long())[1], [0, 2, 0]),
+        (lambda z: weights([1, 2], [4, 8]).gather(1, (z[:, 1:] > 0).long().T)[1], [0, 0, 4]),
+    ],
+)
+def test_a_decision_is_followed_wherever_it_goes(model, expected):
+    """All three flip, so their places alone cannot tell which one the output reads."""
+    x, b = weights([1, 2, 3]), weights([-1, -1, -1])
+    torch.testing.assert_close(assert_sums(model, x, b)[0], weights(*expected))
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, torch.finfo(torch.float32).min])
+def test_a_baseline_that_masks_a_whole_line_gives_no_huge_entries(fill):
+    x, b = constant(1, 6).abs().float(), -constant(1, 6, seed=2).abs().float()
+    for masked in (lambda z: z.masked_fill(z < 0, fill), lambda z: z + (z < 0) * fill):
+        assert assert_sums(lambda z, f=masked: f(z).softmax(1), x, b, 1e-5).abs().max() < 1
 
 
 def test_a_maximum_goes_to_its_two_winners():
@@ -358,9 +405,10 @@ SECOND.weight.data += 1
         (lambda z: z.tanh() if z.sum() > 0 else z, "runs `tanh`.*nothing more"),
         (lambda z: (FIRST if z.sum() > 0 else SECOND)(z), "`addmm`.*other weights"),
         (lambda z: z * (2 if z.sum() > 0 else 3), "`mul`.*other shapes or arguments"),
-        (lambda z: z[z > 1.5].sum(), "`index`.*other shapes or arguments"),
+        (lambda z: z[z > -1.5].sum(), "`index`.*other shapes or arguments"),
         (lambda z: z[:, int(z.argmax())].exp(), "`exp`.*other shapes or arguments"),
-        (lambda z: [z.exp(), z.sin()][int(z.sum() > 0)], "returns another tensor"),
+        (lambda z: [z.exp(), z.sin()][int(z.sum() > 0)], "runs `sin`.*baseline `exp`"),
+        (lambda z: torch.ones(1).double() * int(z.sum() > 0), "returns another tensor"),
     ],
 )
 def test_another_branch_is_refused_by_name(model, named):

@@ -103,7 +103,9 @@ class MeanSlope:
                 self._check_unchanged(done.logits[0], index)
             self._note(float(done.residuals[0]))
             rows = done.matrices[0]
-        self._bias[index] = self._bias[index].where(~self._bias[index].isnan(), rows[:, -1])
+        # Not in place, since it may have been made in inference mode.
+        found = self._bias.index_copy(0, index, rows[:, -1])
+        self._bias = found.where(self._bias.isnan(), self._bias)
         return rows[:, :-1]
 
     def _rows_of(self, traced: Traced, index: Tensor) -> Tensor:

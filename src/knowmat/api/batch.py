@@ -9,7 +9,7 @@ from knowmat.contract.backends import check_backend, wants_samples_apart
 from knowmat.contract.budget import row_bytes
 from knowmat.contract.traced import Traced
 from knowmat.core.arguments import check_input, check_options
-from knowmat.core.baseline import Baseline, stacked
+from knowmat.core.baseline import Baseline, at_member, stacked
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
@@ -64,7 +64,8 @@ def fill_batch(
         start = (
             None if starts is None else Start(model, starts[samples % len(starts), pairs % each])
         )
-        return trace(model, batch[samples], rule, batched=True, start=start)
+        with at_member(int(pairs[0]) % each, each):  # A batch that fails is run one by one.
+            return trace(model, batch[samples], rule, batched=True, start=start)
 
     pairs = torch.arange(count * each)
     alone = run(pairs[:1])

@@ -145,7 +145,7 @@ class KnowledgeMatrix:
                 Of several inputs, a name groups those that it fits. For a table, "feature" sums
                 one-hot columns, "column" keeps them apart, and a mapping names each sum's columns.
         """
-        labels, names = grouped_parts(by, self.parts, self.input, patch, self.baseline)
+        labels, names = grouped_parts(by, self, patch)
         count = len(names)
         out = allocate((self.shape[0], count + 1), self.logits, "Choose fewer classes or groups.")
         head, x = self.slope.head(), self.x
@@ -173,11 +173,16 @@ class KnowledgeMatrix:
         return self._labelled(None).to_xarray(self.classes, self.logits.cpu().numpy(), self.rule)
 
     @leaves_as_found
-    def to_shap(self, by: Groups | None = None) -> Any:
-        """The matrix, or `grouped(by)`, as a `shap.Explanation` for SHAP's plots. It needs shap."""
+    def to_shap(self, by: Groups | None = None, classes: Classes | str | None = None) -> Any:
+        """The matrix, or `grouped(by)`, as a `shap.Explanation` for SHAP's plots. It needs shap.
+
+        Args:
+            classes: the outputs, chosen as in `rows`. By default all the matrix's rows.
+        """
         from knowmat.api.to_shap import shap_explanation
 
-        return shap_explanation([self], by)
+        chosen = [self.classes[row] for row in self.positions(classes).tolist()]
+        return shap_explanation([self], by, chosen)
 
     @leaves_as_found
     def matvec(self, v: Any) -> Any:
@@ -473,7 +478,7 @@ class KnowledgeMatrix:
         about = self.about
         rows = [about.outputs.name_of(index) or f"class {index}" for index in self.classes]
         if by is not None:
-            names = grouped_parts(by, self.parts, self.input, 16, self.baseline)[1]
+            names = grouped_parts(by, self)[1]
             return Labelled(self.grouped(by).cpu().numpy(), rows, names)
         unit = about.columns.groups.by if about.columns.groups else "column"
         return Labelled(self.dense().cpu().numpy(), rows, column_names(self.parts, unit))

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 from torch import Tensor, nn
 
@@ -16,14 +15,14 @@ from knowmat.core.baseline import (
     Baseline,
     GivenBaselines,
     as_kept,
-    check_unchanged,
+    at_member,
     in_words,
     is_number,
     rule_with,
     stacked,
 )
 from knowmat.core.classes import Classes, Names
-from knowmat.core.given import Given, Inputs, Key, is_one_real_tensor, main_parts
+from knowmat.core.given import Given, Inputs, Key, Part, is_one_real_tensor, main_parts
 from knowmat.core.lengths import check_lengths
 from knowmat.core.outputs import Model, Position
 from knowmat.core.records import About, Columns, Origin, Readout
@@ -99,20 +98,20 @@ def recorded(
 def _from_baseline(model: Model, x: Tensor, baseline: Baseline) -> Recording:
     stack, x = stacked(baseline, x), x.detach().clone()
 
-    def traces(first: int) -> Iterator[Trace]:
-        for number in range(first, len(stack)):
-            yield trace(model, x, "secant", start=Start(model, stack[number]))
+    def traced(number: int) -> Trace:
+        with at_member(number, len(stack)):
+            return trace(model, x, "secant", start=Start(model, stack[number]))
 
     def together(classes: list[int], backend: str, max_memory: int | None) -> Batch:
         starts = stack[None, :, 0]
         return fill_batch(model, x, classes, "secant", backend, max_memory, True, starts=starts)
 
-    background = Background(partial(traces, 1), together if x.ndim > 1 else None)
+    background = Background(
+        lambda: map(traced, range(1, len(stack))), together if x.ndim > 1 else None
+    )
     about = About(readout=Readout(baseline=in_words(baseline, len(stack))))
     kept = as_kept(stack, x).clone()
-    return Recording(
-        next(traces(0)), x, "secant", about, kept, background if len(stack) > 1 else None
-    )
+    return Recording(traced(0), x, "secant", about, kept, background if len(stack) > 1 else None)
 
 
 def _from_baselines_of_several(
@@ -124,14 +123,16 @@ def _from_baselines_of_several(
         with warnings.catch_warnings(action="ignore"):
             trace_given(model, given, "tangent", at)
     each = GivenBaselines.of(baseline, given)
-    frozen, parts = trace_given(model, given, "secant", at, each[0])
-    for key in each.stacks.keys() - given.tensors.keys():
-        check_unchanged(key, each.stacks[key], given.leaves[key])
+    changed = [key for key, stack in each.stacks.items() if (stack != given.tensors[key]).any()]
+
+    def traced(number: int) -> tuple[Trace, list[Part]]:
+        with at_member(number, len(each)):
+            return trace_given(model, given, "secant", at, each[number], changed)
 
     def others() -> Iterator[Trace]:
-        for number in range(1, len(each)):
-            yield trace_given(model, given, "secant", at, each[number])[0]
+        return (traced(number)[0] for number in range(1, len(each)))
 
+    frozen, parts = traced(0)
     assert frozen.ends is not None
     x = frozen.ends[0].to(frozen.x)
     about = About(Columns(tuple(parts)), readout=Readout(baseline=in_words(baseline, len(each))))

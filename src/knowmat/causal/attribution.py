@@ -11,7 +11,7 @@ from knowmat.api.batch import fill_batch, starts_of
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import recorded
 from knowmat.core.arguments import check_options
-from knowmat.core.baseline import Baseline, rule_with
+from knowmat.core.baseline import Baseline, is_number, rule_with
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
@@ -87,15 +87,14 @@ class Attribution:
             )
         targets = _for_each_sample(target, len(varied[0]))
         rule = rule_with(self._rule, baselines)
-        starts = _starts(baselines, varied)
         is_plain = len(varied) == 1 and varied[0].is_floating_point() and varied[0].ndim > 1
         if is_plain and not extra and not self._heatmap and self._at is None:
+            starts = _starts(baselines, varied)
             found: tuple[Tensor, ...] = (self._together(varied[0], targets, rule, starts),)
         else:
-            each = [
-                self._alone(sample, len(varied), targets[number], _of_sample(starts, number))
-                for number, sample in enumerate(samples_of(varied + extra))
-            ]
+            own = _baseline_of_each(baselines, varied)
+            samples = zip(samples_of(varied + extra), targets, own, strict=True)
+            each = [self._alone(sample, len(varied), *rest) for sample, *rest in samples]
             found = tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         return found if isinstance(inputs, tuple) else found[0]
 
@@ -146,6 +145,15 @@ def _starts(baselines: Baseline, inputs: tuple[Tensor, ...]) -> list[Tensor | No
     found = [starts_of(baseline, batch) for baseline, batch in zip(each, inputs, strict=True)]
     count = len(inputs[0])
     return [s.transpose(0, 1) if s is not None and s.shape[1] == count else s for s in found]
+
+
+def _baseline_of_each(baselines: Baseline, inputs: tuple[Tensor, ...]) -> list[Baseline]:
+    """A number, or "blur", is only for the inputs that it fits, which `matrix` finds."""
+    count = len(inputs[0])
+    if is_number(baselines) or isinstance(baselines, str):
+        return [baselines] * count
+    starts = _starts(baselines, inputs)
+    return [_of_sample(starts, number) for number in range(count)]
 
 
 def _of_sample(starts: list[Tensor | None], number: int) -> Baseline:

@@ -105,7 +105,7 @@ class Check:
     def _warn_of_zeros(self) -> None:
         """Where the path is there but has no slope. Tracing has warned if there is none."""
         has_path = 0 in self._quiver.last_reader
-        if has_path and not self._pushed_probe().any():
+        if has_path and self._trace.start is None and not self._pushed_probe().any():
             warn(f"{NO_PATH} Look for a layer whose units are all off, or all flat as rounding is.")
 
     def _pushed_probe(self) -> Tensor:

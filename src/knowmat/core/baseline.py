@@ -1,7 +1,8 @@
 """What an input is measured from: a baseline in any of the forms that users give, as tensors."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +92,17 @@ def in_words(baseline: Baseline, count: int) -> str:
     return f"{float(baseline):g}" if is_number(baseline) else "a given input"
 
 
+@contextmanager
+def at_member(number: int, count: int) -> Iterator[None]:
+    """An error in this block says which of a background's inputs it is about."""
+    try:
+        yield
+    except InvalidInput as error:
+        if count > 1 and "baseline" in str(error):
+            error.args = (f"{error} This is input {number} of the background, counted from 0.",)
+        raise
+
+
 def is_number(baseline: Baseline) -> bool:
     return isinstance(baseline, numbers.Real) or getattr(baseline, "ndim", None) == 0
 
@@ -149,8 +161,7 @@ def check_unchanged(key: Key, baseline: Any, x: Any) -> None:
     if differs if isinstance(differs, bool) else differs.any():
         raise InvalidInput(
             f"The baseline changes the input {key!r}, which has no columns to carry that change: "
-            "it is a mask or a constant, or the model looks it up in no embedding. Give the "
-            "baseline the input's own."
+            "it is a mask, or another constant. Give the baseline the input's own."
         )
 
 

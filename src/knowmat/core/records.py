@@ -8,6 +8,9 @@ from typing import Any
 from knowmat.core.classes import Outputs
 from knowmat.core.given import Part, main_parts
 
+Sums = Mapping[str, Sequence[int]]
+"""The columns of each of a table's features that has several."""
+
 
 @dataclass(frozen=True)
 class Grouping:
@@ -18,6 +21,7 @@ class Grouping:
         shape: that of the input before the sums.
         labels: a digest of the user's own labels.
         baseline: a digest of the baseline, which sums do not keep.
+        background: that baseline was several inputs.
     """
 
     by: str
@@ -25,6 +29,7 @@ class Grouping:
     patch: int | None = None
     labels: str | None = None
     baseline: str | None = None
+    background: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ class Columns:
         tokens, names: of that one tensor's tokens, or of its entries.
         rate: for a sound, how many of that tensor's entries make a second.
         preprocessing: how an image became the input.
+        one_hot: the columns that encode a category, where a whole table has shown which do. Empty
+            keeps all apart. With None, only the input and its baseline can tell.
     """
 
     inputs: tuple[Part, ...] = ()
@@ -44,11 +51,18 @@ class Columns:
     rate: float | None = None
     preprocessing: Mapping[str, Any] | None = None
     groups: Grouping | None = None
+    one_hot: Sums | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...] | None:
+        """`tokens` or `names`. A table's stored sums keep its header, which does not name them."""
+        if self.tokens is not None:
+            return self.tokens
+        return None if self.groups and not self.inputs else self.names
 
     def given(self, shape: Sequence[int]) -> list[Part]:
         """The inputs that the model was given, for a matrix whose `input` has this shape."""
-        labels = self.names if self.tokens is None else self.tokens
-        return list(self.inputs) or [Part(0, tuple(shape), labels=labels, rate=self.rate)]
+        return list(self.inputs) or self._as_one(shape)
 
     def mapped(self, shape: Sequence[int]) -> list[Part]:
         """Those of them that have a heat map, in the order of `Inside.maps`."""
@@ -56,7 +70,10 @@ class Columns:
 
     def parts(self, shape: Sequence[int]) -> list[Part]:
         """As `given`, but columns that were stored as sums count as one input."""
-        return (self if self.groups is None else replace(self, inputs=())).given(shape)
+        return self.given(shape) if self.groups is None else self._as_one(shape)
+
+    def _as_one(self, shape: Sequence[int]) -> list[Part]:
+        return [Part(0, tuple(shape), labels=self.labels, rate=self.rate)]
 
 
 @dataclass(frozen=True)
@@ -131,6 +148,8 @@ class About:
             found["inputs"] = [_with_lists(asdict(part)) for part in columns.inputs]
         if columns.groups:
             found["groups"] = _with_lists(_known(columns.groups))
+        if columns.one_hot:
+            found["one_hot"] = _with_lists(columns.one_hot)
         if outputs.shape:
             found["output_shape"] = outputs.shape
         if outputs.names or (columns.preprocessing and "class_names" not in self.extra):
@@ -159,6 +178,7 @@ class About:
             rate=field_of("rate"),
             preprocessing=field_of("preprocessing"),
             groups=field_of("groups", lambda v: Grouping(**_with_tuples(v))),
+            one_hot=field_of("one_hot", _sums),
         )
         names = field_of("class_names", lambda v: {int(index): name for index, name in v.items()})
         outputs = Outputs(
@@ -167,6 +187,10 @@ class About:
         readout = Readout(**{f.name: field_of(f.name) for f in fields(Readout)})
         origin = Origin(**{f.name: field_of(f.name) for f in fields(Origin)})
         return About(columns, outputs, readout, origin, extra)
+
+
+def _sums(given: Mapping[str, Any]) -> Sums:
+    return {name: tuple(map(operator.index, own)) for name, own in given.items()}
 
 
 def _known(record: Any) -> dict[str, Any]:

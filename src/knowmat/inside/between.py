@@ -12,6 +12,7 @@ from knowmat.trace.freeze import Trace
 
 def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
     """None stands for the model's input, and for its output."""
+    stop = end
     names = [name for name in (start, end) if name is not None]
     traced = with_layers(traced, names)
     whole = traced.trace
@@ -29,8 +30,13 @@ def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:
             'rule="tangent" follows them all.'
         )
 
-    def again(aliased: frozenset[int]) -> Trace:
-        return trace_between(with_aliases(traced, aliased), start, end)
+    def again(aliased: frozenset[int], end: int | None = None) -> Trace:
+        other = with_aliases(traced, aliased)
+        return (
+            trace_between(other, start, stop)
+            if end is None
+            else trace_between(ending_at(other, end), start, None)
+        )
 
     source, target = stretch.vertices[0], stretch.vertices[-1]
     with traced.computing():

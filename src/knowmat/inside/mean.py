@@ -6,7 +6,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from knowmat.inside.heatmap import DepthMaps
+from knowmat.core.errors import InvalidInput
+from knowmat.inside.heatmap import DepthMap, DepthMaps
+from knowmat.inside.ranking import Ranking
+from knowmat.trace.layers import numbered
 
 Result = TypeVar("Result")
 
@@ -26,17 +29,17 @@ def _moved(mean: Any, result: Any, share: float) -> Any:
     if isinstance(mean, list):
         return [_moved(a, b, share) for a, b in zip(mean, result, strict=True)]
     if isinstance(mean, dict):
-        # A layer that nothing passes through at one baseline may be missing there.
-        return {
-            name: _moved(mean.get(name, 0 * own), result.get(name, 0 * own), share)
-            for name, own in (mean | result).items()
-        }
+        if others := sorted(mean.keys() ^ result.keys()):
+            raise InvalidInput(
+                f"Only some of the background's inputs have the layer {others[0]!r}, as where they "
+                "take other experts. Name layers outside that module, or pass one baseline."
+            )
+        return {name: _moved(own, result[name], share) for name, own in mean.items()}
+    if isinstance(mean, Ranking) and (result is None or result.places != mean.places):
+        return None
     if isinstance(mean, DepthMaps):
-        # A decision that differs at one baseline can open a way round a cut.
-        theirs = {(cut.name, cut.cells.shape): [] for cut in result.maps}  # type: ignore[var-annotated]
-        for cut in result.maps:
-            theirs[cut.name, cut.cells.shape].append(cut)
-        pairs = [(c, own.pop(0)) for c in mean.maps if (own := theirs.get((c.name, c.cells.shape)))]
+        theirs = _by_name(result)  # A decision that differs can open a way round a cut.
+        pairs = [(cut, theirs[key]) for key, cut in _by_name(mean).items() if key in theirs]
         for ours, other in pairs:
             ours.cells.lerp_(other.cells, share)
             ours.unplaced.lerp_(other.unplaced, share)
@@ -46,3 +49,8 @@ def _moved(mean: Any, result: Any, share: float) -> Any:
             mean, **{k: _moved(v, vars(result)[k], share) for k, v in vars(mean).items()}
         )
     return mean
+
+
+def _by_name(depths: DepthMaps) -> dict[str, DepthMap]:
+    names = numbered(f"{cut.name} {cut.cells.shape}" for cut in depths.maps)
+    return dict(zip(names, depths.maps, strict=True))

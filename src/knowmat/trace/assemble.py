@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -30,6 +31,17 @@ def needed_forms(
                 forms.append((call, value, form))
                 pending.extend(form.inner)
     return forms[::-1]
+
+
+def reached_forms(forms: Forms, input: Value, output: Value) -> Forms:
+    """Those that have a path from `input`, less their other terms. The output's always stays."""
+    reached, found = {input}, []
+    for call, value, form in forms:
+        terms = [term for term in form.terms if term[0] in reached]
+        if terms or value is output:
+            reached.add(value)
+            found.append((call, value, replace(form, terms=terms)))
+    return found
 
 
 def quiver_of(

@@ -185,9 +185,10 @@ def _from_baseline(
             )
         tape.input.held, theirs.input.held = given, base
         context = Context(dtype, x.device, tangent=True)
+        operations = len(tape.calls)
         secant = Secant(tape, theirs, context)
         found = attentions(tape.calls, secant.roles)
-        forms = needed_forms(tape.calls, tape.output, secant.freeze)
+        forms = secant.forms
         quiver, vertices, places = quiver_of(tape.input, tape.output, forms, context, tape.marks)
         shape, first = tape.output.shape, context.numbers(theirs.output)
         quiver = replace(quiver.then(Identity(shape, shape)), biases={quiver.output + 1: first})
@@ -206,7 +207,7 @@ def _from_baseline(
             weights=tape.weights,
             branched=tape.branched or theirs.branched,
             apart=tape.apart and theirs.apart and not secant.pools,
-            operations=len(tape.calls),
+            operations=operations,
             layers=layers_of(tape, found, vertices, places),
             again=partial(trace, model, given, "secant", end=end, start=replace(start, x=base)),
             aliased=aliased,
@@ -214,8 +215,8 @@ def _from_baseline(
             ends=(given, base),
             levels=levels | {0: given.to(dtype)},
         )
-    for finished in (tape, theirs, secant):
-        finished.release()
+    tape.release()
+    theirs.release()
     return frozen
 
 

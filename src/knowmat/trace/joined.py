@@ -1,5 +1,6 @@
 """A model with several inputs, or with integer ones, traced as a function of one real vector."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -8,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core import pytorch
-from knowmat.core.baseline import check_unchanged
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.core.given import Given, Part, integer_columns
+from knowmat.core.given import Given, Key, Part, integer_columns
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.padding import at_positions, padding_of, real_positions
 from knowmat.trace.freeze import Start, Trace, trace
@@ -21,34 +21,39 @@ _FOR_PIXELS = "Convert pixels and other quantities to real numbers, as with x.fl
 
 
 def trace_given(
-    model: Model, given: Given, rule: str, at: Position | None, baseline: Given | None = None
+    model: Model,
+    given: Given,
+    rule: str,
+    at: Position | None,
+    baseline: Given | None = None,
+    changed: Collection[Key] = (),
 ) -> tuple[Trace, list[Part]]:
     """The trace at `given.joined`, and the inputs that have columns in it.
 
     Only a pass shows which integers are looked up, and in what precision. A wrong guess costs
     another.
+
+    Args:
+        changed: the inputs that a baseline changes. They have columns, looked up or not.
     """
     dtype = _first_guess_of_dtype(model, given)
     while True:
-        joined = _Joined(model, given, at)
-        start = None if baseline is None else _start(model, baseline, at, dtype)
-        frozen = trace(joined, given.joined(dtype), rule, start=start)
+        joined, x, start = _Joined(model, given, at, changed), given.joined(dtype), None
+        if baseline is not None:
+            other = _Joined(model, baseline, at, changed)
+            start = Start(other, baseline.joined(dtype), integer_columns(joined.parts, x))
+        frozen = trace(joined, x, rule, start=start)
         first = joined.passes[0]
         unused = [key for n, key in enumerate(joined.integers) if n not in first.used]
+        unused = [key for key in unused if key not in changed]
         if not unused and not first.needs_float64:
             break
         dtype = torch.float64 if first.needs_float64 else dtype
         for key in unused:
-            if baseline is not None:
-                check_unchanged(key, baseline.tensors[key], given.tensors[key])
-                baseline.keep_constant(key)
             given.keep_constant(key)
+            if baseline is not None:
+                baseline.keep_constant(key)
     return _without_inputs(frozen, given, joined), joined.parts
-
-
-def _start(model: Model, baseline: Given, at: Position | None, dtype: torch.dtype) -> Start:
-    x = baseline.joined(dtype)
-    return Start(_Joined(model, baseline, at), x, integer_columns(baseline.parts(), x))
 
 
 def _without_inputs(frozen: Trace, given: Given, joined: "_Joined") -> Trace:
@@ -73,10 +78,12 @@ def _first_guess_of_dtype(model: Model, given: Given) -> torch.dtype:
 class _Joined(nn.Module):
     """Calls the model on the parts of one vector. A module, so that the model is left as found."""
 
-    def __init__(self, model: Model, given: Given, at: Position | None) -> None:
+    def __init__(
+        self, model: Model, given: Given, at: Position | None, changed: Collection[Key]
+    ) -> None:
         super().__init__()
         self.model, self.parts = model, given.parts()
-        self._given, self._at = given, at
+        self._given, self._at, self._changed = given, at, changed
         self._padding = None if at is None else padding_of(model, given)
         self.integers = [part.key for part in self.parts if part.ids is not None]
         self.passes: list[Lookups] = []
@@ -89,9 +96,9 @@ class _Joined(nn.Module):
         real = {k: t.to(tensors[k]) for k, t in pieces.items() if k not in self.integers}
         recorder = pytorch.innermost_mode()
         integers = [(tensors[key], pieces[key]) for key in self.integers]
-        for ids, stand_in in integers:
-            recorder.note_integers(ids, stand_in)
-        lookups = Lookups(integers, recorder.varies, recorder.note_lookup)
+        lookups = Lookups(integers, recorder.varies, scales=not recorder.follows_decisions)
+        for ids, stand_in in integers if recorder.follows_decisions else ():
+            recorder.follow_integers(ids, stand_in)
         self.passes.append(lookups)
         recorder.lookups = lookups if self.integers else None
         positional, keywords = self._given.arguments(real)
@@ -108,7 +115,7 @@ class _Joined(nn.Module):
         finally:
             recorder.lookups = None
             lookups.close()
-        if not real and not lookups.used:
+        if not (real or lookups.used or self._changed):
             raise InvalidInput(
                 f"The model is given only {self._kinds()}, and looks none up in an embedding, so "
                 f"the matrix would have no columns. {_FOR_PIXELS}"

@@ -34,7 +34,7 @@ class Lookups:
     Args:
         inputs: each integer tensor, and its stand-in.
         varies: whether a tensor depends on the model's input.
-        scaled: is told which vectors have just been multiplied by a stand-in, unless all.
+        scales: whether to multiply the vectors. The secant rule follows integers by itself.
 
     Attributes:
         used: the positions among `inputs` of those that were looked up.
@@ -46,12 +46,12 @@ class Lookups:
         self,
         inputs: Sequence[tuple[Tensor, Tensor]],
         varies: Callable[[Tensor], bool],
-        scaled: Callable[[Tensor | None], None],
+        scales: bool,
     ) -> None:
         self.used: set[int] = set()
         self.needs_float64 = False
         self.made: list[Tensor] = []
-        self._varies, self._note_scaled = varies, scaled
+        self._varies, self._scales = varies, scales
         self._stand_ins = [stand_in for _, stand_in in inputs]
         # Each storage is kept alive beside its shadow, so that its key is not reused.
         self._shadows: dict[int | None, tuple[Tensor, Tensor]] = {}
@@ -65,7 +65,7 @@ class Lookups:
 
     def close(self) -> None:
         """Let go of the recorder, and so of the pass's activations."""
-        del self._varies, self._note_scaled
+        del self._varies
 
     def follows(self, tensors: list[Tensor]) -> bool:
         return any(not t.is_floating_point() and self._is_followed(t) for t in tensors)
@@ -96,10 +96,11 @@ class Lookups:
     def _scaled(self, vectors: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
         """The vectors, each times the stand-in of its index. Their axes start at `axis`."""
         factor: Tensor | None = None
-        found = self._entries(indices)
-        for number, mine, entries in found:
+        for number, mine, entries in self._entries(indices):
             stand_in = self._stand_ins[number]
             self.needs_float64 |= vectors.dtype == torch.float64 != stand_in.dtype
+            if not self._scales:
+                continue
             own = stand_in.reshape(-1).to(vectors.device, vectors.dtype)[entries]
             if mine is None:
                 factor = own
@@ -107,19 +108,14 @@ class Lookups:
                 factor = own.where(mine, torch.ones_like(own) if factor is None else factor)
         if factor is None:
             return vectors
-        shape = *indices.shape, *(1,) * (vectors.ndim - indices.ndim - axis)
-        scaled = vectors * factor.view(shape)
-        with pytorch.without_modes():
-            masks = [mine for _, mine, _ in found if mine is not None]
-            self._note_scaled(torch.stack(masks).any(0).view(shape) if masks else None)
-        return scaled
+        return vectors * factor.view(*indices.shape, *(1,) * (vectors.ndim - indices.ndim - axis))
 
     def _entries(self, indices: Tensor) -> list[tuple[int, Tensor | None, Tensor]]:
         """For each input that gave indices: which they are, unless all, and their entries."""
         found = []
         with pytorch.without_modes():
             shadow = self._read(indices)
-            if (shadow == _BLURRED).any():
+            if self._scales and (shadow == _BLURRED).any():
                 warn(
                     f"{Place.here('embedding')} looks up numbers that are each computed from "
                     "several entries of the integer inputs, so their vectors go to the bias "

@@ -58,7 +58,6 @@ class _Storage:
     pin: StorageWeakRef
     external: bool = False
     decided: bool = False
-    causes: frozenset[Call] = frozenset()
     writes: list[tuple[Geometry, Value]] = field(default_factory=list)
     writer: Tensor | None = None
     slot: Tensor | None = None
@@ -107,15 +106,6 @@ class Memory:
         storage = self._storages.get(storage_key(tensor))
         return storage is not None and storage.decided
 
-    def causes(self, tensors: list[Tensor]) -> frozenset[Call]:
-        """The decisions that the constants in these tensors come from."""
-        storages = (self._storages.get(storage_key(tensor)) for tensor in tensors)
-        return frozenset().union(*(storage.causes for storage in storages if storage))
-
-    def note_cause(self, tensor: Tensor, call: Call) -> None:
-        self.meet(tensor)
-        self._storages[storage_key(tensor)].causes |= {call}
-
     def meet(self, tensor: Tensor, name: str = "") -> None:
         """Note an argument of the operation `name`. One that none made is a weight or a literal."""
         key = storage_key(tensor)
@@ -158,7 +148,7 @@ class Memory:
         return value if signs is None else self._signed(tensor, value, signs)
 
     def _signed(self, tensor: Tensor, value: Value, signs: Tensor) -> Value:
-        signed = Value(value.shape, value.dtype, False, value.decided, causes=value.causes)
+        signed = Value(value.shape, value.dtype, False, value.decided)
         if value.varying:
             frozen = Frozen([(value, [Scale(value.shape, value.shape, signs)])])
             signed = self._derived(tensor, Call("neg", {"self": value}, None, frozen=frozen))
@@ -217,7 +207,6 @@ class Memory:
             self._storages[key] = _Storage(pin, number=len(self._storages))
         storage, geometry = self._storages[key], _geometry(tensor)
         storage.decided |= value.decided
-        storage.causes |= value.causes
         storage.reads = {(geometry, tensor.dtype): value}
         if _fills(tensor):
             storage.writes = [(geometry, value)] if value.varying else []
@@ -270,7 +259,7 @@ class Memory:
 
     def _resolve(self, storage: _Storage, tensor: Tensor) -> Value:
         shape, strides, offset = geometry = _geometry(tensor)
-        constant = Value(shape, tensor.dtype, False, storage.decided, causes=storage.causes)
+        constant = Value(shape, tensor.dtype, False, storage.decided)
         if not storage.writes or not tensor.numel():
             return constant
         first = storage.writes[0][1]
@@ -301,12 +290,11 @@ class Memory:
                     path.append(Scale(shape, shape, mask))
                 terms.append((value, path))
         sources = {"tensors": [value for value, _ in terms]}
-        value = self._derived(tensor, Call("view", sources, None, frozen=Frozen(terms, bias)))
-        value.causes = storage.causes
-        return value
+        return self._derived(tensor, Call("view", sources, None, frozen=Frozen(terms, bias)))
 
     def _derived(self, tensor: Tensor, call: Call) -> Value:
-        call.outputs.append(Value(tuple(tensor.shape), tensor.dtype, True, call=call))
+        decided = all(value.decided for value in call.values)
+        call.outputs.append(Value(tuple(tensor.shape), tensor.dtype, True, decided, call))
         self._calls.append(call)
         return call.outputs[0]
 

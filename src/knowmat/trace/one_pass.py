@@ -91,7 +91,6 @@ def one_pass(
         apart=apart,
         straight_through=recorder.straight_through,
         marks=marker.marks,
-        routing=recorder.routing,
     )
     arguments = set(map(pytorch.storage_key, leaves(watch.arguments)))
     watch.arguments.clear()

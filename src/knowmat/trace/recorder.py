@@ -16,7 +16,6 @@ from knowmat.trace.custom import custom_rules
 from knowmat.trace.guards import Guard, escape_error, training_error
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
-from knowmat.trace.modules import ModuleCall, running
 from knowmat.trace.pairs import stored_pairs
 from knowmat.trace.samples import Samples
 from knowmat.trace.signature import Signature, signature_of
@@ -27,7 +26,6 @@ _IGNORE_SELF = {
     "copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty",
     "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size",
 }  # fmt: skip
-_NO_CAUSES: frozenset[Call] = frozenset()
 
 
 class Recorder(DispatchMode):
@@ -41,7 +39,7 @@ class Recorder(DispatchMode):
         failure: the message of an operation that failed.
         samples: follows the samples of a batch, if the pass is to show whether they stay apart.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
-        routing: as in `Tape`.
+        follows_decisions: masks, indices and ids are varying values, and not constants.
         lookups: runs the operations that read an integer input, if there is one.
     """
 
@@ -54,11 +52,11 @@ class Recorder(DispatchMode):
         self.branched = self.crosses_devices = False
         self.samples: Samples | None = None
         self.straight_through: set[Call] = set()
-        self.routing: set[ModuleCall | None] = set()
         self.error: KnowmatError | None = None
         self.failure: str | None = None
         self.lookups: Lookups | None = None
-        self._rule, self._tangent, self._secant = rule, rule == "tangent", rule == "secant"
+        self._rule, self._tangent = rule, rule == "tangent"
+        self.follows_decisions = rule == "secant"
         self.differentiable = differentiable
         self._hold = hold
         self._paused = False
@@ -74,26 +72,25 @@ class Recorder(DispatchMode):
             self._paused = before
 
     def varies(self, tensor: Tensor) -> bool:
+        """Whether it holds real numbers that follow the input, and not mere decisions."""
         with self.paused():
-            return self.memory.varies(tensor) and self.memory.read(tensor, hold=False).varying
+            if not self.memory.varies(tensor):
+                return False
+            value = self.memory.read(tensor, hold=False)
+            return value.varying and value.dtype.is_floating_point and not value.decided
+
+    def follow_integers(self, ids: Tensor, stand_in: Tensor) -> None:
+        """Make an integer input a value that its stand-in gives."""
+        with pytorch.without_modes():
+            call = Call("integers", {"self": self.memory.read(stand_in, hold=False)}, None)
+            call.outputs.append(Value(tuple(ids.shape), ids.dtype, True, call=call))
+            self.calls.append(call)
+            self.memory.meet(ids)
+            self.memory.write(ids, call.outputs[0])
+            self.memory.read(ids, hold=True)
 
     def depends(self, tensor: Tensor) -> bool:
         return self.memory.varies(tensor) or self.memory.is_decided(tensor)
-
-    def note_integers(self, ids: Tensor, stand_in: Tensor) -> None:
-        """An integer input is a decision that its stand-in has made, as the secant rule sees it."""
-        if not self._secant:
-            return
-        with pytorch.without_modes():
-            call = Call("integers", {"self": self.memory.read(stand_in, hold=False)}, None)
-            call.outputs.append(Value(tuple(ids.shape), ids.dtype, False, held=ids.clone()))
-            self.calls.append(call)
-            self.memory.note_cause(ids, call)
-
-    def note_lookup(self, own: Tensor | None) -> None:
-        """The last call multiplied vectors by stand-ins: the vectors in `own`, or else all."""
-        if self._secant:
-            self.calls[-1].args["looked_up"] = own
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with pytorch.without_function_modes():
@@ -145,20 +142,21 @@ class Recorder(DispatchMode):
         memory.unseen.reading(name, tensors, named.values())
         varies = any(map(memory.varies, read))
         decided = varies or any(map(memory.is_decided, read))
-        causes = memory.causes(read) if self._secant else _NO_CAUSES
-        is_masked = rules.is_masked(name)
         call = spelled = None
         twins: list[Any] = []
         if varies:
-            if name == "_local_scalar_dense":
+            if name == "_local_scalar_dense" and self.varies(read[0]):
                 raise escape_error("item")
             call = Call(name, {}, Place.here(name), signature.function, None, signature.pointwise)
             twins = self._spell(op, call, named, args, kwargs)
             spelled = [self._copy_of(twin, call) for twin in twins]
             if self._tangent and name in rules.STEPS and pytorch.is_in_autograd_function():
                 self.straight_through.add(call)
-            hold = name in self._hold or (self._secant and is_masked)
-            hold = hold or (not spelled and rules.reads_values(name, named, memory.varies))
+            hold = name in self._hold or (
+                not spelled and rules.reads_values(name, named, memory.varies)
+            )
+            if self.follows_decisions:
+                hold = hold or rules.is_masked(name) or any(map(self._is_decision, read))
             call.take(substituted(named, Tensor, partial(memory.read, hold=hold)))
             call = call if call.varying else None
 
@@ -171,8 +169,8 @@ class Recorder(DispatchMode):
             self.branched |= not (returned or written)
             is_ragged = signature.has_dynamic_shape and self._shapes_by_decision(named)
             self.branched |= is_ragged
-            if is_ragged or name == "_grouped_mm":
-                self.routing.add(running())
+            if call is not None:
+                call.is_ragged = is_ragged
         keys = {pytorch.storage_key(tensor) for tensor in tensors} - {None}
         fresh = [tensor for tensor in returned if pytorch.storage_key(tensor) not in keys]
         if returned and "::" not in name:
@@ -185,14 +183,14 @@ class Recorder(DispatchMode):
             rules.note_complex(call, named, read, fresh + written)
         # An output that shares an argument's memory without writing to it is a view.
         for slot, tensor in enumerate(map(stored_pairs, fresh + written)):
-            value = Value(tuple(tensor.shape), tensor.dtype, False, decided, causes=causes)
+            value = Value(tuple(tensor.shape), tensor.dtype, False, decided)
             if call is not None:
                 self._note(call, value, tensor, spelled[slot : slot + 1] if spelled else [])
             memory.write(tensor, value)
-            if call is not None and (hold or value.causes):
+            if call is not None and (hold or self._is_decision(tensor)):
                 memory.read(tensor, hold=True)
         if call is not None and call.outputs:
-            if is_masked and not self._secant:
+            if rules.is_masked(name) and not self.follows_decisions:
                 call.args["on"] = result > 0
             self.calls.append(call)
         return result
@@ -244,10 +242,16 @@ class Recorder(DispatchMode):
             call = spelled[0]
             self.calls.append(call)
         call.outputs.append(value)
-        if tensor.numel() and tensor.is_floating_point():
-            value.varying, value.decided, value.call, value.causes = True, False, call, _NO_CAUSES
-        elif self._secant:
-            value.causes |= {call}
+        is_real = tensor.is_floating_point()
+        if tensor.numel() and (is_real or self.follows_decisions):
+            value.varying, value.call = True, call
+            value.decided = self.follows_decisions and all(
+                v.decided or (v.dtype.is_floating_point and not is_real) for v in call.varying
+            )
+
+    def _is_decision(self, tensor: Tensor) -> bool:
+        is_real = tensor.is_floating_point() or tensor.is_complex()
+        return self.follows_decisions and not is_real and self.memory.varies(tensor)
 
     def _spell(
         self, op: Op, call: Call, named: dict[str, Any], args: Any, kwargs: dict[str, Any]
@@ -262,7 +266,7 @@ class Recorder(DispatchMode):
 
         def freeze(tensor: Tensor) -> Tensor:
             with pytorch.without_function_modes(), self.paused():
-                if self._tangent or self._secant or not self.varies(tensor):
+                if self._tangent or self.follows_decisions or not self.varies(tensor):
                     return tensor
                 self._froze.add(call)
                 copy = tensor.clone()
@@ -303,7 +307,7 @@ class Recorder(DispatchMode):
         if not isinstance(twin, Tensor):
             return None
         self.memory.meet(twin)
-        value = self.memory.read(twin, hold=False)
+        value = self.memory.read(twin, hold=self._is_decision(twin))
         bias = None if value.varying else value.tensor.clone()
         frozen = Frozen([(value, [])] if value.varying else [], bias, curved=call in self._froze)
         return Call("twin", {"self": value}, call.place, frozen=frozen)

@@ -24,9 +24,9 @@ class Value:
 
     Attributes:
         varying: it is a real function of the input. The others are constants.
-        decided: it is a constant that the input chose, such as a comparison or an index.
+        decided: it is a constant that the input chose, such as a comparison or an index. Under
+            the secant rule such a value is varying too.
         held: its numbers. Kept for constants, and where a rule needs them.
-        causes: the decisions that its constant entries come from. Only the secant rule asks.
     """
 
     shape: Shape
@@ -35,7 +35,6 @@ class Value:
     decided: bool = False
     call: "Call | None" = None
     held: Tensor | None = None
-    causes: frozenset["Call"] = frozenset()
 
     @property
     def tensor(self) -> Tensor:
@@ -102,6 +101,8 @@ class Call:
         args: every argument under its name in the schema, with a `Value` for each tensor.
         function: runs the operation on such arguments, with tensors for the values.
         stays_fused: it is an attention that was not spelled out.
+        is_ragged: a decision set the shape of its result.
+        choices: under the secant rule, the value behind each mask or index among its constants.
         steps: the calls that it stands for, if it is a whole module.
         frozen: given where the call is a mere view or copy, which needs no rule.
     """
@@ -114,6 +115,8 @@ class Call:
     pointwise: bool = False
     outputs: list[Value] = field(default_factory=list)
     stays_fused: bool = False
+    is_ragged: bool = False
+    choices: dict[Value, Value] = field(default_factory=dict)
     steps: Sequence["Call"] = ()
     _values: list[Value] | None = field(default=None, init=False)
 
@@ -168,7 +171,6 @@ class Tape:
         apart: the input is a batch whose samples were followed, and did not affect one another.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
         marks: what went into and came out of each module, in the order of the pass.
-        routing: the module calls in which a decision set a tensor's shape.
         hidden: the module calls that `calls` does not show.
     """
 
@@ -180,18 +182,31 @@ class Tape:
     apart: bool
     straight_through: set[Call]
     marks: list[Mark]
-    routing: set[ModuleCall | None]
     hidden: set[ModuleCall] = field(default_factory=set)
 
+    def keep_needed(self) -> None:
+        """Drop the calls that the output does not depend on."""
+        needed, kept, dropped = {self.output}, [], []
+        for call in reversed(self.calls):
+            if needed.isdisjoint(call.outputs):
+                dropped.append(call)
+            else:
+                kept.append(call)
+                needed.update(call.varying)
+        self.calls[:] = kept[::-1]
+        _release(dropped)
+
     def release(self) -> None:
-        """Cut the links from values to their calls, so that no circle keeps the numbers alive."""
-        waiting = list(self.calls)
-        self.calls.clear()  # The recorder shares this list.
-        while waiting:
-            call = waiting.pop()
-            waiting += call.steps
-            for value in call.outputs:
-                value.call, value.causes = None, frozenset()
+        _release(self.calls)
+        self.calls.clear()
+
+
+def _release(calls: Sequence[Call]) -> None:
+    """Cut the links from values to their calls, so that no circle keeps the numbers alive."""
+    for call in calls:
+        _release(call.steps)
+        for value in call.outputs:
+            value.call = None
 
 
 def leaves(tree: Any, kind: Any = Tensor) -> list[Any]:

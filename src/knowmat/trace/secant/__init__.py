@@ -5,87 +5,94 @@ The quiver then carries differences. It takes x − b to Ψ(x) − Ψ(b), and ha
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from knowmat.trace import rules
+from knowmat.trace.assemble import Forms, needed_forms, reached_forms
 from knowmat.trace.rules.base import RULES, Context, times
 from knowmat.trace.rules.elementwise import STAIRCASES, elementwise
 from knowmat.trace.rules.gates import STATISTIC
 from knowmat.trace.rules.norms import standardising
 from knowmat.trace.rules.resting import SOFTMAXES
-from knowmat.trace.secant import choices, smooth
+from knowmat.trace.secant import smooth
+from knowmat.trace.secant.choices import with_jump
+from knowmat.trace.secant.discrete import is_discrete
 from knowmat.trace.secant.passes import Passes
-from knowmat.trace.tape import Call, Frozen, Tape, Term, Value
+from knowmat.trace.secant.tangents import between_tangents, corrected
+from knowmat.trace.tape import Call, Frozen, Tape, Value
 
 _QUADRATIC = {
     "mul", "mm", "bmm", "mv", "dot", "vdot", "addmm", "_sparse_addmm", "baddbmm", "addmv",
     "convolution", "_convolution", "var", "var_mean", "complex_mul", "complex_mm", "complex_bmm",
     "complex_mv", "complex_dot", "complex_vdot",
 }  # fmt: skip
+# These are affine in real numbers, but not where they give integers, or else booleans.
+_CASTS = {"_to_copy", "copy", "fill"}
+_SUMS = {"add", "sum", "cumsum", "index_add", "scatter_add"}
 
 
 class Secant:
     """The frozen forms of the input's tape, given the baseline's.
 
     Attributes:
+        forms: of the values that lie between the input and the output.
         levels: the size of the constants in the passes, and of what nonlinear operations return.
             Rounding follows those, however small the changes are.
+        pools: as in `Passes`.
     """
 
     def __init__(self, ours: Tape, theirs: Tape, context: Context) -> None:
-        for tape in (ours, theirs):
-            if not tape.output.varying:
-                _end_in_a_call(tape)
         self._passes = Passes(ours, theirs, context, self._form_of)
+        self._known: dict[Value, Frozen] = {}
         self.roles = rules.roles(ours.calls)
-        self._forms: dict[Value, Frozen] = {}
         self.levels: dict[Value, Tensor] = {}
-
-    @property
-    def pools(self) -> bool:
-        return self._passes.pools
-
-    def freeze(self, call: Call, out: Value) -> Frozen:
-        if call not in self._passes.calls:  # It lies inside another call's form.
-            assert call.frozen is not None
-            return call.frozen
-        if out not in self._forms:
-            form = self._secant(call, out)
-            if form.bias is not None:
-                self.levels[out] = form.bias
-            elif call.frozen is None and _is_nonlinear(call):
-                self.levels[out] = self._passes.level(out)
-            self._forms[out] = replace(form, bias=None)
-        return self._forms[out]
-
-    def release(self) -> None:
-        """As `Tape.release` does."""
-        del self._passes
-        for form in self._forms.values():
+        needed = needed_forms(ours.calls, ours.output, self._freeze)
+        # A decision that comes out the same is a constant, and would hide the model's cuts.
+        self.forms: Forms = reached_forms(needed, ours.input, ours.output)
+        self.pools = self._passes.pools
+        del self._passes  # With these circles cut, the passes' numbers need no collection.
+        for _, _, form in needed:
             for call in form.inner:
                 call.outputs.clear()
 
     def _form_of(self, value: Value) -> Frozen:
         assert value.call is not None
-        return self.freeze(value.call, value)
+        return self._freeze(value.call, value)
+
+    def _freeze(self, call: Call, out: Value) -> Frozen:
+        if call not in self._passes.calls:  # It lies inside another call's form.
+            assert call.frozen is not None
+            return call.frozen
+        if out not in self._known:
+            form = self._secant(call, out)
+            if form.bias is not None:
+                self.levels[out] = form.bias
+            elif _is_nonlinear(call) and not is_discrete(out):
+                self.levels[out] = self._passes.level(out)
+            self._known[out] = replace(form, bias=None)
+        return self._known[out]
 
     def _secant(self, call: Call, out: Value) -> Frozen:
         passes, name = self._passes, call.name
-        if "looked_up" in call.args:
-            return Frozen(self._of_lookup(call, out))
-        causes = passes.causes(call, out)
-        if call.frozen is not None or not _is_nonlinear(call):
-            if causes:
-                return Frozen(choices.with_jump(call, out, causes, passes))
-            return rules.freeze(call, out, passes.context)
-        if causes or call.steps or any(value.held is None for value in call.varying):
-            return Frozen(choices.between_tangents(call, out, causes, passes))
+        passes.check_constants(call)
+        if name == "integers":  # Their stand-ins each change by 1.
+            return Frozen([times(call["self"], passes.rise(out), out.shape)])
+        is_chosen = bool(passes.changed_choices(call)) or not call.varying
+        if is_discrete(out) and (_is_nonlinear(call) or _rounds(call, out)):
+            return Frozen(corrected(call, out, [], passes))
+        if not _is_nonlinear(call):
+            if is_chosen and call.frozen is None:
+                return Frozen(with_jump(call, out, passes))
+            return smooth.of_affine(call, out, passes)
+        if is_chosen or call.steps or any(value.held is None for value in call.varying):
+            return Frozen(between_tangents(call, out, passes))
         if norm := standardising(call, out, passes.context):
             return smooth.of_norm(call, out, passes, norm)
+        if name == "mul" and (scale := self._inverse_size(call)):
+            return Frozen(smooth.of_normalising(call, out, passes, scale))
         if name == "relu":
             secant = smooth.of_relu
-        elif name == "mul" and (scale := self._inverse_size(call)):
-            return Frozen(smooth.of_normalising(call, out, passes, scale))
         elif name in _QUADRATIC:
             secant = smooth.of_product
         elif name in SOFTMAXES or name in ("_log_softmax", "logsumexp"):
@@ -95,7 +102,7 @@ class Secant:
         elif _is_activation(call):
             secant = smooth.of_activation
         else:
-            return Frozen(choices.between_tangents(call, out, (), passes))
+            secant = between_tangents
         return Frozen(secant(call, out, passes))
 
     def _inverse_size(self, call: Call) -> Value | None:
@@ -103,27 +110,15 @@ class Secant:
         found = [v for v in call.values if v in self.roles and self.roles[v].rank == STATISTIC]
         return found[0] if len(found) == 1 else None
 
-    def _of_lookup(self, call: Call, out: Value) -> list[Term]:
-        """An integer's stand-in changes by 1, and carries the change of the vector it fetches."""
-        passes, numbers = self._passes, self._passes.context.numbers
-        change = numbers(call["self"]) - numbers(passes.calls[call]["self"])
-        if (own := call["looked_up"]) is None:
-            return [times(call["other"], change, out.shape)]
-        others = choices.to_decisions(call, change * ~own, call["self"].causes, passes)
-        return [times(call["other"], change * own, out.shape), *others]
-
-
-def _end_in_a_call(tape: Tape) -> None:
-    """An output that follows the input through decisions alone still has a change to carry."""
-    constant = tape.output
-    call = Call("return", {"self": constant}, None, frozen=Frozen([], constant.tensor))
-    tape.output = replace(constant, varying=True, call=call)
-    call.outputs.append(tape.output)
-    tape.calls.append(call)
-
 
 def _is_nonlinear(call: Call) -> bool:
+    if call.frozen is not None:
+        return False
     return call.name == "relu" or rules.reads_values(call.name, call.args, lambda v: v.varying)
+
+
+def _rounds(call: Call, out: Value) -> bool:
+    return call.name in _CASTS or (call.name in _SUMS and out.tensor.dtype == torch.bool)
 
 
 def _is_activation(call: Call) -> bool:

@@ -5,33 +5,43 @@ their entries. Times the change to be carried, it is a correction of rank one in
 entry's share of it is in proportion to the square of its own change.
 """
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from knowmat.quiver import Shape
-from knowmat.trace.rules.base import kept, reshaped, scaled, spread, summed, times
+from knowmat.quiver import Arrow, Shape
+from knowmat.trace.rules.base import reshaped, scaled, spread, summed, times
 from knowmat.trace.secant.passes import Passes
 from knowmat.trace.tape import Term, Value
 
 
 @dataclass(frozen=True, eq=False)
 class Gauge:
-    """`terms` give 1 in the groups that are `on`, and 0 in the others."""
+    """`terms` give `counts`: in each place, how many of its groups have changed."""
 
     terms: list[Term]
-    on: Tensor
+    counts: Tensor
 
     @property
     def shape(self) -> Shape:
-        return tuple(self.on.shape)
+        return tuple(self.counts.shape)
 
-    def only(self, mask: Tensor) -> "Gauge":
-        terms = [(source, path + scaled(self.shape, mask)) for source, path in self.terms]
-        return Gauge(terms, self.on & mask)
+    def viewed(self, shape: Shape) -> "Gauge":
+        return self._then(reshaped(self.shape, shape), self.counts.reshape(shape))
+
+    def summed(self, axes: Sequence[int]) -> "Gauge":
+        """The axes stay, at size 1."""
+        counts = self.counts.sum(list(axes), keepdim=True) if axes else self.counts
+        return self._then(summed(self.shape, axes), counts)
+
+    def pooled(self) -> "Gauge":
+        """One number for all its groups."""
+        return self.summed(range(len(self.shape))).viewed(())
+
+    def _then(self, arrows: list[Arrow], counts: Tensor) -> "Gauge":
+        return Gauge([(source, path + arrows) for source, path in self.terms], counts)
 
 
 def by_entry(sources: Sequence[Value], shape: Shape, passes: Passes) -> Gauge:
@@ -48,65 +58,36 @@ def by_difference(first: Value, second: Value, shape: Shape, passes: Passes) -> 
 
 
 def by_line(source: Value, axes: Sequence[int], passes: Passes) -> Gauge:
-    """For an operation along `axes`."""
+    """For an operation along `axes`, which stay at size 1."""
     if not axes:
         return by_entry([source], source.shape, passes)
     weights, on = _weights(passes.change(source), list(axes))
-    path = scaled(source.shape, weights) + summed(source.shape, axes)
-    return Gauge([(source, path)], on.view(kept(source.shape, axes)))
+    return Gauge([(source, scaled(source.shape, weights) + summed(source.shape, axes))], on)
 
 
 def by_block(sources: Sequence[Value], count: int, passes: Passes) -> Gauge:
-    """Each source is cut into `count` equal runs."""
+    """(count, 1). Each source is cut into `count` equal runs."""
     changes = [passes.change(source).reshape(count, -1) for source in sources]
     weights, on = _weights(torch.cat(changes, 1), [1])
     terms: list[Term] = []
     for source, own in zip(sources, weights.split([c.shape[1] for c in changes], 1), strict=True):
         shape = tuple(own.shape)
-        terms.append(
-            (source, reshaped(source.shape, shape) + scaled(shape, own) + summed(shape, [1]))
-        )
-    passes.pools = True
+        path = reshaped(source.shape, shape) + scaled(shape, own) + summed(shape, [1])
+        terms.append((source, path))
     return Gauge(terms, on)
 
 
-def block_counts(shape: Shape, others: Sequence[Shape]) -> Iterator[int]:
-    """The numbers of runs that leading axes of `shape` make and the others allow, largest first."""
-    for count in sorted({math.prod(shape[:end]) for end in range(len(shape) + 1)}, reverse=True):
-        if all(math.prod(other) % count == 0 for other in others):
-            yield count
+def carrying(change: Tensor, gauges: Sequence[Gauge], noise: Tensor | float) -> list[Term] | None:
+    """Terms that give `change`. The gauges broadcast against it, and share each entry equally.
 
-
-def carrying(
-    change: Tensor, gauges: Sequence[Gauge], passes: Passes, noise: Tensor | float
-) -> list[Term] | None:
-    """Terms that give `change`, each entry from the gauges of the smallest group that it is in.
-
-    Groups are matched by broadcasting, or else as leading axes. A match counts only if a gauge is
-    on wherever the change is over `noise`. None if there is no such match.
+    None if an entry is over `noise` where no gauge's group has changed.
     """
-    shape, needed = tuple(change.shape), change.abs() > noise
-    if all(_broadcasts(gauge.shape, shape) for gauge in gauges):
-        counts = sum((gauge.on for gauge in gauges), torch.zeros_like(change))
-        if not (needed & (counts == 0)).any():
-            share = scaled(shape, change / counts.clamp(min=1))
-            passes.pools |= any(len(gauge.shape) < len(shape) for gauge in gauges)
-            return [(s, p + spread(g.shape, shape) + share) for g in gauges for s, p in g.terms]
-    finest = max((gauge.shape for gauge in gauges), key=math.prod)
-    for count in block_counts(finest, [shape, *(gauge.shape for gauge in gauges)]):
-        counts = torch.cat([gauge.on.reshape(count, -1) for gauge in gauges], 1).sum(1, True)
-        if (needed.reshape(count, -1) & (counts == 0)).any():
-            continue
-        shares = change.reshape(count, -1) / counts.clamp(min=1)
-        blocks, terms = tuple(shares.shape), []
-        leave = spread((count, 1), blocks) + scaled(blocks, shares) + reshaped(blocks, shape)
-        for gauge in gauges:
-            own = count, gauge.on.numel() // count
-            enter = reshaped(gauge.shape, own) + summed(own, [1])
-            terms += [(source, path + enter + leave) for source, path in gauge.terms]
-        passes.pools = True
-        return terms
-    return None
+    shape = tuple(change.shape)
+    counts = sum((gauge.counts for gauge in gauges), torch.zeros_like(change))
+    if ((change.abs() > noise) & (counts == 0)).any():
+        return None
+    share = scaled(shape, change / counts.clamp(min=1))
+    return [(s, path + spread(g.shape, shape) + share) for g in gauges for s, path in g.terms]
 
 
 def _weights(change: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
@@ -115,8 +96,3 @@ def _weights(change: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     on = largest > 0
     unit = change / largest.where(on, 1)  # So that the squares neither overflow nor vanish.
     return unit / (unit.square().sum(axes, keepdim=True) * largest).where(on, 1), on
-
-
-def _broadcasts(shape: Shape, target: Shape) -> bool:
-    sizes = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size in (1, other) for size, other in sizes)

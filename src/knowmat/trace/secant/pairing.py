@@ -8,8 +8,8 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
 from knowmat.quiver import Arrow, Gather, Scale, View
+from knowmat.trace.modules import ModuleCall
 from knowmat.trace.tape import Call, Place, Tape, Value
-
 
 _PICKS = {"index", "_unsafe_index", "index_select", "masked_select"}
 
@@ -18,15 +18,17 @@ def paired(ours: Tape, theirs: Tape) -> tuple[dict[Call, Call], dict[Value, Valu
     """Each of our calls and varying values, with theirs. Passes that differ are refused."""
     calls: dict[Call, Call] = {}
     values = {ours.input: theirs.input}
-    last = None
+    last, routing = None, routers(ours)
     for own, other in zip_longest(ours.calls, theirs.calls):
         if own is None or other is None or not _are_alike(own, other, values):
             raise _other_branch(ours, theirs, len(calls), last)
-        if _is_rerouted(own, other, ours):
+        # Groups of other rows may happen to have the same sizes. Their rows are still no pairs.
+        if own.place and own.place.call in routing and _picks_other_rows(own, other):
             raise other_branch(f"{own.place} takes other rows.")
         calls[own], last = other, own.place or last
         values.update(zip(own.outputs, other.outputs, strict=True))
-    if not _same(ours.output, theirs.output, values):
+    ends = ours.output, theirs.output
+    if not _same(*ends, values) or not (ends[0].varying or ends[0].tensor.equal(ends[1].tensor)):
         raise other_branch("The model returns another tensor at the baseline than at the input.")
     return calls, values
 
@@ -48,11 +50,7 @@ def are_equal(first: Tensor | None, second: Tensor | None) -> bool:
         return first.indices().equal(second.indices()) and first.values().equal(second.values())
     if (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride()):
         return True
-    return first.equal(second) or not differing(first, second).any()
-
-
-def differing(first: Tensor, second: Tensor) -> Tensor:
-    return (first != second) & ~(first.isnan() & second.isnan())
+    return first.equal(second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def _are_alike(own: Call, other: Call, values: dict[Value, Value]) -> bool:
@@ -64,17 +62,22 @@ def _are_alike(own: Call, other: Call, values: dict[Value, Value]) -> bool:
         paths = [[path for _, path in form.terms] for form in (own.frozen, other.frozen)]
         if not _same(paths[0], paths[1], values):
             return False
+    if not _same(list(own.choices.values()), list(other.choices.values()), values):
+        return False
     return own.args.keys() == other.args.keys() and all(
         _same(argument, other[name], values) for name, argument in own.args.items()
     )
 
 
-def _is_rerouted(own: Call, other: Call, tape: Tape) -> bool:
-    """Groups of other rows may happen to have the same sizes. Their rows are still no pairs."""
-    if own.place is None or own.place.call not in tape.routing or own.name not in _PICKS:
-        return False
-    pairs = zip(own.values, other.values, strict=True)
-    return any(a.causes and not a.varying and not are_equal(a.tensor, b.tensor) for a, b in pairs)
+def routers(tape: Tape) -> set[ModuleCall | None]:
+    """The module calls that put rows into groups, whose sizes follow the input."""
+    places = ((call.place, call.is_ragged) for call in tape.calls if call.place)
+    return {p.call for p, is_ragged in places if is_ragged or p.operation == "_grouped_mm"}
+
+
+def _picks_other_rows(own: Call, other: Call) -> bool:
+    pairs = zip(own.choices, other.choices, strict=True)
+    return own.name in _PICKS and not all(a.tensor.equal(b.tensor) for a, b in pairs)
 
 
 def _where(place: Place | None) -> object:

@@ -11,6 +11,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.trace import rules
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.rules.products import recalled
+from knowmat.trace.secant.discrete import discrete_change, is_discrete, set_choices_apart
 from knowmat.trace.secant.pairing import are_equal, other_branch, paired
 from knowmat.trace.secant.routing import join_routing, routed_tangent
 from knowmat.trace.tape import Call, Frozen, Tape, Term, Value
@@ -29,13 +30,16 @@ class Passes:
 
     Attributes:
         context: the same, without the tangents' biases.
-        stand_ins: the values that stand for integer inputs. Each changes by 1.
+        decides: the passes have masks, indices or ids that follow the input.
         pools: some form may carry one sample's change to another, if the input is a batch.
     """
 
     def __init__(
         self, ours: Tape, theirs: Tape, context: Context, form_of: Callable[[Value], Frozen]
     ) -> None:
+        for tape in (ours, theirs):
+            tape.keep_needed()
+            set_choices_apart(tape, context.dtype)
         try:
             self.calls, self._theirs = paired(ours, theirs)
         except InvalidInput:
@@ -45,7 +49,7 @@ class Passes:
         self._ours = {other: own for own, other in self._theirs.items()}
         self._form_of = form_of
         self.with_biases, self.context = context, replace(context, slopes_only=True)
-        self.stand_ins = {call["self"] for call in ours.calls if call.name == "integers"}
+        self.decides = any(is_discrete(out) for call in ours.calls for out in call.outputs)
         self.pools = False
 
     def numbers(self, value: Value) -> tuple[Tensor, Tensor]:
@@ -65,8 +69,8 @@ class Passes:
 
     def change(self, value: Value) -> Tensor:
         """What the quiver holds there."""
-        if value in self.stand_ins:
-            return self.context.zeros(value.shape) + 1
+        if is_discrete(value):
+            return self.rise(value)
         if value not in self._theirs:  # It lies inside a form.
             assert value.call is not None and value.call.frozen is not None
             return applied(value.call.frozen.terms, self.change, value.shape, self.context)
@@ -77,6 +81,10 @@ class Passes:
 
     def rise(self, out: Value) -> Tensor:
         """The change that a form has to give."""
+        if is_discrete(out):
+            return discrete_change(out, self._theirs[out]).to(
+                self.context.device, self.context.dtype
+            )
         return bounded(torch.sub(*self.numbers(out)))
 
     def level(self, value: Value) -> Tensor:
@@ -84,19 +92,18 @@ class Passes:
         norms = torch.stack([torch.linalg.vector_norm(end) for end in self.numbers(value)])
         return norms.nan_to_num(0.0, 0.0).max() / math.prod(value.shape) ** 0.5
 
-    def causes(self, call: Call, out: Value) -> frozenset[Call]:
-        """The decisions that gave the call other constants in the two passes."""
+    def check_constants(self, call: Call) -> None:
+        """Only Python's own control flow can have given the two passes other ones."""
         other = self.calls[call]
-        found = [
-            own.causes
-            for own, theirs in zip(call.values, other.values, strict=True)
-            if not own.varying and not are_equal(own.tensor, theirs.tensor)
-        ]
-        if call.frozen and other.frozen and not are_equal(call.frozen.bias, other.frozen.bias):
-            found = found or [out.causes]
-        if not all(found):
+        pairs = zip(call.values, other.values, strict=True)
+        constants = [(a.held, b.held) for a, b in pairs if not a.varying and a not in call.choices]
+        if call.frozen and other.frozen:
+            constants.append((call.frozen.bias, other.frozen.bias))
+        if not all(are_equal(*pair) for pair in constants):
             raise other_branch(f"{call.place or 'A tensor'} gets other weights or constants.")
-        return frozenset().union(*found)
+
+    def changed_choices(self, call: Call) -> list[Value]:
+        return [v for v in call.choices.values() if not v.tensor.equal(self._theirs[v].tensor)]
 
     def tangent(self, call: Call, out: Value, at_baseline: bool, biases: bool = False) -> Frozen:
         """The call's tangent in one of the passes, as terms that start at its own arguments."""

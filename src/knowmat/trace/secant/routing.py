@@ -10,11 +10,14 @@ from torch import Tensor
 
 from knowmat.quiver import Arrow, Quiver
 from knowmat.trace import rules
-from knowmat.trace.assemble import needed_forms, quiver_of
+from knowmat.trace.assemble import needed_forms, quiver_of, reached_forms
+from knowmat.trace.attention import attentions
 from knowmat.trace.modules import ModuleCall
 from knowmat.trace.rules.base import Context
 from knowmat.trace.rules.products import recalled
-from knowmat.trace.tape import Call, Frozen, Place, Tape, Term, Value
+from knowmat.trace.secant.discrete import as_choice, is_discrete
+from knowmat.trace.secant.pairing import routers
+from knowmat.trace.tape import Call, Frozen, Place, Tape, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,13 +39,14 @@ class Through(Arrow):
 
 def join_routing(tape: Tape, context: Context) -> None:
     """Put one call in place of those of each such module. Its inner layers lose their marks."""
+    routing = _routing_modules(tape)
     order = {out: n for n, call in enumerate(tape.calls) for out in call.outputs}
-    last_read = {value: n for n, call in enumerate(tape.calls) for value in call.varying}
+    last_read = {value: n for n, call in enumerate(tape.calls) for value in _reads(call)}
     last_read[tape.output] = len(tape.calls)
     owners: list[ModuleCall | None] = []
     for call in reversed(tape.calls):  # A read through a view belongs to the call that makes it.
         later = owners[-1] if owners else None
-        owners.append(later if call.place is None else _router(call.place.call, tape))
+        owners.append(later if call.place is None else _outermost(call.place.call, routing))
     calls: list[Call] = []
     for owner, group in groupby(zip(reversed(owners), tape.calls, strict=True), lambda p: p[0]):
         steps = [call for _, call in group]
@@ -50,42 +54,50 @@ def join_routing(tape: Tape, context: Context) -> None:
             calls += steps
             continue
         made, end = [out for step in steps for out in step.outputs], order[steps[-1].outputs[0]]
-        read = {value for step in steps for value in step.varying}.difference(made)
+        read = {value for step in steps for value in _reads(step)}.difference(made)
         inputs = sorted(read, key=lambda value: order.get(value, -1))
-        joined = Call("routing", {"inputs": inputs}, Place("routing", owner, ""), steps=steps)
+        joined = Call("routing", {}, Place("routing", owner, ""), steps=steps)
+        joined.take({"inputs": [as_choice(joined, v) if is_discrete(v) else v for v in inputs]})
         joined.outputs = [out for out in made if out.varying and last_read.get(out, 0) > end]
         for out in joined.outputs:
-            out.held, out.call = recalled(out, context), joined
-        calls += [joined] if joined.outputs else []
+            out.held, out.call = out.held if is_discrete(out) else recalled(out, context), joined
+        calls.append(joined)
     tape.calls[:] = calls
-    tape.hidden = {mark.call for mark in tape.marks if _router(mark.call.parent, tape)}
+    tape.hidden = {mark.call for mark in tape.marks if _outermost(mark.call.parent, routing)}
 
 
 def routed_tangent(call: Call, out: Value, context: Context) -> Frozen:
     """The tangent of a call that `join_routing` made, with no bias."""
 
     def freeze(step: Call, value: Value) -> Frozen:
+        if is_discrete(value) or not (step.varying or step.frozen):
+            return Frozen([])
         if rules.is_masked(step.name):
             step.args["on"] = value.tensor > 0
         return replace(rules.freeze(step, value, context), bias=None)
 
     forms = needed_forms(call.steps, out, freeze)
-    terms: list[Term] = []
-    for source in call.varying:
-        reached, own = {source}, []
-        for step, value, form in forms:
-            if kept := [term for term in form.terms if term[0] in reached]:
-                reached.add(value)
-                own.append((step, value, replace(form, terms=kept)))
-        if out in reached:
-            quiver = quiver_of(source, out, own, context)[0]
-            terms.append((source, [Through(source.shape, out.shape, quiver)]))
-    return Frozen(terms)
+    quivers = (quiver_of(v, out, reached_forms(forms, v, out), context)[0] for v in call.varying)
+    pairs = zip(call.varying, quivers, strict=True)
+    return Frozen([(v, [Through(v.shape, out.shape, quiver)]) for v, quiver in pairs])
 
 
-def _router(call: ModuleCall | None, tape: Tape) -> ModuleCall | None:
-    """The outermost module call that routes, from this one outwards. Never the whole model."""
-    found = None
-    while call is not None and call.parent is not None and call.module is not call.root:
-        found, call = call if call in tape.routing else found, call.parent
-    return found
+def _routing_modules(tape: Tape) -> set[ModuleCall | None]:
+    """Never the whole model, nor a module that holds attention: its tangents would say little."""
+    found = routers(tape)
+    for attention in attentions(tape.calls, rules.roles(tape.calls)):
+        place = attention.product.place
+        found.difference_update(_outwards(place.call if place else None))
+    return {call for call in found if call and call.parent and call.module is not call.root}
+
+
+def _outermost(call: ModuleCall | None, among: set[ModuleCall | None]) -> ModuleCall | None:
+    return next((outer for outer in _outwards(call)[::-1] if outer in among), None)
+
+
+def _outwards(call: ModuleCall | None) -> list[ModuleCall]:
+    return [] if call is None else [call, *_outwards(call.parent)]
+
+
+def _reads(call: Call) -> list[Value]:
+    return [*call.varying, *call.choices.values()]

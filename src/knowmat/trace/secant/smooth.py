@@ -12,16 +12,27 @@ from knowmat.trace.rules.base import reduced_axes, scaled, summed_to, times, var
 from knowmat.trace.rules.derivative import unit_slopes
 from knowmat.trace.rules.elementwise import STAIRCASES, refuse_observer
 from knowmat.trace.rules.norms import Standardising
+from knowmat.trace.rules.resting import SOFTMAXES
 from knowmat.trace.rules.softmax import log_softmax_terms, softmax_terms
-from knowmat.trace.secant.choices import corrected
-from knowmat.trace.secant.passes import Passes, is_masked, may_be_masked
+from knowmat.trace.secant.passes import Passes, bounded, is_masked, may_be_masked
+from knowmat.trace.secant.tangents import corrected
 from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
 
 _ROUNDINGS = 4
+_MASK = 5e3  # Half the least that is added to a logit to mask it.
 # Past this ratio of a norm's two scales, the larger one's weight falls with the ratio's square.
 _UNEVEN = 4
 
 Ends = tuple[Tensor, Tensor]
+
+
+def of_affine(call: Call, out: Value, passes: Passes) -> Frozen:
+    """As it stands. But a mask that is multiplied by the lowest number must stay within reach."""
+    if call.name == "mul" and passes.decides:
+        (source,), factor = call.varying, call["other" if varies(call["self"]) else "self"]
+        if not isinstance(factor, Value) or factor.shape == ():
+            return Frozen([times(source, bounded(passes.context.numbers(factor)), out.shape)])
+    return rules.freeze(call, out, passes.context)
 
 
 def of_relu(call: Call, out: Value, passes: Passes) -> list[Term]:
@@ -87,15 +98,14 @@ def of_quotient(call: Call, out: Value, passes: Passes) -> list[Term]:
         times(bottom, _finite(-by_inverse * at_x * at_b), out.shape),
     ]
     # A quotient by zero, which the model selects away later, has no slopes.
-    return corrected(call, out, terms, (), passes) if may_be_masked(at_x, at_b) else terms
+    return corrected(call, out, terms, passes) if may_be_masked(at_x, at_b) else terms
 
 
 def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
     """With L the logarithmic mean of the two distributions, Δp = L·Δlog p, and that sums to 0."""
     source = call["self"]
     axes = reduced_axes(call) if call.name == "logsumexp" else reduced_axes(call)[-1:]
-    numbers, ends = passes.numbers(source), passes.ends(source)
-    is_remasked = ends[0] is not numbers[0]
+    ends = passes.ends(source)
     masked = is_masked(ends[0]) if may_be_masked(ends[0]) else None
     if call.name == "_masked_softmax":
         masked = torch.add(*passes.numbers(out)) == 0
@@ -104,6 +114,12 @@ def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
     )
     gap = (at_x - at_b).abs_().clamp_(min=torch.finfo(at_x.dtype).tiny).neg_()
     weights = torch.maximum(at_x, at_b).exp_().mul_(gap.expm1().div_(gap)).nan_to_num_(0.0)
+    if passes.decides and axes and call.name in SOFTMAXES:
+        # Each entry of a line that one pass masks whole would undo the others' huge changes.
+        shift = ends[0].amax(axes, keepdim=True) - ends[1].amax(axes, keepdim=True)
+        if (is_shifted := shift.abs() > _MASK).any():
+            weights = weights.masked_fill_(is_shifted, 0)
+            return corrected(call, out, softmax_terms(call, weights), passes)
     if call.name == "logsumexp":
         shares = _finite(weights / weights.sum(axes, keepdim=True))
         terms = [(source, scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape))]
@@ -111,8 +127,7 @@ def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
         return log_softmax_terms(call, weights)
     else:
         terms = softmax_terms(call, weights)
-    # A line that one pass masks whole has no distribution there.
-    return corrected(call, out, terms, (), passes) if is_remasked else terms
+    return terms
 
 
 def of_norm(call: Call, out: Value, passes: Passes, norm: Standardising) -> Frozen:
