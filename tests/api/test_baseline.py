@@ -132,7 +132,7 @@ def test_products_and_groups_of_a_background(outputs):
 def test_an_error_says_which_input_of_the_background_it_is_about(form):
     background = drawn(4, 5).abs()
     background[2] *= -1
-    with pytest.raises(km.InvalidInput, match="NaN or infinity at the baseline.*input 2 of"):
+    with pytest.raises(km.InvalidInput, match=r"NaN or infinity at the baseline.*input 2 of"):
         km.matrix(torch.log, form(drawn(1, 5).abs()), baseline=form(background)).dense()
 
 

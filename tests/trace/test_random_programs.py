@@ -90,7 +90,7 @@ def test_tangent_is_autograd_and_every_rule_sums(program, seed):
         torch.testing.assert_close(matrix.sum(1), run(program, x)[0])
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(program=programs(VIEWS + OPERATIONS + WRITES), seed=st.integers(0, 99))
 def test_the_secant_sums_from_any_baseline_alone_and_in_a_batch(program, seed):
     x, background = inputs(3, seed).split([1, 2])

@@ -6,6 +6,7 @@ arguments. The rules take a choice for a constant, and `choices.py` adds what it
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ def _set_apart(call: Call, dtype: torch.dtype) -> None:
             return as_choice(call, value) if value.varying else value
         return value if value.varying else replace(value, dtype=dtype)
 
-    args = {}
+    args: dict[str, Any] = {}
     for key, item in call.args.items():
         args |= substituted(
             {key: item}, Value, partial(taken, key in _CHOICES or not reads_numbers)
