@@ -13,7 +13,7 @@ from knowmat.explain.outputs import outputs
 from knowmat.report.charts import input_charts
 from knowmat.report.inputs import shown_inputs
 
-NAMES = ["age", "colour_red", "colour_green", "colour_blue"]
+NAMES = ["age", "colour=red", "colour=green", "colour=blue"]
 SERIES = ["flow", "warmth", "sun"]
 
 
@@ -79,18 +79,20 @@ def test_encoded_columns_give_back_the_table(encoder, drop_first):
 @pytest.mark.parametrize(
     ("labels", "rows", "baseline", "names"),
     [
-        ("c_red c_green c_blue", [[0, 1, 0]], [], "c"),
-        ("c_red c_green c_blue", [[0, 1, 0]], [0, 0, 0], "c"),
         ("c=red c=dark_red", [[0, 0]], [], "c"),
-        ("cat__c_red cat__c_blue", [[0, 0]], [], "c"),
+        ("cat__c_red cat__c_blue", [[0, 0]] * 5, [], "c"),
         ("sex_f sex_m", [[1, 0]], [0.4, 0.6], "sex"),
-        ("sex_f sex_m", [[1, 0]], [[0, 1], [1, 0]] * 2, "sex"),
-        ("a b a", [[3, 4, 5]], [], "a b"),
+        ("sex_f sex_m", [[1, 0]], [[0, 1], [1, 0]] * 3, "sex"),
         # The values contradict the names.
         ("c_red c_green c_blue", [[0, 1, 0]], [1, 1, 0], None),
         ("c=red c=green", [[0, 1]], [0.7, 0.6], None),
         ("c=red c=green", [[0, 2]], [], None),
         # The values cannot tell.
+        ("c_red c_green c_blue", [[0, 1, 0]], [], None),
+        ("c_red c_green c_blue", [[0, 1, 0]], [1, 0, 0], None),
+        ("c_red c_green c_blue", np.eye(3), np.eye(3), None),
+        ("cat__pet_insured cat__pet_tagged", [[1, 0]], [], None),
+        ("a b a", [[3, 4, 5]], [], None),
         ("petal_length petal_width", [[1, 0]], [], None),
         ("petal_length petal_width", [[1, 0]], [0.5, 0.5], None),
         ("has_car has_house has_boat", [[1, 0, 0]], [], None),
@@ -128,16 +130,17 @@ def test_the_user_can_say_which_columns_belong_together():
     assert charts(M, groups=chosen)[0].entries == ("green", "mean 3", "1", "0")
     repeated = ["colour", "place", "colour", "place", "c", "c"]
     assert M.to_pandas(pd.Index(repeated))["place"].equals(table["place"])
-    assert charts(M, labels=repeated)[0].entries == ("#2", "mean 3", "#1")
+    assert charts(M, groups=repeated)[0].entries == ("#2", "mean 3", "#1")
+    assert charts(M, labels=repeated)[0].labels == tuple(repeated)
 
 
 @pytest.mark.parametrize(
     ("by", "message"),
     [
-        ({"c": ["colour_rde"]}, "nearest are ..?colour_red"),
+        ({"c": ["colour=rde"]}, "nearest are ..?colour=red"),
         ({"c": [4]}, "position from 0 to 3"),
         ({"c": "colour_red"}, "needs a list"),
-        ({"c": [1], "d": ["colour_red"]}, "count twice"),
+        ({"c": [1], "d": ["colour=red"]}, "count twice"),
         (["a", "b"], "Give 4, one a column"),
         ("features", "'feature' takes"),
     ],
@@ -150,10 +153,15 @@ def test_a_bad_grouping_is_refused(by, message):
 def test_a_store_has_the_same_features_in_every_row(tmp_path):
     """Alone, the first row would have a `tag` and no `sex`."""
     rows = [[1, 0, 0, 1, 0], [1, 1, 0, 0, 1]] * 3
-    table = pd.DataFrame(rows, columns=["tag_a", "tag_b", "tag_c", "sex_f", "sex_m"])
+    table = pd.DataFrame(rows, columns=["tag=a", "tag=b", "tag=c", "sex_f", "sex_m"])
     layer = nn.Linear(5, 1).double()
-    sums = km.compute(layer, table, tmp_path, progress=False).to_pandas("feature")
-    assert list(sums.columns) == ["tag_a", "tag_b", "tag_c", "sex", "bias"]
+    store = km.compute(layer, table, tmp_path, progress=False)
+    sums, names = store.to_pandas("feature"), ["tag=a", "tag=b", "tag=c", "sex"]
+    assert list(sums.columns) == [*names, "bias"]
+    store["0"].save(tmp_path / "first")
+    for M in (store["0"], km.load(tmp_path / "first")):
+        assert list(M.to_pandas("feature").columns) == [*names, "bias"]
+        assert list(charts(M)[0].labels) == names
     np.testing.assert_allclose(sums["sex"], layer.weight[0, 3:].tolist() * 3)
 
 

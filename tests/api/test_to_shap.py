@@ -73,13 +73,14 @@ def test_shaps_own_plots_run(table, tmp_path, outputs):
 
 
 def test_a_store_of_one_row_keeps_its_first_axis(table, tmp_path):
-    assert stored(table[:1], tmp_path, 2)[1].to_shap().shape == (1, 3, 2)
+    assert stored(table[:1], tmp_path, 2)[1].to_shap().shape == (1, 5, 2)
 
 
 def test_a_row_and_then_a_class_can_be_taken(table, tmp_path):
     layer, store = stored(table, tmp_path, 2)
     one = store.to_shap()[4][:, 1]
     assert one.values[0] == pytest.approx(layer.weight[1, 0] * table.age[4])
+    np.testing.assert_allclose(store["4"].to_shap(classes=[1]).values, one.values)
 
 
 def test_rows_line_up_by_class_whatever_their_rank(tmp_path):

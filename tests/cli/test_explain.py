@@ -74,6 +74,11 @@ def test_a_row_is_measured_from_its_own_table_or_from_another_that_is_read_alike
         assert record["bias"] == pytest.approx(start)
         assert record["inputs"][0]["values"] == pytest.approx([70 - start, 0])
     assert "a.csv holds 3 samples" in explain(*row[:2], *row[4:], code=1)
+    Path("c.csv").write_text("c=a,c=b\n1,0\n0,1\n")
+    for flags, columns in (([], ["c"]), (["--columns"], ["c=a", "c=b"])):
+        assert (
+            explain("net.py:net", "c.csv", "--index", 0, *flags)["inputs"][0]["columns"] == columns
+        )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from matplotlib import pyplot
 from torch import nn
 
 import knowmat as km
-from knowmat.explain import summary
+from knowmat.api import one_hot
 from knowmat.explain.saved import Selection
 from tests.cli.test_show import cells, show  # noqa: F401
 
@@ -97,7 +97,7 @@ def test_one_row_is_shown_alone_with_the_features_of_all(show, plain):  # noqa: 
 
 
 def test_a_large_store_is_sampled_and_says_so(show, plain, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(summary, "MOST_ROWS", 6)
+    monkeypatch.setattr(one_hot, "_MOST_ROWS", 6)
     assert "over a random 6 of the 8 rows" in show(plain)
 
 

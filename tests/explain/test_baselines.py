@@ -59,6 +59,8 @@ PLAIN = {
     "another rule": lambda: km.explain(convolutional(), picture(), rule="tangent"),
     "a spectrogram": lambda: km.explain(convolutional(1), picture(1), rate=100),
     "named entries": lambda: km.explain(convolutional(1), picture(1), labels=["a"] * 64),
+    "a series": lambda: km.explain(nn.Flatten(), torch.rand(1, 1, 24, 7)),
+    "a series, channels last": lambda: km.explain(nn.Flatten(), torch.rand(1, 24, 7, 1)),
     "a table of one row": lambda: km.explain(linear(), table(1), index=0),
     "a text": lambda: km.explain(llama(len(LETTERS)), "a cat", tokenizer=LETTERS),
     "ids": lambda: km.explain(llama(9), {"input_ids": torch.eye(3).long()}, index=1, at=-1),
@@ -94,6 +96,52 @@ def test_a_long_table_gives_the_same_rows_every_time_and_none_with_a_gap():
     assert first.provenance["baseline"] == f"{len(rows)} of the table's 130 rows"
     assert set(rows[:, 0].tolist()) < set(frame["age"])
     assert torch.equal(first.baseline, second.baseline)
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array])
+@pytest.mark.parametrize("labels", [NAMES, pd.Index(NAMES), np.array(NAMES), {0: pd.Index(NAMES)}])
+def test_a_backgrounds_columns_must_be_those_of_the_labels(form, labels):
+    frame, model = table(3), linear()
+    rows, options = form(frame.to_numpy()), {"index": 1, "labels": labels}
+    found = km.explain(model, rows, baseline=frame, **options)
+    assert found.to_dict()["inputs"][0]["columns"] == NAMES
+    with pytest.raises(km.InvalidInput, match="'weight' in the baseline and 'age' in the labels"):
+        km.explain(model, rows, baseline=frame[NAMES[::-1]], **options)
+
+
+@pytest.mark.parametrize("form", [torch.tensor, np.array])
+def test_a_baseline_is_normalised_if_the_input_is(form):
+    options = {"baseline": form(np.full((1, 3, 8, 8), 0.75)), "size": 8, "mean": 0.5, "std": 0.25}
+    for given, expected in ((Image.new("RGB", (8, 8)), 1), (picture(), 0.75)):
+        found = km.explain(convolutional(), given, **options)
+        assert found.matrix.baseline.unique().tolist() == [expected]
+
+
+@pytest.mark.parametrize("reading", [{"label": "cost"}, {"label": 1}, {"ignore": ["cost"]}])
+def test_a_background_needs_only_the_features(reading):
+    frame, model = table(3), linear()
+    full = frame.assign(cost=1.5)[["cost", *NAMES]]
+    for baseline in (frame, full, pd.DataFrame(frame.to_numpy())):
+        found = km.explain(model, full, index=1, baseline=baseline, **reading)
+        np.testing.assert_allclose(found.matrix.baseline.reshape(3, 3), frame)
+    with pytest.raises(km.InvalidInput, match="absent in the baseline and 'weight'"):
+        km.explain(model, full, index=1, baseline=frame[NAMES[:2]], **reading)
+
+
+def test_a_series_is_one_row():
+    frame, model = table(4), linear()
+    found = km.explain(model, frame.iloc[3], baseline=frame)
+    expected = model.weight[0].numpy() * (frame.iloc[3] - frame.mean())
+    np.testing.assert_allclose(shares(found), expected)
+    assert found.to_dict()["inputs"][0]["columns"] == NAMES
+
+
+@pytest.mark.parametrize("as_mapping", [True, False])
+def test_token_ids_take_a_text_as_their_baseline(as_mapping):
+    model, ids = llama(len(LETTERS)), LETTERS("a cat", return_tensors="pt").input_ids
+    given = {"input_ids": ids} if as_mapping else ids
+    found = km.explain(model, given, tokenizer=LETTERS, at=-1, baseline="a dog")
+    assert found.matrix.baseline.flatten().tolist() == LETTERS("a dog").input_ids
 
 
 def test_a_table_of_numbers_and_categories_is_a_background_too():
@@ -149,6 +197,8 @@ def test_a_default_that_equals_the_input_is_dropped():
         ({}, "holds 4 samples. Choose one with --index"),
         ({"index": 4}, "from 0 to 3"),
         ({"index": -1}, "index must be a whole number"),
+        ({"index": 0, "baseline": ""}, "no file or folder ''"),
+        ({"index": 0, "labels": ["age"]}, "3 names"),
         ({"index": 0, "target": 7}, "7"),
         ({"index": 0, "baseline": 0, "rule": "tangent"}, "tangent"),
         ({"index": 0, "baseline": table(2).rename(columns={"age": "height"})}, "height"),

@@ -8,6 +8,7 @@ import pytest
 
 import knowmat as km
 from knowmat.inputs import open_inputs
+from knowmat.inputs.tables import check_columns
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 TWO = [[1, 2], [3, 4]]
@@ -147,3 +148,10 @@ def test_a_comment_on_any_line_changes_nothing_or_is_refused(table, delimiter):
             except km.InvalidInput as error:
                 has_names = cells[0][0] in ("name", "label")
                 assert has_names and "a comment or a sample" in str(error), content
+
+
+def test_a_mark_that_several_names_have_is_part_of_them(tmp_path):
+    (tmp_path / "a.csv").write_text("# rooms,# baths\n1,2\n3,4\n")
+    rows = open_inputs(tmp_path / "a.csv")
+    assert rows[0].columns == ("# rooms", "# baths")
+    check_columns(rows, "a store", ("rooms", "# baths"))

@@ -12,10 +12,13 @@ from torch import nn
 
 import knowmat as km
 from knowmat.api import functions
+from knowmat.core.sampling import sampled
+from knowmat.explain.explanation import explanation_of
 from knowmat.inputs import open_inputs
 from knowmat.models import as_model
+from knowmat.report.charts import input_charts
 from knowmat.runs import cost, recipe
-from knowmat.runs.baseline import read_baseline, sampled
+from knowmat.runs.baseline import read_baseline
 from tests.stores import result_files, secant_matrix, snapshot
 from tests.support import randomised, relative
 
@@ -119,7 +122,7 @@ def test_a_number_fills_the_normalised_input(tmp_path):
 
 def test_three_grey_pictures_are_not_one_in_colour():
     model, grey = as_model(cnn(), "cpu"), pictures(3)[..., 0]
-    background, _ = read_baseline(model, grey, like=open_inputs(grey)[0])
+    background = read_baseline(model, grey, like=open_inputs(grey)[0]).value
     assert background.shape == (3, 1, 6, 6)
 
 
@@ -132,8 +135,25 @@ def test_a_large_table_is_sampled_and_says_so(tmp_path):
     assert store["1"].provenance["baseline"] == "100 of the 150 inputs in train.csv"
     like, loaded = open_inputs(x)[0], as_model(model, "cpu")
     assert read_baseline(loaded, train.to_numpy(), like=like)[0].shape == (150, 3)
-    mean, _ = read_baseline(loaded, train.mean(), like=like)
+    mean = read_baseline(loaded, train.mean(), like=like).value
     torch.testing.assert_close(mean, torch.tensor(train.to_numpy()).mean(0, keepdim=True))
+
+
+def test_a_row_with_a_gap_is_left_out_of_a_background(tmp_path):
+    model, x, train = mlp(), table(2), table(5)
+    train.mask(np.eye(5, 3, -4) > 0).to_csv(tmp_path / "gap.csv", index=False)
+    with pytest.warns(RuntimeWarning, match="leaves out 1 input .* Line 6"):
+        store = km.compute(model, x, tmp_path / "out", baseline=tmp_path / "gap.csv")
+    assert_from(store, model, torch.tensor(x.to_numpy()), torch.tensor(train[:4].to_numpy()))
+    assert store["0"].provenance["baseline"] == "4 of the 5 inputs in gap.csv"
+
+
+@pytest.mark.parametrize("group", [[0, 1, 1], [2, 0, 1]])
+def test_a_tables_stored_sums_are_shown_as_groups_from_a_mean(tmp_path, group):
+    M = km.compute(mlp(), table(2), tmp_path, baseline=table(4), group=torch.tensor(group))["0"]
+    (chart,) = input_charts(explanation_of(M, 0))
+    assert chart.names == [f"group {number}" for number in sorted(set(group))]
+    assert "on average over" in chart.outputs[0].headline
 
 
 def test_a_sample_never_changes():
@@ -186,11 +206,12 @@ def test_a_text_is_the_baseline_of_texts_as_long(tmp_path):
     ("options", "message"),
     [
         ({"baseline": table(4)[[*"bac"]]}, "Feature 1 is 'b' in the baseline and 'a' in the"),
-        ({"baseline": table(4).replace(table(4).a[2], np.nan)}, "baseline cannot be used. Row 2"),
+        ({"baseline": table(2).mask(np.eye(2, 3) > 0)}, "baseline cannot be used. Row 0"),
         ({"baseline": np.zeros((2, 4))}, "shape"),
         ({"baseline": float("nan")}, "(?i)nan|finite"),
         ({"baseline": "blur"}, "image"),
         ({"baseline": "train.cvs"}, "no file or folder 'train.cvs'"),
+        ({"baseline": ""}, "no file or folder ''"),
         ({"baseline": object()}, "baseline cannot be read"),
         ({"baseline": 0, "rule": "tangent"}, "tangent"),
         ({"rule": "secant"}, "baseline"),

@@ -10,9 +10,17 @@ import torch
 from torch import Tensor
 
 from knowmat.api.groups import Groups, group_columns
-from knowmat.api.named_features import Features, chosen_features, features_by_label, found_features
+from knowmat.api.named_features import (
+    Features,
+    Group,
+    chosen_features,
+    features_by_label,
+    found_features,
+    repeats,
+)
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key, Part, main_parts
+from knowmat.core.records import About, Sums
 from knowmat.trace.layers import numbered
 
 _AXES_NEEDED = {"token": 3, "pixel": 3, "patch": 4}
@@ -27,17 +35,19 @@ class HasColumns(Protocol):
     @property
     def parts(self) -> list[Part]: ...
 
+    @property
+    def about(self) -> About: ...
 
-def grouped_parts(
-    by: Groups, parts: Sequence[Part], x: Tensor, patch: int, baseline: Tensor | None = None
-) -> tuple[Tensor, list[str]]:
+
+def grouped_parts(by: Groups, matrix: HasColumns, patch: int = 16) -> tuple[Tensor, list[str]]:
     """(d,) group labels, and the groups' names. A name groups each input that it fits.
 
     Each looked-up integer stays a group of its own, which a token's type and position join.
     """
+    parts, x = matrix.parts, matrix.input
     if is_by_feature(by):
-        features = features_of(by, parts, input_row(parts, x)[None], baseline_rows(baseline, x))
-        return torch.tensor(features.places, device=x.device), list(features.names)
+        features = shared_features(by, [matrix])[0]
+        return torch.tensor(features.places, device=x.device), list(numbered(features.names))
     if not isinstance(by, str) or by not in _AXES_NEEDED:
         labels, count = group_columns(by, x, patch)
         return labels, [f"group {number}" for number in range(count)]
@@ -64,8 +74,17 @@ def is_by_feature(by: Any) -> bool:
     return isinstance(by, Mapping | Features) or _are_names(by)
 
 
-def features_of(by: Any, parts: Sequence[Part], rows: np.ndarray, baseline: np.ndarray) -> Features:
-    """For a `by` that `is_by_feature`, from the values of some inputs and baselines, (n, d)."""
+def features_of(
+    by: Any,
+    parts: Sequence[Part],
+    rows: np.ndarray,
+    baseline: np.ndarray,
+    one_hot: Sums | None = None,
+) -> Features:
+    """For a `by` that `is_by_feature`, from the values of some inputs and baselines, (n, d).
+
+    `one_hot` is as in `Columns`.
+    """
     if isinstance(by, Features):
         return by
     if isinstance(by, str) and by == "column":
@@ -78,7 +97,24 @@ def features_of(by: Any, parts: Sequence[Part], rows: np.ndarray, baseline: np.n
     labels = feature_labels(parts)
     if len(parts) == 1 and len(parts[0].shape) > 2:
         return features_by_label(labels)
-    return found_features(labels, rows, baseline)
+    if not isinstance(by, str):
+        return found_features(labels, rows, baseline, repeats(labels))
+    arrays = _sums_of_arrays(parts, labels)
+    if one_hot is None:
+        return found_features(labels, rows, baseline, arrays)
+    return Features.of(labels, rows, arrays + [(name, list(own)) for name, own in one_hot.items()])
+
+
+def _sums_of_arrays(parts: Sequence[Part], labels: Sequence[str]) -> list[Group]:
+    """In an input that is no table, a label's columns are one feature, as a series' steps are."""
+    groups = []
+    for part in main_parts(parts):
+        if part.ids is not None or len(part.shape) > 2 or part.rate:
+            spans = (other.columns for other in parts if other is part or other.is_beside(part))
+            own = [column for span in spans for column in range(span.start, span.stop)]
+            found = repeats([labels[column] for column in own])
+            groups += [(name, [own[place] for place in places]) for name, places in found]
+    return groups
 
 
 def shared_features(by: Any, matrices: Iterable[HasColumns]) -> tuple[Features, np.ndarray]:
@@ -87,13 +123,13 @@ def shared_features(by: Any, matrices: Iterable[HasColumns]) -> tuple[Features, 
     baselines: dict[bytes, np.ndarray] = {}
     for matrix in matrices:
         if not rows:
-            parts = matrix.parts
+            parts, one_hot = matrix.parts, matrix.about.columns.one_hot
         check_alike(parts, matrix.parts)
         rows.append(input_row(matrix.parts, matrix.input))
         own = baseline_rows(matrix.baseline, matrix.input)
         baselines.setdefault(own.tobytes(), own)
-    inputs = np.stack(rows)
-    return features_of(by, parts, inputs, np.concatenate(list(baselines.values()))), inputs
+    inputs, baseline = np.stack(rows), np.concatenate(list(baselines.values()))
+    return features_of(by, parts, inputs, baseline, one_hot if len(rows) == 1 else None), inputs
 
 
 def check_alike(parts: Sequence[Part], others: Sequence[Part]) -> None:

@@ -14,6 +14,9 @@ from knowmat.api.one_hot import is_one_hot, one_hot_groups
 from knowmat.core.errors import InvalidInput
 from knowmat.trace.layers import numbered
 
+Group = tuple[str, list[int]]
+"""A feature's name, and its columns."""
+
 Chosen = Mapping[str, Sequence[str | int]]
 """From a feature's name to its columns, by name or by position."""
 
@@ -34,21 +37,22 @@ class Features:
     categories: tuple[tuple[str, ...], ...]
 
     @staticmethod
-    def of(
-        labels: Sequence[str], rows: np.ndarray, groups: Iterable[tuple[str, list[int]]] = ()
-    ) -> "Features":
+    def of(labels: Sequence[str], rows: np.ndarray, groups: Iterable[Group] = ()) -> "Features":
         """These groups, and each other column alone. `rows`, (n, d), show which are one-hot."""
         found = list(groups)
         taken = {column for _, own in found for column in own}
-        found += [(label, [i]) for i, label in enumerate(labels) if i not in taken]
-        found.sort(key=lambda group: min(group[1]))
+        alone = [(label, [i]) for i, label in enumerate(labels) if i not in taken]
+        found = sorted(found + alone, key=lambda group: min(group[1]))
         categories = (
             _categories(name, [labels[i] for i in own])
             if len(own) > 1 and is_one_hot(rows[:, own])
             else ()
             for name, own in found
         )
-        names = numbered(name for name, _ in found)
+        # A sum is numbered if it has a column's name. Columns keep theirs, even if they repeat.
+        sums = [name for name, own in found if len(own) > 1]
+        apart = iter(list(numbered([*{label for label, _ in alone}, *sums]))[-len(sums) :])
+        names = (next(apart) if len(own) > 1 else name for name, own in found)
         return Features(tuple(names), tuple(own for _, own in found), tuple(categories))
 
     @cached_property
@@ -78,12 +82,24 @@ class Features:
         return tuple(map(partial(_entry, row), self.columns, self.categories))
 
 
-def found_features(labels: Sequence[str], rows: np.ndarray, baseline: np.ndarray) -> Features:
-    """Columns with the same label are one feature, and so are those that encode one category."""
-    by_label = _by_label(labels)
-    groups = [(label, own) for label, own in by_label.items() if label and len(own) > 1]
-    single = [label if len(by_label[label]) == 1 else "" for label in labels]
-    return Features.of(labels, rows, groups + one_hot_groups(single, rows, baseline))
+def found_features(
+    labels: Sequence[str], rows: np.ndarray, baseline: np.ndarray, groups: Sequence[Group] = ()
+) -> Features:
+    """These groups, and among the other columns those that encode one category."""
+    return Features.of(labels, rows, [*groups, *found_one_hot(labels, rows, baseline, groups)])
+
+
+def found_one_hot(
+    labels: Sequence[str], rows: np.ndarray, baseline: np.ndarray, groups: Sequence[Group] = ()
+) -> list[Group]:
+    """Among the columns that have a label of their own, and are in none of `groups`."""
+    taken = {i for _, own in (*groups, *repeats(labels)) for i in own}
+    return one_hot_groups(["" if i in taken else n for i, n in enumerate(labels)], rows, baseline)
+
+
+def repeats(labels: Sequence[str]) -> list[Group]:
+    """The columns of each label that several have."""
+    return [(label, own) for label, own in _by_label(labels).items() if label and len(own) > 1]
 
 
 def features_by_label(labels: Sequence[str]) -> Features:
@@ -95,7 +111,7 @@ def features_by_label(labels: Sequence[str]) -> Features:
 def chosen_features(labels: Sequence[str], rows: np.ndarray, chosen: Chosen) -> Features:
     """Those that the user names. Every other column stays apart."""
     by_label = _by_label(labels)
-    groups: list[tuple[str, list[int]]] = []
+    groups: list[Group] = []
     owners: dict[int, str] = {}
     for name, given in chosen.items():
         is_listed = isinstance(given, Iterable) and not isinstance(given, str)

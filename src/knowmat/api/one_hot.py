@@ -1,7 +1,7 @@
 """Which of a table's columns encode one category, from their names and their values."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -12,6 +12,8 @@ _SEPARATOR = re.compile(r"_+|(?<![<>!=])=")
 _ENCODER = re.compile(r"(?:^|_)(?:cat|categor\w*|one_?hot\w*|ohe|dumm\w*)__", re.IGNORECASE)
 # After one of these words comes a question with a yes or a no, and not a category.
 _FLAG = re.compile(r"(?:^|[_ ])(?:is|was|has|have|had|can|did|owns|uses|flag)$", re.IGNORECASE)
+_MOST_ROWS = 5000
+_MOST_ENTRIES = 5_000_000
 _CHANCE = 0.05
 _FEWEST_ROWS = 5
 _ROUNDING = 1e-4
@@ -27,17 +29,34 @@ def one_hot_groups(
     """
     if len(baseline) == 1 and np.ptp(baseline) == 0:  # A number says nothing of the table.
         baseline = baseline[:0]
-    return list(_groups(labels, rows, baseline, range(len(labels)), 0))
+    if not may_have_groups(labels):
+        return []
+    return list(_groups(labels, rows, _not_among(baseline, rows), range(len(labels)), 0))
 
 
-def may_have_groups(labels: Sequence[str], row: np.ndarray) -> bool:
-    """Whether more rows than this one could show any."""
-    return any(_by_prefix(labels, np.flatnonzero(_is_binary(row)).tolist(), 0))
+def may_have_groups(labels: Sequence[str], row: np.ndarray | None = None) -> bool:
+    """Whether a table with these labels, and this among its rows, could have any."""
+    columns = range(len(labels)) if row is None else np.flatnonzero(_is_binary(row)).tolist()
+    return any(_by_prefix(labels, columns, 0))
+
+
+def rows_to_read(width: int) -> int:
+    """How many rows of a long table stand for all."""
+    return max(1, min(_MOST_ROWS, _MOST_ENTRIES // width))
 
 
 def is_one_hot(rows: np.ndarray) -> bool:
     """Whether each row is zeros, with at most one 1."""
     return bool(_is_binary(rows).all() and (rows.sum(1) <= 1).all())
+
+
+def _not_among(baseline: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A background is often drawn from the table, whose rows must not count twice."""
+    unmatched, kept = Counter(row.tobytes() for row in rows.astype(np.float32)), []
+    for key in (row.tobytes() for row in baseline.astype(np.float32)):
+        kept.append(unmatched[key] <= 0)
+        unmatched[key] -= 1
+    return baseline[np.array(kept, bool)]
 
 
 def _groups(
@@ -65,7 +84,8 @@ def _groups(
             continue
         categories = [labels[column][len(prefix) :] for column in own]
         is_whole = len(own) == sum(labels[column].startswith(prefix) for column in named)
-        if evidence == "for" or (is_whole and _names_suffice(prefix, categories, evidence)):
+        is_table = len(rows) + len(baseline) >= _FEWEST_ROWS
+        if evidence == "for" or (is_whole and _names_suffice(prefix, categories, is_table)):
             yield name, own
 
 
@@ -92,9 +112,7 @@ def _shared_prefix(labels: list[str]) -> str:
     return shared[: next((s for s in separators if s[0] == "="), separators[-1]).end()]
 
 
-def _evidence(
-    rows: np.ndarray, baseline: np.ndarray
-) -> Literal["for", "against", "one in each row", "none"]:
+def _evidence(rows: np.ndarray, baseline: np.ndarray) -> Literal["for", "against", "none"]:
     """What the values say of one category, as against independent flags."""
     is_row = _is_binary(baseline).all(1)
     rows, means = np.concatenate([rows, baseline[is_row]]), baseline[~is_row].sum(1)
@@ -103,7 +121,7 @@ def _evidence(
         return "against"
     if (ones == 1).all() and (means > 1 - _ROUNDING).all():
         is_varied = len(rows) >= _FEWEST_ROWS and shares.max() < 1
-        return "for" if is_varied or len(means) else "one in each row"
+        return "for" if is_varied or len(means) else "none"
     if shares.max() == 1:
         return "none"
     # A category was dropped. How likely is it that independent flags would never have met?
@@ -111,16 +129,14 @@ def _evidence(
     return "for" if at_most_one ** len(rows) < _CHANCE else "none"
 
 
-def _names_suffice(prefix: str, categories: list[str], evidence: str) -> bool:
-    """For rows that are too few to tell."""
+def _names_suffice(prefix: str, categories: list[str], is_table: bool) -> bool:
+    """For values that say nothing either way."""
     if prefix.endswith("="):
         return True
     words = [category.split("_") for category in categories]
     if any(len({own[end] for own in words}) < len(words) for end in (0, -1)):
         return False  # They may be two features, such as home_type and home_owner.
-    is_numbered = any(category[:1].isdigit() for category in categories)  # As lag_1 and lag_2 are.
-    is_likely = evidence == "one in each row" and len(categories) > 2 and not is_numbered
-    return is_likely or bool(_ENCODER.search(prefix))
+    return is_table and bool(_ENCODER.search(prefix))
 
 
 def _is_binary(values: np.ndarray) -> np.ndarray:

@@ -20,7 +20,6 @@ from knowmat.api.groups import Groups
 from knowmat.api.named_features import Features
 from knowmat.core.errors import KnowmatError
 from knowmat.core.given import main_parts
-from knowmat.core.records import About
 from knowmat.trace.layers import numbered
 
 
@@ -28,9 +27,6 @@ class Matrix(HasColumns, Protocol):
     """The part of `KnowledgeMatrix` that is read here."""
 
     classes: tuple[int, ...]
-
-    @property
-    def about(self) -> About: ...
 
     def positions(self, classes: Any) -> Tensor: ...
 
@@ -114,7 +110,7 @@ def _of_groups(matrices: Iterable[Matrix], classes: list[int], by: Groups) -> di
             fields = _data(by, inputs)
         elif len(by.names) == inputs.shape[1]:
             by = replace(by, names=tuple(column_names(first.parts, stored.by)))
-    fields["feature_names"] = grouped_parts(by, first.parts, first.input, 16)[1]
+    fields["feature_names"] = grouped_parts(by, first)[1]
     sums = []
     for matrix in matrices:
         check_alike(first.parts, matrix.parts)

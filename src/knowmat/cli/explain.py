@@ -64,6 +64,9 @@ def explain(
     std: options.Std = None,
     device: options.Device = None,
     json: options.Json = False,
+    columns: Annotated[
+        bool, Option("--columns", help="Keep a table's one-hot columns apart.")
+    ] = False,
     **reading: Any,
 ) -> None:
     """Draw where one output comes from: in the input, along the depth, and by head or channel."""
@@ -96,6 +99,7 @@ def explain(
         index=index,
         rule=rule,
         names=names,
+        groups="column" if columns else None,
         device=device,
         weights=weights,
         size=size,

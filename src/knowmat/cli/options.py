@@ -171,8 +171,8 @@ def parse_baseline(text: str | None) -> float | str | None:
     """The value of --baseline. A file that is named like a number or a word is ./0 or ./blur."""
     if text is None or text.strip().lower() == "none":
         return None
-    if text.strip().lower() == "blur":
-        return "blur"
+    if text.strip().lower() in ("blur", "auto"):
+        return text.strip().lower()
     if re.fullmatch(r"[+-]?\d+", text.strip()):
         return int(text)  # It may be an id.
     try:

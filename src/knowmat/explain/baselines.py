@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,25 +14,20 @@ from torch import Tensor
 
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.baseline import is_image
-from knowmat.core.errors import InvalidInput, KnowmatError
+from knowmat.core.errors import InvalidInput
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
+from knowmat.core.sampling import sampled
 from knowmat.explain.question import Asked, Question, network_of, text_of
 from knowmat.explain.sound import full_scale, heard, is_recording, sound_sample
 from knowmat.explain.text import encoding_of
 from knowmat.inputs import open_inputs
 from knowmat.models import LoadedModel
 from knowmat.models.preprocessing import resampled
-from knowmat.runs.baseline import MOST_READ, read_baseline, sampled
+from knowmat.runs.baseline import MOST_READ, Start, read_baseline, readable
 
 _TEXT_OR_SOUND = ("input_ids", "input_values", "input_features")
-
-
-class Start(NamedTuple):
-    """What `matrix` takes as its baseline, and words for that, unless its own will do."""
-
-    value: Any = None
-    words: str | None = None
+_SHORTEST_SIDE = 8  # A narrower array may hold a series' features, whose units a blur would mix.
 
 
 def suited_baseline(
@@ -53,24 +48,17 @@ def suited_baseline(
     tensors = [leaf for _, leaf in found if isinstance(leaf, Tensor)]
     is_picture = content.pixels or isinstance(content.data, Image) or not is_labelled
     if is_picture and len(tensors) == 1 and is_image(tensors[0]):
-        return "blur", "a blurred copy"
+        shorter_side = sorted(tensors[0].shape[1:])[1]  # The channels are fewer, first or last.
+        is_sure = shorter_side >= _SHORTEST_SIDE or isinstance(content.data, Image)
+        return ("blur", "a blurred copy") if is_sure else None
     # Integers alone may be a text's ids.
     is_row = all(t.ndim <= 2 for t in tensors) and any(t.is_floating_point() for t in tensors)
     if not is_row or len(others) < 2:
         return None
-    rows = [row for row in sampled(others, MOST_READ) if _is_readable(row)] or [sample]
+    rows = readable(sampled(others, MOST_READ))[0] or [sample]
     if len(rows) == len(others):
         return rows, f"the table's {len(rows)} rows"
     return rows, f"{len(rows)} of the table's {len(others):,} rows"
-
-
-def _is_readable(row: Sample) -> bool:
-    """A row with a gap is no reason to go without the others."""
-    try:
-        row.read()
-    except KnowmatError:
-        return False
-    return True
 
 
 def is_own_baseline(matrix: KnowledgeMatrix) -> bool:
@@ -104,7 +92,7 @@ def start_of(
             return _of_text(model, baseline, sample, asked, inputs)
     if rate is not None and is_recording(baseline):
         baseline = full_scale(baseline)
-    return Start(*read_baseline(model, baseline, like=sample, inputs=inputs, **reading))
+    return read_baseline(model, baseline, like=sample, inputs=inputs, **reading)
 
 
 def _of_text(
@@ -116,7 +104,7 @@ def _of_text(
     own = partial(ids_of, text_of(model, sample), sample.name)
     read = partial(read_baseline, model, baseline, like=sample)
     if isinstance(baseline, str) and len(model.tokenizer.tokenize(baseline)) > 1:
-        words = read(inputs={"input_ids": own(Asked())})[1]  # It refuses another length.
+        words = read(inputs={"input_ids": own(Asked())}).words  # It refuses another length.
         prompt = ids_of(baseline, "The baseline", asked)
         if prompt.shape != own(asked).shape:
             raise InvalidInput(
@@ -124,7 +112,7 @@ def _of_text(
                 f"{sample.name} has {own(asked).numel()}. Give a text with as many."
             )
     else:
-        found, words = read(inputs={"input_ids": own(asked)})
+        found, words, _ = read(inputs={"input_ids": own(asked)})
         prompt = found["input_ids"]
     ids = inputs["input_ids"].clone()  # It may end before the prompt does, or go on to an answer.
     ids[:, : prompt.shape[1]] = prompt[:, : ids.shape[1]]

@@ -20,8 +20,14 @@ def explanation_of(
     against: int | None = None,
     others: Iterable[int] = (),
     is_fresh: bool = False,
+    inputs: list[Input] | None = None,
 ) -> Explanation:
-    """All that there is to show, from one sweep. `is_fresh` is as in `Traced.computing`."""
+    """All that there is to show, from one sweep.
+
+    Args:
+        is_fresh: as in `Traced.computing`.
+        inputs: what the charts lie over, in place of the matrix's `shown_inputs`.
+    """
     classes = list(dict.fromkeys([target, *others, *([] if against is None else [against])]))
     index, about = matrix.positions(classes), matrix.about
     found = matrix.inside.overview(index, is_fresh) if matrix.inside else Overview((), {})
@@ -43,7 +49,7 @@ def explanation_of(
         about=about,
         rule=matrix.rule,
         residual=matrix.residual,
-        inputs=shown_inputs(matrix),
+        inputs=inputs or shown_inputs(matrix),
         outputs=own,
         explained=explained,
         columns=columns,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.api.recording import Recording, recorded
 from knowmat.core.arguments import check_rule, whole
@@ -19,18 +20,21 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
 from knowmat.core.records import About, Columns, Readout
 from knowmat.core.sample import Sample, class_index
-from knowmat.explain.baselines import Start, is_own_baseline, start_of, suited_baseline
+from knowmat.explain.baselines import is_own_baseline, start_of, suited_baseline
 from knowmat.explain.explanation import explanation_of
 from knowmat.explain.given import chosen_sample, loaded_model, samples_in
-from knowmat.explain.labels import labelled
+from knowmat.explain.labels import labelled, listed
 from knowmat.explain.question import Asked, Question
 from knowmat.explain.questions import question_for
 from knowmat.explain.result import Explained
+from knowmat.explain.table import Table
 from knowmat.inputs.output_names import read_names
 from knowmat.inputs.reading import Reading
 from knowmat.models import LoadedModel
 from knowmat.models.labels import own_labels, with_names
-from knowmat.report.inputs import Labels
+from knowmat.report.features import Labels, apart
+from knowmat.report.inputs import shown_inputs
+from knowmat.runs.baseline import Start
 
 _TOP = "top5"  # The outputs that have a row, beside those that were asked about.
 
@@ -53,6 +57,7 @@ def explain(
     rule: str = "chord",
     names: str | os.PathLike[str] | Sequence[str] | None = None,
     labels: Labels | None = None,
+    groups: Groups | None = None,
     rate: int | None = None,
     device: str | torch.device | None = None,
     weights: str | os.PathLike[str] | None = None,
@@ -74,13 +79,15 @@ def explain(
         chat: apply the tokenizer's chat template.
         generate: write up to this many tokens, and explain each. At most 64 after a prompt.
         baseline: what the output is measured from: what `matrix` takes, a file, a table, or for a
-            text a token such as "[MASK]". "auto" takes a blurred copy of an image, and up to 50
+            text a token such as "[MASK]". "auto" takes a blurred copy of an image, and up to 100
             rows of the table that `index` picks a row of. None gives the plain matrix.
         index: which sample of a table, a file or a batch, from 0.
         rule: that of the result's `matrix`. Where it misleads, the chord rule is drawn. Any
             but "chord" and "secant" goes without a baseline.
         names: a classifier's class names, or a file with one on each line.
         labels: the names of a table's columns, or tokens; a dict of those for several inputs.
+        groups: the sums of columns to show, given as to `KnowledgeMatrix.grouped`. By default a
+            table's one-hot columns are summed, and "column" keeps them apart.
         rate: the samples or frames in a second, for a sound that is given as an array.
         device: where to load a model that is given by name.
         weights: a checkpoint for a model that is given by name.
@@ -98,7 +105,8 @@ def explain(
     sample = chosen_sample(samples, index, input)
     asked = Asked(target, against, at, chat, generate, context)
     question = question_for(loaded, sample, asked)
-    case = _Case(loaded, sample, asked, question, given_names, labels, rate, reading)
+    options = given_names, listed(labels), groups, rate, reading
+    case = _Case(loaded, samples, sample, asked, question, *options)
     if not is_auto:
         return case.explained(rule, baseline)
     suited = None
@@ -122,11 +130,13 @@ class _Case:
     """A question, and the arguments of `explain` that its answer depends on."""
 
     model: LoadedModel
+    samples: Sequence[Sample]
     sample: Sample
     asked: Asked
     question: Question
     names: Sequence[str]
     labels: Labels | None
+    groups: Groups | None
     rate: int | None
     reading: Mapping[str, Any]
 
@@ -135,27 +145,43 @@ class _Case:
     ) -> Explained:
         """`words` say what `baseline` is, in place of those that it would get."""
         model, sample, asked, question = self.model, self.sample, self.asked, self.question
-        start = start_of(model, baseline, sample, asked, question, self.rate, self.reading)
+        start = start_of(
+            model, baseline, self._with_header(), asked, question, self.rate, self.reading
+        )
         recording = _recorded(model, question, rule, Start(start.value, words or start.words))
         if question.is_of_classes:
             question, recording = _with_classes_named(
                 model, sample, self.names, question, recording
             )
         classes, foil = _rows(recording, question, asked)
+        table = Table(model, self.samples, start.samples)
 
         def matrix_of(own: Recording) -> KnowledgeMatrix:
             bare = replace(own, about=recording.about).matrix(classes, question.names)
             columns = labelled(bare, self.labels, None if model.processor else self.rate)
-            return bare.replaced(about=replace(bare.about, columns=columns))
+            return table.with_one_hot(bare.replaced(about=replace(bare.about, columns=columns)))
 
         matrix = drawn = matrix_of(recording)
         if _misleads(recording):
             drawn = matrix_of(_recorded(model, question, "chord", start))
         others = () if question.about.readout.answer is None else classes
-        found = explanation_of(drawn, classes[0], foil, others, is_fresh=True)
+        if isinstance(self.groups, str) and self.groups == "column":
+            inputs = shown_inputs(apart(drawn))
+        else:
+            inputs = shown_inputs(drawn, groups=table.settled(drawn, self.groups))
+        found = explanation_of(drawn, classes[0], foil, others, is_fresh=True, inputs=inputs)
         asked_rule = None if drawn is matrix else rule
         found = replace(found, asked_rule=asked_rule, why_no_baseline=why_no_baseline)
         return Explained(matrix, foil, drawn, found)
+
+    def _with_header(self) -> Sample:
+        """An array has only the caller's labels to check the columns of a baseline against."""
+        labels = self.labels
+        if isinstance(labels, Mapping):
+            labels = next(iter(labels.values())) if len(labels) == 1 else None
+        if self.sample.columns or not labels:
+            return self.sample
+        return replace(self.sample, columns=tuple(labels))
 
 
 def _check_reading(reading: Mapping[str, Any], input: Any, baseline: Any) -> None:

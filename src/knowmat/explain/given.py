@@ -83,6 +83,8 @@ def samples_in(
             return [Sample("the input", partial(_content_of, model, given))]
         each = enumerate(samples_of(given))
         return [Sample(str(n), partial(_content_of, model, own)) for n, own in each]
+    if hasattr(given, "to_frame") and not is_batch:  # A pandas Series, such as table.iloc[3].
+        return [replace(open_inputs(given.to_frame().T, **reading)[0], name="the input")]
     is_one = isinstance(given, Image) or (isinstance(given, np.ndarray) and not is_batch)
     return open_inputs([given] if is_one else given, **reading)
 

@@ -11,11 +11,13 @@ from knowmat.core.classes import Classes, Names
 from knowmat.core.errors import KnowmatError
 from knowmat.core.text import printable
 from knowmat.explain.explanation import inputs_explained
+from knowmat.explain.labels import listed
 from knowmat.explain.outputs import MAX_ROWS, drawn_outputs, outputs
 from knowmat.report import terminal
 from knowmat.report.charts import input_charts
 from knowmat.report.description import Chart
-from knowmat.report.inputs import Labels, apart, shown_inputs
+from knowmat.report.features import Labels, apart
+from knowmat.report.inputs import shown_inputs
 from knowmat.report.record import Output
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ def plot_matrix(
     from knowmat.report.matrix_plot import plot_charts  # Printing needs no matplotlib.
 
     chosen = drawn_outputs(matrix, classes, against, names)
-    inputs = shown_inputs(matrix, labels, groups, rate)
+    inputs = shown_inputs(matrix, listed(labels), groups, rate)
     patch = None if patch is None else whole(patch, "patch", 1)
     explanation = inputs_explained(matrix, chosen, inputs, heat=not columns)
     return plot_charts(input_charts(explanation, patch))

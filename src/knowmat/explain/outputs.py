@@ -72,7 +72,8 @@ def baseline_of(matrix: KnowledgeMatrix) -> Baseline | None:
     start, *_ = matrix.about.origin.between or (None,)
     if matrix.rule != "secant" or start is not None:
         return None
-    is_background = matrix.baseline is not None and matrix.baseline.shape != matrix.input.shape
+    groups = matrix.about.columns.groups
+    is_background = matrix.has_background or bool(groups and groups.background)
     return Baseline(str(matrix.about.readout.baseline or "a baseline"), is_background)
 
 

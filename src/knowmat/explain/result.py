@@ -68,7 +68,9 @@ class Explained:
         found = self._found
         if len(found.classes) < len(self.matrix.classes):
             others = [index for index in self.matrix.classes if index != self.against]
-            every = explanation_of(self._drawn, self.target, self.against, others)
+            every = explanation_of(
+                self._drawn, self.target, self.against, others, inputs=found.inputs
+            )
             found = replace(
                 every, asked_rule=found.asked_rule, why_no_baseline=found.why_no_baseline
             )

@@ -17,7 +17,8 @@ from knowmat.explain.explanation import explanation_of
 from knowmat.explain.matrices import matrix_record, matrix_text, plot_matrix
 from knowmat.explain.outputs import drawn_outputs, outputs
 from knowmat.explain.summary import TableRows
-from knowmat.report.inputs import apart, is_table_row
+from knowmat.report.features import apart
+from knowmat.report.inputs import is_table_row
 from knowmat.report.record import Explanation
 from knowmat.report.summary import Summary, summary_table, summary_values
 from knowmat.report.summary_plot import plot_summary
@@ -54,9 +55,6 @@ class Selection:
             _matching(self._matrices, patterns, path) if patterns else list(self._matrices)
         )
         self._shown, self._columns = self.chosen[:limit], columns
-        self._table = None
-        if self.chosen and is_table_row(first := self._matrices[self.chosen[0]]):
-            self._table = TableRows(self._matrices, first, apart=columns)
         self._notes = []
         store = self._store
         rule = self._matrices[path.name].rule if store is None else store.settings["rule"]
@@ -73,9 +71,9 @@ class Selection:
     @cached_property
     def summary(self) -> Summary | None:
         """Of all the chosen matrices, if they are several rows of a table."""
-        if self._table is None or len(self.chosen) < 2:
+        if len(self.chosen) < 2 or not is_table_row(first := self._matrix(self.chosen[0])):
             return None
-        return self._table.summary(self.chosen, self._classes, self._against)
+        return TableRows(self._matrices, first).summary(self.chosen, self._classes, self._against)
 
     def figure(self, patch: int | None) -> Figure:
         """A figure of the summary, or else of the first matrix."""
@@ -132,7 +130,7 @@ class Selection:
 
     def _matrix(self, name: str) -> KnowledgeMatrix:
         matrix = self._matrices[name]
-        return matrix if self._table is None else self._table.shown(matrix)
+        return apart(matrix) if self._columns else matrix
 
     def _explanations(self) -> Iterator[tuple[str, Explanation]]:
         with Progress("Drawing", len(self._shown), shown=len(self._shown) > 10) as progress:

@@ -2,89 +2,56 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from knowmat.api.columns import baseline_rows, input_row, layout
+from knowmat.api.columns import input_row, layout
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.api.named_features import Features, found_features
-from knowmat.api.one_hot import may_have_groups
+from knowmat.api.named_features import Features
+from knowmat.api.one_hot import rows_to_read
 from knowmat.core.classes import Outputs, top_count
-from knowmat.core.errors import InvalidInput, StoreError
+from knowmat.core.errors import InvalidInput
+from knowmat.core.sampling import sampled
 from knowmat.explain.outputs import MAX_ROWS, outputs
-from knowmat.report.inputs import table_labels, with_shared_features
+from knowmat.report.inputs import table_labels
 from knowmat.report.record import Output, as_array
 from knowmat.report.summary import Summary, Swarm
-from knowmat.runs.baseline import sampled
 
-MOST_ROWS = 5000
-_MOST_ENTRIES = 5_000_000  # Of the inputs that are held.
 _ROWS_FOR_CLASSES = 200
 _CLASSES = 3
 
 
 class TableRows:
-    """Matrices that are rows of one table, as `first` is. `apart` sums none of their columns."""
+    """Matrices that are rows of one table, as `first` is. All are summed as it is."""
 
-    def __init__(
-        self, matrices: Mapping[str, KnowledgeMatrix], first: KnowledgeMatrix, apart: bool
-    ) -> None:
-        self._matrices, self._first, self._apart = matrices, first, apart
-        self._labels = table_labels(self._first)
-        self._most = max(1, min(MOST_ROWS, _MOST_ENTRIES // len(self._labels)))
-        self._inputs: dict[str, np.ndarray | None] = {}
-
-    @cached_property
-    def features(self) -> Features:
-        """From all the matrices, whichever of them are shown."""
-        first, labels = self._first, self._labels
-        rows = input_row(first.parts, first.input)[None]
-        if self._apart:
-            return Features.of(labels, rows)
-        if may_have_groups(labels, rows[0]):
-            for name in sampled(list(self._matrices), self._most):
-                if name not in self._inputs:
-                    with suppress(StoreError):  # A damaged file does not keep others from showing.
-                        self._read(name)
-            rows = np.stack([row for row in self._inputs.values() if row is not None] or [rows[0]])
-        return found_features(labels, rows, baseline_rows(first.baseline, first.input))
-
-    def shown(self, matrix: KnowledgeMatrix) -> KnowledgeMatrix:
-        is_alike = layout(matrix.parts) == layout(self._first.parts)
-        return with_shared_features(matrix, self.features) if is_alike else matrix
+    def __init__(self, matrices: Mapping[str, KnowledgeMatrix], first: KnowledgeMatrix) -> None:
+        self._matrices, self._first = matrices, first
 
     def summary(
         self, names: Sequence[str], classes: list[Any] | str | None, against: int | str | None
     ) -> Summary | None:
         """None if these inputs turn out to have different columns."""
-        sample = sampled(names, self._most)
+        first, labels = self._first, table_labels(self._first)
+        sample = sampled(names, rows_to_read(len(labels)))
         chosen = self._outputs(sample, classes, against)
         inputs: list[np.ndarray] = []
         found: list[dict[int, np.ndarray]] = [{} for _ in chosen]
         for name in sample:
-            matrix, row = self._read(name)
-            if row is None:
+            matrix = self._matrices[name]
+            if layout(matrix.parts) != layout(first.parts):
                 return None
             for place, columns in _contributions(matrix, chosen):
                 found[place][len(inputs)] = columns
-            inputs.append(row)
+            inputs.append(input_row(matrix.parts, matrix.input))
+        rows, one_hot = np.stack(inputs), first.about.columns.one_hot or {}
+        features = Features.of(labels, rows, ((name, list(own)) for name, own in one_hot.items()))
         swarms = [
-            Swarm(output, np.array(list(own)), self.features.summed(np.stack(list(own.values()))))
+            Swarm(output, np.array(list(own)), features.summed(np.stack(list(own.values()))))
             for output, own in zip(chosen, found, strict=True)
             if own
         ]
-        values = self.features.values(np.stack(inputs))
-        return Summary(self.features, values, swarms, len(names)) if swarms else None
-
-    def _read(self, name: str) -> tuple[KnowledgeMatrix, np.ndarray | None]:
-        """With its input, unless it has other columns than the first."""
-        matrix = self._matrices[name]
-        is_alike = layout(matrix.parts) == layout(self._first.parts)
-        self._inputs[name] = input_row(matrix.parts, matrix.input) if is_alike else None
-        return matrix, self._inputs[name]
+        return Summary(features, features.values(rows), swarms, len(names)) if swarms else None
 
     def _outputs(
         self, sample: Sequence[str], classes: list[Any] | str | None, against: int | str | None

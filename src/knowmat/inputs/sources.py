@@ -87,6 +87,8 @@ def open_inputs(
     elif several.is_batch(sources, arguments):
         samples = several.from_batch(sources)
     elif isinstance(sources, list | tuple) and all(isinstance(s, _PATH) for s in sources):
+        if "" in sources:  # It would stand for the working directory.
+            raise InvalidInput("An input's path is empty. Name a file or a folder.")
         samples, skipped = _from_paths([Path(source).expanduser() for source in sources], reading)
     else:
         samples = _from_dataset(sources, layout, arguments)

@@ -10,6 +10,7 @@ from torch import Tensor
 from knowmat.analysis.counterfactual import Counterfactual
 from knowmat.core.text import printable, visible
 from knowmat.report.colours import SCALE
+from knowmat.report.names import shortened
 from knowmat.report.record import aligned
 from knowmat.report.terminal import table
 
@@ -114,4 +115,4 @@ def _changed(
     old, new = (values.cpu().double().flatten().numpy() for values in (before, after))
     order = np.argsort(-np.abs(new - old), kind="stable")[:_MAX_LINES]
     order = order[new[order] != old[order]]
-    return [visible(names[i], 30) if names else str(i) for i in order], old[order], new[order]
+    return shortened((names[i] if names else str(i) for i in order), 30), old[order], new[order]

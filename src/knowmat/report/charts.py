@@ -12,8 +12,10 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.records import Columns
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.report.description import Chart, Strip, patch_sums
-from knowmat.report.inputs import Input, series_features, whole_input
+from knowmat.report.features import Summed
+from knowmat.report.inputs import Input, whole_input
 from knowmat.report.record import Explanation, Output, as_array
+from knowmat.report.series import series_features
 
 _CELLS_A_SIDE = 56
 _CELLS_OF_A_STRIP = 400
@@ -44,7 +46,7 @@ def column_chart(
     assert explanation.columns is not None
     rows = explanation.rows_for(outputs, as_array(explanation.columns))
     heading = "The matrix's input columns"
-    if input.features and len(input.features.names) < input.x.numel():
+    if input.summed and len(input.summed.features.names) < input.x.numel():
         heading += ", summed by feature"
     elif input.key is None and input.time_axis:
         heading += ", summed by step"
@@ -59,7 +61,9 @@ def displacement_chart(columns: Tensor, x: Tensor, about: Columns) -> Chart:
     norm = math.sqrt(squares.sum())
     output = Output(0, f"Displacement {norm:.3g}", norm, math.sqrt(squares[-1]))
     input = whole_input(x, about)
-    chart = _summed(squares[None, :-1], replace(input, features=series_features(input)), None)
+    if features := series_features(input.labels, x.shape, input.time_axis):
+        input = replace(input, summed=Summed(features))
+    chart = _summed(squares[None, :-1], input, None)
     return replace(chart, values=np.sqrt(chart.values), outputs=[output], quantity="difference")
 
 
@@ -81,9 +85,11 @@ def _heat_map(heat: np.ndarray, input: Input, depths: DepthMaps, patch: int | No
 
 def _summed(rows: np.ndarray, input: Input, patch: int | None) -> Chart:
     """Flat rows, summed into what suits the input."""
-    if features := input.features:
-        sums = features.summed(rows)
-        return Chart(input, "bars", "feature", sums, features.names, entries=input.entries)
+    if input.summed:
+        features, entries = input.summed.features, input.summed.entries
+        return Chart(
+            input, "bars", "feature", features.summed(rows), features.names, entries=entries
+        )
     groups, labels = input.groups, input.labels
     by, shape = (groups.by, groups.shape) if groups else (None, tuple(input.x.shape))
     if by == "token" or (not groups and len(shape) == 3 and labels is not None):

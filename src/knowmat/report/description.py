@@ -10,9 +10,9 @@ from typing import Literal
 
 import numpy as np
 
-from knowmat.core.text import visible
 from knowmat.inside.heatmap import DepthMap, DepthMaps
 from knowmat.report.inputs import Input
+from knowmat.report.names import EQUALS
 from knowmat.report.record import Baseline, Output, aligned, as_array
 
 _FEW_CELLS = 20
@@ -187,7 +187,7 @@ class Chart:
         if not (self.baseline and self.entries):
             return list(self.labels)
         pairs = zip(self.labels, self.entries, strict=True)
-        return [f"{visible(name, 22)} = {visible(e, 14)}" if e else name for name, e in pairs]
+        return [name + EQUALS + entry if entry else name for name, entry in pairs]
 
     @property
     def limit(self) -> float:

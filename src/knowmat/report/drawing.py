@@ -16,6 +16,7 @@ from knowmat.core.text import visible
 from knowmat.core.tokens import named_apart
 from knowmat.report.colours import GREY, SCALE, bar_colours, coloured, ink, overlay
 from knowmat.report.description import Chart, Waterfall
+from knowmat.report.names import shortened
 from knowmat.report.record import aligned
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
@@ -156,7 +157,7 @@ def draw_bars(
         colours[-1] = GREY
     axes.barh(range(len(values)), values, color=colours)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(names)), [visible(name, 28) for name in names], fontsize=9, **PLAIN)
+    axes.set_yticks(range(len(names)), shortened(names, 28), fontsize=9, **PLAIN)
     axes.set_ylim(len(names) - 0.4, -0.6)
     _bare(axes)
 
@@ -172,7 +173,7 @@ def draw_waterfall(axes: Axes, fall: Waterfall) -> None:
     axes.plot(ends, [0, count + 1], "o", color="black", markersize=5)
     for level in ends:
         axes.axvline(level, color=GREY, linestyle=":", linewidth=0.7, zorder=0)
-    names = [fall.start_name, *(visible(name, 40) for name in fall.names), fall.end_name]
+    names = [fall.start_name, *shortened(fall.names, 28), fall.end_name]
     axes.set_yticks(range(count + 2), names, fontsize=9, **PLAIN)
     axes.set(xlim=fall.span, ylim=(count + 1.6, -0.6))
     _bare(axes)

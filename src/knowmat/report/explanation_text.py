@@ -10,6 +10,7 @@ from knowmat.core.tokens import named_apart
 from knowmat.report import breakdown
 from knowmat.report.charts import input_charts
 from knowmat.report.description import Bars, Chart
+from knowmat.report.names import shortened
 from knowmat.report.record import Explanation, aligned, as_array, origin_record
 from knowmat.report.terminal import table
 
@@ -64,6 +65,8 @@ def _input_record(explanation: Explanation, chart: Chart) -> dict[str, Any]:
         record["tokens" if chart.kind == "tokens" else "columns"] = list(chart.labels)
     if chart.entries:
         record["entries"] = list(chart.entries)
+    if chart.input.summed and chart.input.summed.members:
+        record["summed"] = dict(chart.input.summed.members)
     if key in explanation.maps:
         has_tokens = chart.kind == "tokens" and chart.quantity == "heat"
         record["depths"] = [
@@ -91,6 +94,7 @@ def explanation_text(explanation: Explanation) -> str:
             parts.append(_waterfall_text(chart))
             continue
         names = [_entry_name(chart, index) for index in range(len(chart.labels))]
+        names = names if chart.kind == "tokens" else shortened(chart.labels, 40)
         bars = replace(chart.bars, names=names, order="place", rest=None, has_bias=False)
         if bars.count < len(names):
             bars = replace(bars, title=f"{bars.title} (the largest {bars.count} of {len(names):,})")
@@ -105,7 +109,7 @@ def _waterfall_text(chart: Chart) -> str:
     steps, levels = aligned(*fall.steps), aligned(*fall.levels)
     lines = [
         (fall.start_name, "", levels[0]),
-        *zip((visible(name, 40) for name in fall.names), steps, levels[1:], strict=True),
+        *zip(shortened(fall.names, 40), steps, levels[1:], strict=True),
         (fall.end_name, "", levels[-1]),
     ]
     return table([visible(chart.bars.title), "contribution", "sum so far"], lines, left={0})

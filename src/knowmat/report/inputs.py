@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,27 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from knowmat.api.columns import (
-    baseline_rows,
-    column_names,
-    features_of,
-    grouped_parts,
-    input_row,
-    is_by_feature,
-    labelled_axes,
-    spread_labels,
-)
+from knowmat.api.columns import column_names, grouped_parts, input_row, is_by_feature
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.api.named_features import Features, features_by_label, found_features
-from knowmat.core.errors import InvalidInput, TooLarge
+from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Key, Part, main_parts
-from knowmat.core.records import About, Columns, Grouping
+from knowmat.core.records import Columns, Grouping
 from knowmat.inside.heatmap import DepthMaps
+from knowmat.report.features import Labels, Summed, asked_features, table_features
+from knowmat.report.series import other_axis, series_features, time_axis_of
 
-Labels = Sequence[str] | Mapping[Key, Sequence[str]]
-
-_FEATURES = "features of its store"
 _LONGEST_TABLE = 1000
 _TITLES = {
     "input_values": "sound",
@@ -51,8 +39,7 @@ class Input:
         places: (d,), the entry that each column adds to, or -1. None if they are the same.
         rate, length, time_axis: as in `Part`.
         preprocessing, groups: as in `Columns`.
-        features: what the entries of a table or a time series are summed into.
-        entries: each feature's value, as text.
+        summed: the features of a table or a time series.
     """
 
     key: Key | None
@@ -65,8 +52,7 @@ class Input:
     time_axis: int | None = None
     preprocessing: Mapping[str, Any] | None = None
     groups: Grouping | None = None
-    features: Features | None = None
-    entries: tuple[str, ...] = ()
+    summed: Summed | None = None
 
     def share(self, rows: np.ndarray) -> np.ndarray:
         """Its part of some rows' input columns."""
@@ -77,7 +63,7 @@ class Input:
     def has_heat_map(self, maps: Mapping[Key | None, DepthMaps]) -> bool:
         """Not a table, nor where the first layer mixes all positions: the columns say it all."""
         depths, labels = maps.get(self.key), self.labels
-        if depths is None or len(depths.maps) == 1 or self.features:
+        if depths is None or len(depths.maps) == 1 or self.summed:
             return False
         return labels is None or (not isinstance(labels, str) and depths.lengths == (len(labels),))
 
@@ -93,9 +79,10 @@ def shown_inputs(
     if rate is not None and not (isinstance(rate, int | float) and 0 < rate < math.inf):
         raise InvalidInput(f"rate is how many entries make a second, such as 16000, not {rate!r}.")
     if is_by_feature(groups):
-        return [_by_feature(matrix, labels, groups)]
+        summed = asked_features(matrix, labels, groups)
+        return [Input(None, "", matrix.input.reshape(1, -1), summed=summed)]
     if groups is not None:
-        places, names = grouped_parts(groups, parts, matrix.input, 16)
+        places, names = grouped_parts(groups, matrix)
         ones, sums = matrix.input.new_ones(1, len(names)), Grouping("labels", (1, len(names)))
         shown = [Input(None, "", ones, names, places.cpu().numpy(), groups=sums)]
     elif len(parts) == 1 and parts[0].ids is None:
@@ -114,21 +101,14 @@ def shown_inputs(
         by_key = {} if labels is None else {shown[0].key: labels}
     found = []
     for input in shown:
+        own = _bar_labels(input)
         if input.key in by_key:
             input = replace(input, labels=by_key[input.key])
-            input = replace(input, time_axis=_time_axis(matrix, input) or input.time_axis)
-        found += _with_features(matrix, input)
+            if not input.groups:
+                axis = time_axis_of(matrix, input.key, by_key[input.key], input.x.shape)
+                input = replace(input, time_axis=axis or input.time_axis)
+        found += _with_features(matrix, input, is_renamed=_bar_labels(input) != own)
     return found
-
-
-def with_shared_features(matrix: KnowledgeMatrix, features: Features) -> KnowledgeMatrix:
-    """A table's row, to be shown with the features that its whole store has. Not for saving."""
-    return matrix.replaced(about=matrix.about | About(extra={_FEATURES: features}))
-
-
-def apart(matrix: KnowledgeMatrix) -> KnowledgeMatrix:
-    """To be shown with no columns of a table summed. Not for saving."""
-    return matrix.replaced(about=matrix.about | About(extra={_FEATURES: None}))
 
 
 def is_table_row(matrix: KnowledgeMatrix) -> bool:
@@ -149,10 +129,10 @@ def table_labels(matrix: KnowledgeMatrix) -> list[str]:
 def whole_input(input: Tensor, columns: Columns) -> Input:
     """All the columns in one chart."""
     part, *others = columns.parts(input.shape)
-    own = columns.names if columns.tokens is None else columns.tokens
-    time_axis = None if columns.groups else _other_axis(columns.names, input.shape)
+    own, is_named = columns.labels, columns.names is not None and columns.labels is not None
+    time_axis = None if columns.groups else other_axis(columns.names, input.shape)
     return Input(
-        None if columns.names is not None and not time_axis else part.key,
+        None if is_named and not time_axis else part.key,
         "",
         input,
         own if others or own is not None else part.labels,
@@ -160,42 +140,26 @@ def whole_input(input: Tensor, columns: Columns) -> Input:
         length=part.length,
         time_axis=time_axis or part.time_axis,
         preprocessing=columns.preprocessing,
-        groups=columns.groups if columns.names is None else None,
+        groups=None if is_named else columns.groups,
     )
 
 
-def series_features(input: Input) -> Features | None:
-    """Those of a time series whose features have names."""
-    labels, shape = input.labels, tuple(input.x.shape)
-    if labels is None or not input.time_axis or _other_axis(labels, shape) != input.time_axis:
-        return None
-    return features_by_label(spread_labels(labels, shape))
-
-
-def _with_features(matrix: KnowledgeMatrix, input: Input) -> list[Input]:
+def _with_features(matrix: KnowledgeMatrix, input: Input, is_renamed: bool) -> list[Input]:
     """A time series is shown twice: by feature, and along time."""
     if input.groups or matrix.about.columns.groups or isinstance(input.labels, str):
         return [input]
-    if features := series_features(input):
+    if features := series_features(input.labels, input.x.shape, input.time_axis):
         title = f"{input.title}, over time" if input.title else "Over time"
-        entries = features.entries(input_row((), input.x))
+        summed = Summed(features, features.entries(input_row((), input.x)))
         # Nothing lies under its colours: a grey row for each feature would read as its share.
         blank = torch.zeros_like(input.x)
         over_time = replace(input, key=None, title=title, x=blank, labels=None)
-        return [replace(input, features=features, entries=entries), over_time]
+        return [replace(input, summed=summed), over_time]
     labels = _bar_labels(input)
     if len(labels) != input.x.numel():
         return [input]
-    own = slice(None) if input.places is None else input.places >= 0
-    row = input_row(matrix.parts, matrix.input)[own]
-    extra = matrix.about.extra
-    features = extra.get(_FEATURES)
-    if features is None and _FEATURES in extra:
-        return [input]
-    if features is None:
-        baseline = baseline_rows(matrix.baseline, matrix.input)[:, own]
-        features = found_features(labels, row[None], baseline)
-    return [replace(input, features=features, entries=features.entries(row))]
+    own = np.arange(len(labels)) if input.places is None else np.flatnonzero(input.places >= 0)
+    return [replace(input, summed=table_features(matrix, labels, own, is_renamed))]
 
 
 def _bar_labels(input: Input) -> list[str]:
@@ -206,56 +170,6 @@ def _bar_labels(input: Input) -> list[str]:
         return list(map(str, input.labels))
     is_table = input.x.ndim <= 2 and input.x.numel() <= _LONGEST_TABLE
     return [f"feature {number}" for number in range(input.x.numel())] if is_table else []
-
-
-def _by_feature(matrix: KnowledgeMatrix, labels: Labels | None, by: Any) -> Input:
-    """All the columns in one chart, for a `groups` that goes by their names."""
-    parts = matrix.parts
-    if isinstance(labels, Mapping):
-        parts = [replace(p, labels=tuple(labels[p.key])) if p.key in labels else p for p in parts]
-    elif labels is not None:
-        shape = tuple(matrix.input.shape) if len(parts) == 1 else (1, matrix.input.numel())
-        spread_labels(labels, shape)
-        parts = [Part(0, shape, labels=tuple(map(str, labels)))]
-    row = input_row(matrix.parts, matrix.input)
-    baseline = baseline_rows(matrix.baseline, matrix.input)
-    features = features_of(by, parts, row[None], baseline)
-    entries = () if matrix.about.columns.groups else features.entries(row)
-    return Input(None, "", matrix.input.reshape(1, -1), features=features, entries=entries)
-
-
-def _time_axis(matrix: KnowledgeMatrix, input: Input) -> int | None:
-    """Set if the caller's labels name a series' features, and not its tokens or steps.
-
-    Tokens lie along the axis that the model keeps apart. Where that is not known, it is the first.
-    """
-    if input.labels is None or input.groups or input.x.ndim != 3:
-        return None
-    part = next((p for p in matrix.parts if p.key == input.key), matrix.parts[0])
-    axis = _other_axis(input.labels, input.x.shape)
-    if part.ids is not None or axis is None:
-        return None
-    if not labelled_axes(len(input.labels), input.x.shape):  # Each column has its feature's name.
-        return axis
-    positions = 1
-    with suppress(TooLarge):
-        maps = matrix.inside.maps(torch.tensor([0])) if matrix.inside else ()
-        for own, depths in zip(matrix.about.columns.mapped(matrix.input.shape), maps, strict=False):
-            if own.key == part.key and len(depths.maps) > 1 and len(depths.axes) == 1:
-                positions = depths.axes[0]
-    return axis if axis == positions else None
-
-
-def _other_axis(labels: Sequence[str] | None, shape: Sequence[int]) -> int | None:
-    """The axis of a (1, a, b) input along which these labels do not change, if there is one."""
-    if labels is None or isinstance(labels, str) or len(shape) != 3 or shape[0] != 1:
-        return None
-    if len(axes := labelled_axes(len(labels), shape)) == 1:
-        return 3 - axes[0]
-    if len(labels) != math.prod(shape):
-        return None
-    grid = np.array(labels, object).reshape(shape[1:])
-    return 1 if (grid == grid[:1]).all() else 2 if (grid == grid[:, :1]).all() else None
 
 
 def _of_several(

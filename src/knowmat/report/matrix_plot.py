@@ -30,16 +30,19 @@ def plot_charts(charts: list[Chart]) -> drawing.NotebookFigure:
     headings = [textwrap.wrap(_heading(chart), int(13 * width)) for chart in charts]
     heights = [size[1] + 0.2 * len(lines) for size, lines in zip(sizes, headings, strict=True)]
     is_one_picture = len(charts) == 1 and charts[0].kind == "map" and not _is_wide(charts[0])
-    figure = drawing.NotebookFigure(
-        (width, sum(heights)), layout="compressed" if is_one_picture else "constrained", dpi=130
-    )
+    figure = drawing.NotebookFigure((width, sum(heights)), layout="constrained", dpi=130)
+    place: dict[str, Any] = {}
+    if is_one_picture:  # This layout leaves room for only one line of a heading that it places.
+        top = 1 - (0.2 * len(headings[0]) + 0.05) / heights[0]
+        figure.set_layout_engine("compressed", rect=(0, 0, 1, top))
+        place = {"y": 1 - 0.06 / heights[0]}
     bands: Any = [figure]
     if len(charts) > 1:
         bands = figure.subfigures(len(charts), height_ratios=heights)
     for band, chart, lines in zip(bands, charts, headings, strict=True):
         _draw_chart(band, chart)
         if lines:
-            band.suptitle("\n".join(lines), fontsize=10, color="#444444", **PLAIN)
+            band.suptitle("\n".join(lines), fontsize=10, color="#444444", **place, **PLAIN)
     return figure
 
 
@@ -121,8 +124,8 @@ def _maps(band: FigureBase, chart: Chart, limit: float) -> list[Axes]:
     if picture is not None:
         first = grid.pop(0)
         first.imshow(picture)
-        first.set_title("input", fontsize=11, pad=17)
-        first.set(xticks=[], yticks=[])
+        first.set_title("input", fontsize=11, pad=28 if any(chart.warnings) else 17)
+        first.set(xticks=[], yticks=[], anchor="S")  # As the colour bar anchors the others.
     for axes, values in zip(grid, chart.values, strict=True):
         drawing.draw_map(axes, chart, values, limit)
     _titles(grid, chart, 28)

@@ -7,6 +7,7 @@ import numpy as np
 
 from knowmat.api.named_features import Features
 from knowmat.core.text import visible
+from knowmat.report.names import shortened
 from knowmat.report.record import Output, aligned
 from knowmat.report.terminal import table
 
@@ -82,10 +83,8 @@ def summary_table(summary: Summary) -> str:
     order = summary.order[:_MAX_LINES]
     sizes = np.array([swarm.sizes[order] for swarm in summary.swarms]).T
     cells = np.reshape(aligned(*sizes.ravel()), sizes.shape).tolist()
-    lines = [
-        [visible(summary.features.names[feature], 40), *line]
-        for feature, line in zip(order, cells, strict=True)
-    ]
+    names = shortened((summary.features.names[feature] for feature in order), 40)
+    lines = [[name, *line] for name, line in zip(names, cells, strict=True)]
     header = ["feature", *(summary.title_of(swarm, 24) for swarm in summary.swarms)]
     rest = len(summary.features.names) - len(order)
     parts = [

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.figure import Figure
 
-from knowmat.core.text import visible
 from knowmat.report import drawing
 from knowmat.report.colours import GREY
 from knowmat.report.drawing import PLAIN, WARNING
+from knowmat.report.names import shortened
 from knowmat.report.record import aligned
 from knowmat.report.summary import Summary, Swarm
 
@@ -62,9 +62,10 @@ def plot_summary(summary: Summary) -> Figure:
         axes.tick_params("y", labelleft=place % across == 0)
     if not all(summary.features.categories[feature] for feature in shown):
         colours = ScalarMappable(cmap=_VALUES)
-        bar = figure.colorbar(colours, ax=grid, shrink=0.6, aspect=35, fraction=0.04, pad=0.02)
+        shrink = 0.6 if len(shown) > 5 else 0.9
+        bar = figure.colorbar(colours, ax=grid, shrink=shrink, aspect=35, fraction=0.04, pad=0.02)
         bar.set_ticks([0, 1], labels=["low", "high"], fontsize=8)
-        bar.set_label("the feature's value", fontsize=9, labelpad=-12)
+        bar.set_label("feature's value", fontsize=9, labelpad=-12 if len(shown) > 5 else 0)
     return figure
 
 
@@ -86,7 +87,7 @@ def _panel(axes: Axes, summary: Summary, swarm: Swarm, shown: np.ndarray) -> Non
         axes.scatter(along, down, size, colours, linewidths=0, rasterized=len(along) > 500)
         axes.axhline(line, color="#e4e4e4", linewidth=0.6, zorder=0)
     axes.axvline(0, color="black", linewidth=0.8, zorder=0)
-    names = [visible(summary.features.names[feature], 28) for feature in shown]
+    names = shortened((summary.features.names[feature] for feature in shown), 28)
     axes.set_yticks(range(len(shown)), names, fontsize=9, **PLAIN)
     axes.tick_params("x", labelsize=8)
     axes.tick_params("y", length=0)
@@ -136,7 +137,7 @@ def _by_category(
     }
     in_order = sorted(middles, key=middles.__getitem__)
     for own, down in ((in_order[::2], -0.34), (in_order[1::2], 0.36)):
-        names = [visible(categories[code], 14) for code in own]
+        names = shortened((categories[code] for code in own), 14)
         widths = np.array([len(name) + 1 for name in names]) * (high - low) / _LETTERS
         places = _side_by_side(np.array([middles[code] for code in own]), widths, low, high)
         for code, name, place in zip(own, names, places, strict=True):

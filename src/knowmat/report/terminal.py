@@ -14,6 +14,7 @@ from rich.console import Console
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.text import visible
 from knowmat.report.description import Chart
+from knowmat.report.names import shortened
 from knowmat.report.record import Output, aligned, origin_record, true_label
 
 if TYPE_CHECKING:
@@ -131,9 +132,10 @@ def _grid(
 
 def _items_text(chart: Chart) -> str:
     """A line for each token or column, in their own order, and a column for each class."""
-    quoted = '"{}"' if chart.kind == "tokens" else "{}"
-    labels = [quoted.format(visible(name, 40 if chart.baseline else 30)) for name in chart.names]
+    is_text = chart.kind == "tokens"
+    labels = [f'"{visible(name, 30)}"' for name in chart.names] if is_text else chart.names
     names, values = replace(chart.bars, names=labels, count=_MAX_LINES, order="place").drawn()
+    names = names if is_text else shortened(names, 40)
     cells = np.reshape(aligned(*values.T.ravel()), (len(names), -1)).tolist()
     header = [visible(chart.bars.title, 30), *(visible(o.name, 24) for o in chart.outputs)]
     return table(header, [[name, *line] for name, line in zip(names, cells, strict=True)], left={0})

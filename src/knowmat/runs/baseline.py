@@ -1,87 +1,98 @@
 """From the baseline that a user names to the one that `matrix` takes."""
 
 import os
-import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput
+from knowmat.core.attempts import Failure, attempt, first_success
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.given import Inputs
 from knowmat.core.pytorch import flatten_with_paths, map_only
 from knowmat.core.sample import Content, Sample
+from knowmat.core.sampling import sampled
 from knowmat.inputs import open_inputs
 from knowmat.inputs.tables import check_columns
 from knowmat.models import LoadedModel
-from knowmat.runs.text_baseline import text_baseline
+from knowmat.runs.text_baseline import takes_text, text_baseline
 
-T = TypeVar("T")
 MOST_READ = 100
 """How many samples of a file, a folder or a table make a background. Each costs one matrix."""
 
 
-def read_baseline(
-    model: LoadedModel,
-    baseline: Any,
-    *,
-    like: Sample,
-    inputs: Inputs | None = None,
-    tensors_as_they_are: bool = True,
-    **reading: Any,
-) -> tuple[Any, str | None]:
-    """What `matrix` takes as `baseline`, and words to follow "measured from", or None for its own.
+class Start(NamedTuple):
+    """A baseline that has been read.
 
-    A number fills the model's own input, after any normalisation. Whatever is read is prepared as
-    inputs are. Of a file, a folder, a table or a data set, at most `MOST_READ` samples are taken.
-    An array, a tensor and a list of `Sample`s are used whole.
+    Attributes:
+        value: what `matrix` takes.
+        words: they follow "measured from", unless the matrix's own will do.
+        samples: all that a background was drawn from.
+    """
+
+    value: Any = None
+    words: str | None = None
+    samples: Sequence[Sample] = ()
+
+
+def read_baseline(
+    model: LoadedModel, baseline: Any, *, like: Sample, inputs: Inputs | None = None, **reading: Any
+) -> Start:
+    """A baseline is prepared as the input is. So arrays are taken as they are only if that is.
+
+    A number fills the model's own input, after any normalisation. Of a file, a folder, a table or a
+    data set, at most `MOST_READ` samples are taken. An array, a tensor and a list of `Sample`s are
+    used whole.
 
     Args:
         like: an input. A table must have its columns, and an array of its rank is one sample.
         inputs: for a text, what the model is given, if that is not what `model.prepare` makes.
-        tensors_as_they_are: whether a tensor is the model's own input, as in `explain`. If not, it
-            is preprocessed as an array is, as in `compute`.
         reading: the options of `open_inputs` that the inputs were read with.
     """
     if baseline is None:
-        return None, None
+        return Start()
     content = like.read()
-    if isinstance(content.data, str) and model.tokenizer is not None:
-        return text_baseline(model, baseline, like, inputs)
+    if takes_text(model, baseline, content):
+        return Start(*text_baseline(model, baseline, like, inputs))
     if isinstance(baseline, str) and baseline == "blur":
-        return baseline, None
+        return Start(baseline)
     if isinstance(baseline, Tensor | np.ndarray | np.generic) and not baseline.ndim:
         baseline = baseline.item()
     if isinstance(baseline, Real):
         steps = model.preprocessing
         moved = _is_picture(content) and (set(steps.mean), set(steps.std)) != ({0.0}, {1.0})
-        return baseline, f"{float(baseline):g} after normalisation" if moved else None
-    is_own = tensors_as_they_are or content.arguments is not None
+        return Start(baseline, f"{float(baseline):g} after normalisation" if moved else None)
+    is_own = content.arguments is not None
     is_row = isinstance(baseline, list if is_own else list | tuple) and len(baseline) > 0
     if is_row and all(isinstance(number, Real) for number in baseline):
         baseline = np.asarray(baseline)
-    if isinstance(baseline, np.ndarray) and content.arguments is not None:
-        baseline = torch.as_tensor(baseline)
+    if isinstance(baseline, np.ndarray) and is_own:
+        baseline = torch.from_numpy(baseline.copy())
     if is_own and isinstance(baseline, Tensor | tuple | Mapping) and not _are_samples(baseline):
-        return placed(model, baseline), None
-    samples, words = _samples(baseline, content, reading)
+        return Start(placed(model, baseline))
+    samples, words, every = _samples(baseline, content, reading)
     if like.columns:
         named = [replace(sample, name="the baseline") for sample in samples]
-        check_columns(named, "the inputs", like.columns)
-    return _stacked(model, samples), words
+        check_columns(named, "the inputs" if content.columns else "the labels", like.columns)
+    return Start(_stacked(model, samples), words, every)
 
 
-def sampled(samples: Sequence[T], count: int) -> list[T]:
-    """At most `count` of them, in their order. Every run, on any machine, takes the same."""
-    draw = random.Random(0).random  # Python promises this sequence, and not that of `sample`.
-    chosen = sorted(range(len(samples)), key=lambda _: draw())[:count]
-    return [samples[index] for index in sorted(chosen)]
+def readable(samples: Sequence[Sample]) -> tuple[list[Sample], list[str]]:
+    """Those that can be read, and why each other cannot. One gap must not cost a whole table."""
+    found = [attempt(if_readable, sample) for sample in samples]
+    failures = [own.reason for own in found if isinstance(own, Failure)]
+    return [own for own in found if not isinstance(own, Failure)], failures
+
+
+def if_readable(sample: Sample) -> Sample:
+    sample.read()
+    return sample
 
 
 def placed(model: LoadedModel, baseline: Any) -> Any:
@@ -95,18 +106,19 @@ def placed(model: LoadedModel, baseline: Any) -> Any:
 
 def _samples(
     baseline: Any, like: Content, reading: Mapping[str, Any]
-) -> tuple[list[Sample], str | None]:
+) -> tuple[list[Sample], str | None, Sequence[Sample]]:
+    """Those that are taken, words for them, and all that they were taken from."""
     if isinstance(baseline, Sample):
-        return [baseline], baseline.name
+        return [baseline], baseline.name, ()
     if _are_samples(baseline):
-        return list(baseline), None
+        return list(baseline), None, ()
     if isinstance(baseline, Tensor | np.ndarray):
         is_one = _is_one(baseline.shape, like, str(reading.get("layout")).upper())
-        return list(open_inputs([baseline] if is_one else baseline, **reading)), None
+        return list(open_inputs([baseline] if is_one else baseline, **reading)), None, ()
     name = None
     if isinstance(baseline, str | os.PathLike):
         path = Path(baseline).expanduser()
-        if not path.exists():
+        if not os.fspath(baseline).strip() or not path.exists():
             raise InvalidInput(
                 f"There is no file or folder {str(baseline)!r} to be the baseline. Give a path, a "
                 "number, or blur for an image."
@@ -116,14 +128,46 @@ def _samples(
         baseline = [baseline]
     elif hasattr(baseline, "to_frame"):  # A pandas Series, such as a table's mean.
         baseline = baseline.to_frame().T
-    try:
-        found = open_inputs(baseline, **reading)
-    except InvalidInput as error:
-        raise InvalidInput(f"The baseline cannot be read. {error}") from None
-    samples = sampled(found, MOST_READ)
+    found = _opened(baseline, like, reading)
+    samples, failures = readable(sampled(found, MOST_READ))
+    if not samples:
+        raise InvalidInput(f"The baseline cannot be used. {failures[0]}")
+    if failures:
+        count = f"{len(failures)} input{'s' * (len(failures) > 1)}"
+        warn(f"The baseline leaves out {count} that cannot be read. {failures[0]}")
     if len(samples) < len(found):
-        return samples, f"{len(samples)} of the {len(found):,} inputs in {name or 'a background'}"
-    return samples, f"the {len(found)} inputs in {name}" if name and len(found) > 1 else name
+        name = f"{len(samples)} of the {len(found):,} inputs in {name or 'a background'}"
+    elif name and len(found) > 1:
+        name = f"the {len(found)} inputs in {name}"
+    return samples, name, found
+
+
+def _opened(baseline: Any, like: Content, reading: Mapping[str, Any]) -> Sequence[Sample]:
+    """By the first reading that gives samples of the inputs' size, or else the last that works."""
+    found, errors = None, []
+    for own in _readings(like, reading):
+        try:
+            found = open_inputs(baseline, **own)
+        except InvalidInput as error:
+            errors.append(error)
+            continue
+        first = first_success(lambda sample: sample.read().data, found[:MOST_READ])
+        if getattr(first, "shape", None) == getattr(like.data, "shape", None):
+            break
+    if found is None:
+        raise InvalidInput(f"The baseline cannot be read. {errors[0]}")
+    return found
+
+
+def _readings(like: Content, reading: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """A background may lack the columns that the model does not get, as X_train lacks the label."""
+    yield reading
+    is_row = isinstance(like.data, Tensor) and like.data.ndim == 1 and like.arguments is None
+    if is_row and any(reading.get(key) is not None for key in ("label", "ignore", "features")):
+        whole = {**reading, "label": "none", "ignore": None, "features": None}
+        if like.columns:
+            yield whole | {"features": like.columns}
+        yield whole
 
 
 def _are_samples(value: Any) -> bool:

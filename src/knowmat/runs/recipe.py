@@ -173,13 +173,14 @@ class Recipe:
         by = self.group if isinstance(self.group, str) else "labels"
         names = None
         if _has_parts(matrix):  # Each input has groups of its own kind, which only names can tell.
-            names = tuple(grouped_parts(self.group, matrix.parts, matrix.input, self.patch)[1])
+            names = tuple(grouped_parts(self.group, matrix, self.patch)[1])
         groups = Grouping(
             by,
             tuple(matrix.input.shape),
             patch=self.patch if by == "patch" else None,
             labels=self.settings()["group"].split()[-1] if by == "labels" else None,
             baseline=None if matrix.baseline is None else digest_tensors(matrix.baseline),
+            background=matrix.has_background or None,
         )
         return matrix.replaced(
             slope=Held(sums, matrix.residual),
@@ -194,7 +195,7 @@ class Recipe:
     def _group_shape(self, matrix: KnowledgeMatrix) -> tuple[int, ...]:
         assert self.group is not None
         x = matrix.input
-        count = len(grouped_parts(self.group, matrix.parts, x, self.patch)[1])
+        count = len(grouped_parts(self.group, matrix, self.patch)[1])
         if not isinstance(self.group, str) or _has_parts(matrix):
             return 1, count
         if self.group == "token":

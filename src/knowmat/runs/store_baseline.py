@@ -15,8 +15,8 @@ from knowmat.core.hashing import digest, digest_tensors
 from knowmat.core.pytorch import map_only
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel
-from knowmat.runs.baseline import read_baseline
-from knowmat.runs.text_baseline import text_baseline
+from knowmat.runs.baseline import if_readable, read_baseline
+from knowmat.runs.text_baseline import takes_text, text_baseline
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +36,10 @@ class StoreBaseline:
     def read(
         model: LoadedModel, given: Any, samples: Sequence[Sample], reading: Mapping[str, Any]
     ) -> "StoreBaseline":
-        like = first_success(_if_readable, samples) or samples[0]
-        takes_text = model.tokenizer is not None and isinstance(like.read().data, str)
-        if takes_text and isinstance(given, str):
+        like = first_success(if_readable, samples) or samples[0]
+        if isinstance(given, str) and takes_text(model, given, like.read()):
             return StoreBaseline(given, is_text=True)
-        value, words = read_baseline(model, given, like=like, tensors_as_they_are=False, **reading)
+        value, words, _ = read_baseline(model, given, like=like, **reading)
         # A view of a tensor is pickled with the whole storage.
         return StoreBaseline(map_only(Tensor, lambda t: t.detach().cpu().clone(), value), words)
 
@@ -61,11 +60,6 @@ class StoreBaseline:
         if not self.is_text:
             return self
         return StoreBaseline(*text_baseline(model, self.value, sample, inputs))
-
-
-def _if_readable(sample: Sample) -> Sample:
-    sample.read()
-    return sample
 
 
 def _described(value: Any) -> Any:

@@ -9,9 +9,19 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs
-from knowmat.core.sample import Sample
+from knowmat.core.sample import Content, Sample
 from knowmat.models import LoadedModel
 from knowmat.models.tokens import encoded
+
+
+def takes_text(model: LoadedModel, baseline: Any, like: Content) -> bool:
+    """Whether the baseline is a text's: the input is a text, or it is words for token ids."""
+    if model.tokenizer is None:
+        return False
+    ids = _ids_in(like.arguments)
+    is_ids = isinstance(ids, Tensor) and not ids.is_floating_point()
+    is_words = isinstance(baseline, str) and not os.path.exists(os.path.expanduser(baseline))
+    return isinstance(like.data, str) or (is_ids and is_words)
 
 
 def text_baseline(
@@ -31,7 +41,7 @@ def text_baseline(
             f"many tokens; not {given or f'a {type(baseline).__name__}'}."
         )
     inputs = model.prepare(like, several=True).inputs if inputs is None else inputs
-    given_ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    given_ids = _ids_in(inputs)
     if not isinstance(given_ids, Tensor):
         raise InvalidInput(f"This question about {like.name} takes no baseline. Leave it out.")
     ids = given_ids
@@ -40,7 +50,15 @@ def text_baseline(
     other, words = _other_ids(model, baseline, ids, like.name)
     if isinstance(inputs, Mapping):
         return {**inputs, "input_ids": other}, words
+    if isinstance(inputs, tuple):
+        return (other, *inputs[1:]), words
     return module.embed(other[0].tolist()) if given_ids.is_floating_point() else other, words
+
+
+def _ids_in(inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return inputs.get("input_ids")
+    return inputs[0] if isinstance(inputs, tuple) else inputs
 
 
 def _other_ids(model: LoadedModel, text: str, ids: Tensor, name: str) -> tuple[Tensor, str]:

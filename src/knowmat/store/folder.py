@@ -19,10 +19,11 @@ from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.classes import Classes, Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.memory import free_memory, readable
-from knowmat.core.records import About
+from knowmat.core.records import About, Columns, Sums
 from knowmat.store.index import Index, items_of
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, read_matrix
+from knowmat.store.one_hot import stored_one_hot
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -79,6 +80,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
         }
         self.failures = {name: why for name, why in index.failures.items() if name not in places}
         self.pending = max(0, index.planned - len(places) - len(self.failures))
+        self._one_hot: dict[tuple[str, ...], Sums | None] = {}  # For each header.
 
     def __getitem__(self, name: str) -> KnowledgeMatrix:
         if name not in self._places:
@@ -95,6 +97,11 @@ class Store(Mapping[str, KnowledgeMatrix]):
             about = replace(about, origin=replace(about.origin, label=self._labels[name]))
         if names := self._class_names:
             about |= About(outputs=Outputs(names=names).of_rows(matrix.classes))
+        if (header := about.columns.names) and not about.columns.groups:
+            if header not in self._one_hot:
+                places = [place[1:] for place in self._places.values()]
+                self._one_hot[header] = stored_one_hot(matrix, places, self._open)
+            about |= About(Columns(one_hot=self._one_hot[header]))
         return matrix.replaced(about=about)
 
     def to_pandas(self, by: Groups | None = None) -> "DataFrame":

@@ -128,7 +128,8 @@ def check_columns(rows: Sequence[Sample], name: str, columns: Sequence[str]) -> 
     for row in first_of_each_table.values():
         pairs = zip_longest(row.columns or columns, columns, fillvalue="")
         for number, pair in enumerate(pairs, 1):
-            if pair[0].casefold() != pair[1].casefold():
+            # A file's first name may have lost its #, as the mark of a comment.
+            if len({column.casefold().removeprefix("# " * (number == 1)) for column in pair}) > 1:
                 new, old = (repr(column) if column else "absent" for column in pair)
                 raise InvalidInput(
                     f"Feature {number} is {new} in {row.name} and {old} in {name}. Columns go to "

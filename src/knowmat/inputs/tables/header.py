@@ -64,7 +64,9 @@ def _find(head: list[Row], stated: bool | None) -> tuple[list[str] | None, int, 
         elif not is_header:
             return None, head[top][0], width
     line, cells = head[top]
-    return [MARK.sub("", cells[0]), *cells[1:]], line + 1, max(width, len(cells))
+    # NumPy marks only the line. Where other names start with # too, it means "number of".
+    first = cells[0] if any(map(MARK.match, cells[1:])) else MARK.sub("", cells[0])
+    return [first, *cells[1:]], line + 1, max(width, len(cells))
 
 
 def _is_header(rows: list[list[str]]) -> bool:
