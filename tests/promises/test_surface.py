@@ -6,7 +6,7 @@ from tests.promises import surface
 
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 # Each line of surface.txt that no longer holds, and words of its upgrade step in the changelog.
-RETIRED: dict[str, str] = {}
+RETIRED = {"km.patching(rule='hybrid') at keyword": "`patching` takes the secant rule by default"}
 
 
 def test_whatever_has_gone_or_changed_has_an_upgrade_step():
