@@ -45,12 +45,6 @@ def vit():
     return transformer(transformers.ViTForImageClassification, image_size=16, patch_size=4)
 
 
-class Function(nn.Module):
-    def __init__(self, forward, table):
-        super().__init__()
-        self.forward, self.table = forward, table
-
-
 class Mixed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -260,7 +254,12 @@ def test_a_tokens_column_is_that_of_its_embedding(kind):
 @pytest.mark.parametrize("experts", ["grouped_mm", "eager", "batched_mm"])
 def test_tokens_that_change_their_experts(experts):
     model = transformer(
-        transformers.MixtralForCausalLM, vocab_size=16, num_key_value_heads=1
+        transformers.Qwen3MoeForCausalLM,
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=8,
+        vocab_size=16,
+        num_key_value_heads=1,
     ).float()
     model.set_experts_implementation(experts)
     matrix = km.matrix(model, IDS, at=3, baseline=OTHER_IDS)
@@ -299,11 +298,11 @@ def test_ids_are_followed_to_their_vectors(prepared, one_hot):
     def model(ids):
         ids = prepared(ids)
         vectors = F.one_hot(ids, 13).double() @ table.weight if one_hot else table(ids)
-        return (vectors * (ids != 3)[..., None]).sin().sum((1, 2)).to(table.weight)
+        return (vectors * (ids != 3)[..., None]).sin().sum((1, 2))
 
     # The model is a sum over its tokens.
     alone = torch.where(torch.eye(6, dtype=torch.bool), OTHER_IDS, IDS)
-    found = km.matrix(nn.Sequential(Function(model, table)), IDS, baseline=OTHER_IDS).dense()
+    found = km.matrix(model, IDS, baseline=OTHER_IDS).dense()
     assert_close(found[0, :-1], model(IDS) - model(alone))
 
 

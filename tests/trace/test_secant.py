@@ -237,6 +237,7 @@ def weights(*numbers):
         ),
         (lambda z: F.one_hot((z > 0).long(), 2).double()[0, 2, 1], [0, 0, 1]),
         (lambda z: ((z > 0) & (z > 0).roll(1, 1))[:, 1].double(), [0.5, 0.5, 0]),
+        (lambda z: weights(0, 4)[(z[:, :2] * weights(1, 0)).argmin(1)], [4, 0, 0]),
         # Half of the first's change of 2, and its mean of 0 for the decision.
         (lambda z: z[:, 0] * (z > 0)[:, 2] + (z > 0)[:, 2], [1, 0, 1]),
         (lambda z: torch.where((z > 0)[:, 2], z[:, 0] + 4, 0), [1, 0, 4]),
@@ -255,6 +256,80 @@ def test_a_baseline_that_masks_a_whole_line_gives_no_huge_entries(fill):
     x, b = constant(1, 6).abs().float(), -constant(1, 6, seed=2).abs().float()
     for masked in (lambda z: z.masked_fill(z < 0, fill), lambda z: z + (z < 0) * fill):
         assert assert_sums(lambda z, f=masked: f(z).softmax(1), x, b, 1e-5).abs().max() < 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda z: weights(1, 4, 9, 16, 25, 36)[z.argmax(1)],
+        lambda z: weights(1, 4, 9, 16, 25, 36)[z.argmax()[None]],
+        lambda z: z.topk(2).values[:, 1],
+        lambda z: z.topk(2).indices.double(),
+        lambda z: z[:, :5].median(1).values,
+    ],
+)
+def test_entries_that_never_compete_get_nothing(model):
+    x, b = weights([1, 0, 2, -100, -150, -7]), weights([0, 3, 2, -200, -100, -9])
+    block = assert_sums(model, x, b)
+    assert block.any() and not block[:, 3:].any()
+
+
+ROWS, VECTORS = torch.arange(4), constant(9, 4, seed=6)
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.float64)
+
+
+def bag(mode):
+    return lambda ids: F.embedding_bag(ids.view(4, 1), VECTORS, mode=mode, padding_idx=2).sum(0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda ids: zeros(4, 9).index_put((ROWS, ids[0]), weights(1)) * VECTORS.T,
+        lambda ids: zeros(1, 9).scatter_add(1, ids, weights([1, 2, 3, 4])) @ VECTORS,
+        lambda ids: zeros(9, 4).index_add(0, ids[0], VECTORS[:4], alpha=2) * VECTORS,
+        lambda ids: VECTORS.T.scatter(1, ids.T, 5.0).square(),
+        lambda ids: F.cross_entropy(VECTORS.T + VECTORS[ids[0], :1] * VECTORS.T, ids[0]),
+        lambda ids: VECTORS[ids * 6364136223846793005 % 9],
+        lambda ids: VECTORS[ids].norm(p=1),
+        lambda ids: (VECTORS[ids] * (ids != 2)[..., None] / (ids != 2)[..., None]).nan_to_num(),
+        bag("sum"),
+        bag("mean"),
+        bag("max"),
+    ],
+)
+def test_a_sum_over_tokens_gives_each_its_own_term(model):
+    """One id moves to where another was, one meets another, and one becomes padding."""
+    x, b = torch.tensor([[1, 5, 8, 3]]), torch.tensor([[5, 2, 8, 5]])
+
+    def total(ids):
+        return model(ids).sum()
+
+    alone = torch.where(torch.eye(4, dtype=torch.bool), b, x)
+    expected = torch.stack([total(x) - total(ids[None]) for ids in alone])
+    torch.testing.assert_close(assert_sums(total, x, b)[0], expected)
+
+
+def test_crossed_ids_share_equally_however_they_are_numbered():
+    table = nn.Embedding(3000, 1).double()
+    x, b = torch.tensor([[1, 999]]), torch.tensor([[2, 0]])
+    block = assert_sums(lambda ids: table(ids[:, 0] * 1000 + ids[:, 1]), x, b)
+    torch.testing.assert_close(block[:, 0], block[:, 1])
+
+
+def test_a_line_of_nan_that_the_model_replaces():
+    x, b = constant(1, 6).abs(), -constant(1, 6, seed=2).abs()
+    assert_sums(lambda z: z.masked_fill(z < 0, -torch.inf).softmax(1).nan_to_num(), x, b, 1e-9)
+    assert_sums(lambda z: torch.where((y := z / z.sum()).isnan(), 0, y), x, 0 * b)
+
+
+def test_a_correction_keeps_to_an_axis_that_is_not_the_first():
+    x, b = pair(3, 4)
+    block = assert_sums(lambda z: z[0].renorm(2, 1, 0.5), x, b).view(3, 4, 3, 4).abs().sum((0, 2))
+    assert block.diagonal().all() and not (block - block.diagonal().diag()).any()
 
 
 def test_a_maximum_goes_to_its_two_winners():

@@ -11,7 +11,7 @@ from knowmat.core.arguments import check_options
 from knowmat.core.baseline import check_unchanged
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes, Outputs, choose
-from knowmat.core.errors import InvalidInput, warn
+from knowmat.core.errors import Inexact, InvalidInput, UnsupportedOperation, warn
 from knowmat.core.given import Given, Inputs, Key, is_batch, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
@@ -122,11 +122,11 @@ def _for_one_pair(
     if rule in (None, "secant"):
         try:
             return _by_secant(model, layers, classes, hold, at, clean, corrupt)
-        except InvalidInput as error:
+        except (InvalidInput, UnsupportedOperation, Inexact) as error:
             if rule is not None:
                 raise
             found = _for_one_pair(model, layers, classes, "hybrid", hold, at, clean, corrupt)
-            warn(f'This pair takes rule="hybrid", since corrupt is no baseline for clean. {error}')
+            warn(f'This pair takes rule="hybrid", since the secant rule refuses it. {error}')
             return found
     assert rule is not None
     at_corrupt = recorded(model, corrupt, rule, hold, at).trace

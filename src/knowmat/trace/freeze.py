@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput, KnowmatError, first_line, warn
+from knowmat.core.errors import InvalidInput, UnsupportedOperation, first_line, warn
 from knowmat.core.memory import without_collections
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
@@ -168,10 +168,11 @@ def _from_baseline(
         theirs = run(start.model, base)  # First, so that what hooks keep belongs to the input.
     except Exception as error:
         run(model, x)  # A fault that the input shares is not the baseline's.
-        if isinstance(error, KnowmatError):
+        if isinstance(error, UnsupportedOperation):
             raise
         raise InvalidInput(
-            f"The model fails at the baseline: {first_line(error)}. Choose one that it can take."
+            f"The model fails at the baseline: {first_line(error.__cause__ or error)}. Choose one "
+            "that it can take. A text may need its special tokens."
         ) from error
     tape = run(model, x)
     given = x.detach().as_subclass(Tensor).clone()

@@ -121,6 +121,8 @@ class _Joined(nn.Module):
                 f"the matrix would have no columns. {_FOR_PIXELS}"
             )
         logits = logits_of(output)
+        if self._changed and not real:  # Integers may reach the output with no lookup.
+            lookups.needs_float64 |= logits.dtype == torch.float64 != x.dtype
         with pytorch.without_modes():
             places = real_positions(logits, self._at, self._padding)
         return at_positions(logits, places)

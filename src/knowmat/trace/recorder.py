@@ -246,7 +246,10 @@ class Recorder(DispatchMode):
         if tensor.numel() and (is_real or self.follows_decisions):
             value.varying, value.call = True, call
             value.decided = self.follows_decisions and all(
-                v.decided or (v.dtype.is_floating_point and not is_real) for v in call.varying
+                v.decided
+                or (v.dtype.is_floating_point and not is_real)
+                or tensor.dtype == torch.bool
+                for v in call.varying
             )
 
     def _is_decision(self, tensor: Tensor) -> bool:

@@ -48,15 +48,16 @@ def _bags(args: Arguments) -> Tensor:
         starts = starts[:-1]
     positions = torch.arange(len(indices), device=indices.device)
     used = indices != args["padding_idx"]
-    bags = torch.bucketize(positions, starts, right=True)[used] - 1
-    rows = args["weight"][indices[used]]
+    # Padding goes to a bag of its own, so that no shape depends on where it is.
+    bags = (torch.bucketize(positions, starts, right=True) - 1).where(used, len(starts))
+    rows = args["weight"][indices]
     if args["per_sample_weights"] is not None:
-        rows = rows * args["per_sample_weights"][used, None]
-    empty, mode = rows.new_zeros(len(starts), rows.shape[1]), ("sum", "mean", "max")[args["mode"]]
+        rows = rows * args["per_sample_weights"][:, None]
+    empty = rows.new_zeros(len(starts) + 1, rows.shape[1])
+    mode = ("sum", "mean", "max")[args["mode"]]
     if mode == "max":
-        return empty.scatter_reduce(
-            0, bags[:, None].expand_as(rows), rows, "amax", include_self=False
-        )
+        places = bags[:, None].expand_as(rows)
+        return empty.scatter_reduce(0, places, rows, "amax", include_self=False)[:-1]
     total = empty.index_add(0, bags, rows)
-    sizes = bags.bincount(minlength=len(starts)).clamp(min=1)
-    return total if mode == "sum" else total / sizes[:, None]
+    sizes = bags.new_zeros(len(empty)).index_add(0, bags, torch.ones_like(bags)).clamp(min=1)
+    return (total if mode == "sum" else total / sizes[:, None])[:-1]

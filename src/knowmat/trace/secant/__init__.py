@@ -17,7 +17,7 @@ from knowmat.trace.rules.norms import standardising
 from knowmat.trace.rules.resting import SOFTMAXES
 from knowmat.trace.secant import smooth
 from knowmat.trace.secant.choices import with_jump
-from knowmat.trace.secant.discrete import is_discrete
+from knowmat.trace.secant.discrete import is_discrete, read_as_numbers
 from knowmat.trace.secant.passes import Passes
 from knowmat.trace.secant.tangents import between_tangents, corrected
 from knowmat.trace.tape import Call, Frozen, Tape, Value
@@ -29,6 +29,7 @@ _QUADRATIC = {
 }  # fmt: skip
 # These are affine in real numbers, but not where they give integers, or else booleans.
 _CASTS = {"_to_copy", "copy", "fill"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "sum"}
 _SUMS = {"add", "sum", "cumsum", "index_add", "scatter_add"}
 
 
@@ -45,6 +46,7 @@ class Secant:
     def __init__(self, ours: Tape, theirs: Tape, context: Context) -> None:
         self._passes = Passes(ours, theirs, context, self._form_of)
         self._known: dict[Value, Frozen] = {}
+        self._numbers = read_as_numbers(ours)
         self.roles = rules.roles(ours.calls)
         self.levels: dict[Value, Tensor] = {}
         needed = needed_forms(ours.calls, ours.output, self._freeze)
@@ -79,7 +81,9 @@ class Secant:
         if name == "integers":  # Their stand-ins each change by 1.
             return Frozen([times(call["self"], passes.rise(out), out.shape)])
         is_chosen = bool(passes.changed_choices(call)) or not call.varying
-        if is_discrete(out) and (_is_nonlinear(call) or _rounds(call, out)):
+        if is_discrete(out) and (
+            _is_nonlinear(call) or _rounds(call, out) or self._relabels(call, out)
+        ):
             return Frozen(corrected(call, out, [], passes))
         if not _is_nonlinear(call):
             if is_chosen and call.frozen is None:
@@ -97,6 +101,8 @@ class Secant:
             secant = smooth.of_product
         elif name in SOFTMAXES or name in ("_log_softmax", "logsumexp"):
             secant = smooth.of_softmax
+        elif name == "linalg_vector_norm" and call["ord"] == 1:
+            secant = smooth.of_absolute_sum
         elif smooth.is_quotient(call):
             secant = smooth.of_quotient
         elif _is_activation(call):
@@ -104,6 +110,11 @@ class Secant:
         else:
             secant = between_tangents
         return Frozen(secant(call, out, passes))
+
+    def _relabels(self, call: Call, out: Value) -> bool:
+        """Arithmetic that makes ids from others. Which of those changed counts, not how much."""
+        is_label = call.name in _ARITHMETIC and out not in self._numbers
+        return is_label and bool(self._passes.rise(out).any())
 
     def _inverse_size(self, call: Call) -> Value | None:
         """The one factor that is the reciprocal of something, as in a norm that is spelled out."""

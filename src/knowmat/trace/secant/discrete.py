@@ -39,6 +39,15 @@ def set_choices_apart(tape: Tape, dtype: torch.dtype) -> None:
                 out.dtype = dtype
 
 
+def read_as_numbers(tape: Tape) -> set[Value]:
+    """The discrete values whose size matters. The others are mere labels, as ids are."""
+    found: set[Value] = set()
+    for call in reversed(tape.calls):
+        if any(out in found or not is_discrete(out) for out in call.outputs):
+            found.update(filter(is_discrete, call.varying))
+    return found
+
+
 def as_choice(call: Call, value: Value) -> Value:
     """A constant with the value's numbers, which the call notes among its `choices`."""
     constant = Value(value.shape, value.tensor.dtype, False, held=value.tensor)

@@ -85,7 +85,12 @@ class Passes:
             return discrete_change(out, self._theirs[out]).to(
                 self.context.device, self.context.dtype
             )
-        return bounded(torch.sub(*self.numbers(out)))
+        at_x, at_b = self.numbers(out)
+        change = at_x - at_b
+        if (finite := bounded(change)) is change:
+            return change
+        # A later operation may replace NaN, and needs some change to hang that on.
+        return finite.masked_fill_(at_x.isnan() != at_b.isnan(), 1)
 
     def level(self, value: Value) -> Tensor:
         """The root mean square of its entries."""

@@ -40,7 +40,7 @@ class Through(Arrow):
 def join_routing(tape: Tape, context: Context) -> None:
     """Put one call in place of those of each such module. Its inner layers lose their marks."""
     routing = _routing_modules(tape)
-    order = {out: n for n, call in enumerate(tape.calls) for out in call.outputs}
+    order = {v: (n, k) for n, call in enumerate(tape.calls) for k, v in enumerate(call.outputs)}
     last_read = {value: n for n, call in enumerate(tape.calls) for value in _reads(call)}
     last_read[tape.output] = len(tape.calls)
     owners: list[ModuleCall | None] = []
@@ -53,9 +53,9 @@ def join_routing(tape: Tape, context: Context) -> None:
         if owner is None:
             calls += steps
             continue
-        made, end = [out for step in steps for out in step.outputs], order[steps[-1].outputs[0]]
+        made, end = [out for step in steps for out in step.outputs], order[steps[-1].outputs[0]][0]
         read = {value for step in steps for value in _reads(step)}.difference(made)
-        inputs = sorted(read, key=lambda value: order.get(value, -1))
+        inputs = sorted(read, key=lambda value: order.get(value, (-1, 0)))
         joined = Call("routing", {}, Place("routing", owner, ""), steps=steps)
         joined.take({"inputs": [as_choice(joined, v) if is_discrete(v) else v for v in inputs]})
         joined.outputs = [out for out in made if out.varying and last_read.get(out, 0) > end]

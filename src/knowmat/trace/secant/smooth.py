@@ -12,7 +12,6 @@ from knowmat.trace.rules.base import reduced_axes, scaled, summed_to, times, var
 from knowmat.trace.rules.derivative import unit_slopes
 from knowmat.trace.rules.elementwise import STAIRCASES, refuse_observer
 from knowmat.trace.rules.norms import Standardising
-from knowmat.trace.rules.resting import SOFTMAXES
 from knowmat.trace.rules.softmax import log_softmax_terms, softmax_terms
 from knowmat.trace.secant.passes import Passes, bounded, is_masked, may_be_masked
 from knowmat.trace.secant.tangents import corrected
@@ -114,20 +113,24 @@ def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
     )
     gap = (at_x - at_b).abs_().clamp_(min=torch.finfo(at_x.dtype).tiny).neg_()
     weights = torch.maximum(at_x, at_b).exp_().mul_(gap.expm1().div_(gap)).nan_to_num_(0.0)
-    if passes.decides and axes and call.name in SOFTMAXES:
+    if call.name == "logsumexp":
+        shares = _finite(weights / weights.sum(axes, keepdim=True))
+        return [(source, scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape))]
+    if call.name == "_log_softmax":
+        return log_softmax_terms(call, weights)
+    if passes.decides and axes:
         # Each entry of a line that one pass masks whole would undo the others' huge changes.
         shift = ends[0].amax(axes, keepdim=True) - ends[1].amax(axes, keepdim=True)
         if (is_shifted := shift.abs() > _MASK).any():
-            weights = weights.masked_fill_(is_shifted, 0)
-            return corrected(call, out, softmax_terms(call, weights), passes)
-    if call.name == "logsumexp":
-        shares = _finite(weights / weights.sum(axes, keepdim=True))
-        terms = [(source, scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape))]
-    elif call.name == "_log_softmax":
-        return log_softmax_terms(call, weights)
-    else:
-        terms = softmax_terms(call, weights)
-    return terms
+            terms = softmax_terms(call, weights.masked_fill_(is_shifted, 0))
+            return corrected(call, out, terms, passes)
+    return softmax_terms(call, weights)
+
+
+def of_absolute_sum(call: Call, out: Value, passes: Passes) -> list[Term]:
+    source, (at_x, at_b) = call["self"], passes.ends(call["self"])
+    slopes = scaled(source.shape, _finite((at_x + at_b) / (at_x.abs() + at_b.abs())))
+    return [(source, slopes + summed_to(source.shape, reduced_axes(call), out.shape))]
 
 
 def of_norm(call: Call, out: Value, passes: Passes, norm: Standardising) -> Frozen:
@@ -155,7 +158,7 @@ def _scaled_product(values: Ends, scales: Ends) -> tuple[Tensor, Tensor]:
 
 
 def is_quotient(call: Call) -> bool:
-    return call.name == "div" and varies(call["self"]) and not call.args.get("rounding_mode")
+    return call.name == "div" and len(call.varying) == 2 and not call.args.get("rounding_mode")
 
 
 def _log_softmax(z: Tensor, axes: list[int]) -> Tensor:

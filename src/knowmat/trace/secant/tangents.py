@@ -1,6 +1,5 @@
 """Secants from the tangents of both passes, and a correction for what those miss."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,12 +8,13 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.trace.custom import custom_rules
-from knowmat.trace.rules.base import applied, reduced_axes, reshaped, scaled
+from knowmat.trace.rules.base import applied, reshaped, scaled
 from knowmat.trace.secant import gauges
 from knowmat.trace.secant.discrete import is_discrete
-from knowmat.trace.secant.gauges import Gauge
+from knowmat.trace.secant.groups import own_gauge
 from knowmat.trace.secant.pairing import other_branch
 from knowmat.trace.secant.passes import Passes
+from knowmat.trace.secant.places import chosen_gauges
 from knowmat.trace.tape import Call, Term, Value
 
 # Each output of these is the largest, or the smallest, of some linear functions; or is an order
@@ -27,10 +27,6 @@ _SELECTIONS = {
     "segment_reduce", "torchvision::roi_pool", "linalg_vector_norm", "norm", "std", "std_mean",
     "hypot", "_cdist_forward", "_euclidean_dist", "complex_abs",
 }  # fmt: skip
-_COMPARISONS = {"gt", "ge", "lt", "le", "eq", "ne"}
-# These act on each entry of one argument alone, though PyTorch does not tag them so.
-_ON_EACH_ENTRY = {"_to_copy", "copy", "fill", "bucketize", "searchsorted", "isin", "floor_divide"}
-_ONE_ENTRY = ("self", "src", "value", "elements")
 _ROUNDINGS = 8
 
 
@@ -61,20 +57,25 @@ def corrected(
     missed = missed.where(missed.abs() > rounding, 0)
     if not missed.any():
         return terms
-    chosen = [gauges.by_entry([v], v.shape, passes) for v in passes.changed_choices(call)]
-    # A module's choices follow its rows. Any other operation's may have made all of the miss.
-    if call.varying and (call.steps or not chosen):
-        gauge, shape = _own_gauge(call, out, terms, passes)
-        # A row that did not change may round otherwise beside other rows, and needs no correction.
-        found = gauges.carrying(missed.reshape(shape), [gauge], _ROUNDINGS * rounding.max())
-        if found is not None:
-            return terms + [(source, path + reshaped(shape, out.shape)) for source, path in found]
-    own = [gauges.by_block(call.varying, 1, passes)] if call.varying else []
-    return terms + pooled(call, missed, own + chosen, passes)
+    # A row that did not change may round otherwise beside other rows, and needs no correction.
+    noise, found = _ROUNDINGS * rounding.max(), None
+    if passes.changed_choices(call) and not call.steps:  # A module's choices follow its rows.
+        if aligned := chosen_gauges(call, out, passes):
+            found = gauges.carrying(missed, aligned, noise)
+    elif call.varying:
+        gauge, shape = own_gauge(call, out, terms, passes)
+        found = gauges.carrying(missed.reshape(shape), [gauge], noise)
+        found = found and [(source, path + reshaped(shape, out.shape)) for source, path in found]
+    return terms + (found or pooled(call, missed, passes, call.varying))
 
 
-def pooled(call: Call, change: Tensor, shared: Sequence[Gauge], passes: Passes) -> list[Term]:
-    """Where it is not known which entries made a change, all that changed share it."""
+def pooled(call: Call, change: Tensor, passes: Passes, sources: Sequence[Value] = ()) -> list[Term]:
+    """Where it is not known which entries made a change, all that changed share it.
+
+    They are those of the call's choices, and of `sources`.
+    """
+    shared = [gauges.by_entry([value], value.shape, passes) for value in call.choices.values()]
+    shared += [gauges.by_block(sources, 1, passes)] if sources else []
     terms = gauges.carrying(change, [gauge.pooled() for gauge in shared], 0)
     if terms is None:
         raise other_branch(f"{call.place} gives other numbers from the same arguments.")
@@ -104,51 +105,3 @@ def _tangents(call: Call, out: Value, passes: Passes) -> tuple[list[Term], list[
         if not found and call.name not in custom_rules:
             raise
     return (found[0], found[-1]) if found else ([], [])
-
-
-def _own_gauge(
-    call: Call, out: Value, terms: list[Term], passes: Passes
-) -> tuple[Gauge, tuple[int, ...]]:
-    """On the arguments, in the groups that the call keeps apart; and the output's shape there."""
-    sources = call.varying
-    if call.name in _COMPARISONS and len(sources) == 2:
-        return gauges.by_difference(sources[0], sources[1], out.shape, passes), out.shape
-    is_listed = call.name in _ON_EACH_ENTRY and any(
-        sources == [call.args.get(k)] for k in _ONE_ENTRY
-    )
-    if call.pointwise or is_listed:
-        return gauges.by_entry(sources, out.shape, passes), out.shape
-    if (axes := _axes(call)) is not None:
-        lines = gauges.by_line(sources[0], axes, passes)
-        if len(lines.shape) == len(out.shape):
-            return lines, out.shape
-        if math.prod(lines.shape) == math.prod(out.shape):
-            return lines, lines.shape
-    leading = {math.prod(out.shape[:end]) for end in range(len(out.shape) + 1)} if terms else {1}
-    counts = [n for n in leading if all(math.prod(source.shape) % n == 0 for source in sources)]
-    count = next(n for n in sorted(counts)[::-1] if n == 1 or _keeps_apart(terms, n, out, passes))
-    passes.pools = True
-    return gauges.by_block(sources, count, passes), (count, math.prod(out.shape) // count)
-
-
-def _keeps_apart(terms: list[Term], count: int, out: Value, passes: Passes) -> bool:
-    """Whether scaling each of `count` runs of the arguments scales the same run of the output."""
-    generator, like = torch.Generator().manual_seed(0), passes.context.zeros(())
-    factors = 1 + torch.rand(count, 1, generator=generator).to(like)
-    noise = {s: torch.randn(s.shape, generator=generator).to(like) for s, _ in terms}
-
-    def scaled_runs(tensor: Tensor) -> Tensor:
-        return (tensor.reshape(count, -1) * factors).view(tensor.shape)
-
-    after = scaled_runs(applied(terms, noise.__getitem__, out.shape, passes.context))
-    before = applied(terms, lambda s: scaled_runs(noise[s]), out.shape, passes.context)
-    return bool((after - before).norm() < torch.finfo(like.dtype).eps ** 0.5 * after.norm())
-
-
-def _axes(call: Call) -> list[int] | None:
-    """Those that an operation on one tensor acts along, if it says."""
-    if call.values != [call.args.get("self")]:
-        return None
-    if "max_pool" in call.name:
-        return list(range(len(call["self"].shape)))[-3 if "3d" in call.name else -2 :]
-    return reduced_axes(call) if "dim" in call.args else None
