@@ -8,8 +8,9 @@ CORE_TESTS := $(addprefix tests/,api quiver trace contract inside inputs models 
 demo: .venv/.base
 	$(BIN)/knowmat demo
 
+# In their own order, so that the few long tests of the devices do not start last.
 test: .venv/.dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 floors: $(FLOORS)/.ready
 	$(FLOORS)/bin/pytest -q -n 2 --dist loadfile $(CORE_TESTS)

@@ -51,6 +51,9 @@ CALLS = {
     "biases": lambda m, x: km.matrix(m, x).biases()["1"],
     "between": lambda m, x: km.matrix(m, x).between("2", "5").dense(),
     "heatmap": lambda m, x: km.matrix(m, x).heatmap(),
+    "background": lambda m, x: whole(m, x, baseline=torch.cat([-x, x * x]).cpu()),
+    "from a blurred copy": lambda m, x: km.matrix(m, x, baseline="blur").heatmap(),
+    "decisions": lambda m, x: whole(lambda z: m(z * (z > 0)).sort().values, x, baseline=-x),
     "patching": lambda m, x: km.patching(m, x, -x, "2")["2"],
     "faithfulness": lambda m, x: km.faithfulness(m, x, x[0, 0], 1).deletion,
     "attribution": lambda m, x: km.Attribution(m).attribute(torch.cat([x, -x]), [0, 1]),
@@ -78,17 +81,18 @@ def test_a_model_that_is_spread_over_two_devices(rule):
     assert relative(found.cpu(), whole(model, x, rule=rule)) < 1e-5
 
 
-@pytest.mark.parametrize("rule", ["chord", "tangent", "hybrid"])
-def test_a_transformer(rule):
+@pytest.mark.parametrize("options", [{}, {"rule": "tangent"}, {"rule": "hybrid"}, {"baseline": 0}])
+def test_a_transformer(options):
     model = randomised(timm.create_model("test_vit", img_size=32, depth=2, num_classes=3))
     x = torch.randn(1, 3, 32, 32)
-    assert_as_on_the_cpu(lambda m, x: whole(m, x, rule=rule), model, x)
-    assert_as_on_the_cpu(lambda m, x: km.matrix(m, x, rule=rule).heatmap(), model, x)
+    assert_as_on_the_cpu(lambda m, x: whole(m, x, **options), model, x)
+    assert_as_on_the_cpu(lambda m, x: km.matrix(m, x, **options).heatmap(), model, x)
 
 
 def test_token_ids():
     model = randomised(nn.Sequential(nn.Embedding(9, 4), nn.Tanh(), nn.Flatten(), nn.Linear(12, 2)))
     assert_as_on_the_cpu(whole, model, torch.tensor([[1, 8, 1]]))
+    assert_as_on_the_cpu(lambda m, x: whole(m, x, baseline=0), model, torch.tensor([[1, 8, 1]]))
 
 
 @pytest.mark.parametrize("name", ["test_convnext", "test_resnet"])
