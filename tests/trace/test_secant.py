@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from captum.attr import DeepLift
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import knowmat as km
 from tests.support import randomised
@@ -148,6 +149,28 @@ def test_slopes(name):
     )
     expected = (slopes.reshape(-1, 2, 40)[:, 0]) * (x - b).flatten()
     torch.testing.assert_close(assert_sums(lambda x: function(first(x)), x, b), expected)
+
+
+@pytest.mark.parametrize("masking", ["none", "causal", "infinite", "lowest"])
+def test_fused_attention_equals_its_spelling(masking, monkeypatch):
+    """Heads share keys, the queries go in several blocks, and one of them may see no key."""
+    monkeypatch.setattr("knowmat.quiver.attention._WEIGHTS_AT_ONCE", 1)
+    x, b = pair(4, 20, 3)
+    hidden = (constant(20, 20) > 0.5).index_fill(0, torch.tensor(7), True)
+    fill = {"infinite": -torch.inf, "lowest": torch.finfo(x.dtype).min}.get(masking)
+    mask = None if fill is None else torch.zeros(20, 20).double().masked_fill(hidden, fill)
+
+    def model(z):
+        options = {"is_causal": masking == "causal", "enable_gqa": True}
+        out = F.scaled_dot_product_attention(z, z[:, :2].sin(), z[:, 2:], mask, **options)
+        return out[:, :, [0, 7, 18]].sum(1)
+
+    fused = km.matrix(model, x, baseline=b)
+    with sdpa_kernel(SDPBackend.MATH):
+        spelled = km.matrix(model, x, baseline=b)
+    assert len(fused.quiver().arrows) < len(spelled.quiver().arrows)
+    torch.testing.assert_close(fused.dense(), spelled.dense())
+    torch.testing.assert_close(fused @ constant(241), spelled.dense() @ constant(241))
 
 
 EXPERTS = constant(8, 8, 3, seed=2)

@@ -1,21 +1,24 @@
 """Fused attention, frozen without being spelled out.
 
-Under chord the spelling would be a third of a transformer's tape. Under tangent it would hold many
-matrices of weights, which long sequences have no room for.
+Under chord the spelling would be a third of a transformer's tape. Under tangent and secant it would
+hold many matrices of weights, which long sequences have no room for.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from knowmat.quiver import AttentionTangent, MatMul
+from knowmat.quiver import AttentionSecant, AttentionTangent, MatMul
 from knowmat.trace.rules.base import Context, reshaped, spread, tangent_to
 from knowmat.trace.rules.fused import ATTENTIONS, attention_weights
 from knowmat.trace.rules.movement import placed
 from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
 
+_ARGUMENTS = ("query", "key", "value")
 LEAST_WEIGHTS = 512 * 512  # For one head. Below this the spelling is quicker for many rows.
 
 
@@ -28,8 +31,8 @@ def stays_fused(name: str, named: dict[str, Any], varies: Any, rule: str | None)
         return False
     if rule == "tangent":
         return query.shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
-    all_vary = all(varies(named[name]) for name in ("query", "key", "value"))
-    return rule in ("chord", "paper") and all_vary
+    all_vary = all(varies(named[name]) for name in _ARGUMENTS)
+    return rule in ("chord", "paper", "secant") and all_vary
 
 
 def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:
@@ -46,34 +49,51 @@ def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:
 
 
 def attention_tangent(call: Call, out: Value, context: Context) -> Frozen:
-    given = [call[name] for name in ("query", "key", "value")]
-    copies = [out.shape[1] // value.shape[1] for value in given]  # Heads may share keys and values.
-    tensors = [
-        context.numbers(v).repeat_interleave(n, 1) for v, n in zip(given, copies, strict=True)
-    ]
-    shape, first = (sum(tensor.numel() for tensor in tensors),), 0
+    given = [call[name] for name in _ARGUMENTS]
+    query, key, value = tensors = [_for_each_head(context.numbers(v), out) for v in given]
+    (joined,) = (inner := _joining(given, out, context)).outputs
+    joined.held = torch.cat([t.flatten() * v.varying for v, t in zip(given, tensors, strict=True)])
+    arrow = AttentionTangent(joined.shape, out.shape, query, key, value, *_options(call, context))
+    return replace(tangent_to([(joined, [arrow])], out, context), inner=(inner,))
+
+
+def attention_secant(
+    call: Call, out: Value, context: Context, ends: Callable[[Value], tuple[Tensor, Tensor]]
+) -> Frozen:
+    """`ends` gives a value's numbers in the two passes."""
+    given = [call[name] for name in _ARGUMENTS]
+    pairs = (ends(v) if v.varying else (context.numbers(v),) * 2 for v in given)
+    query, key, value = (_for_each_head(torch.stack(pair), out) for pair in pairs)
+    (joined,) = (inner := _joining(given, out, context)).outputs
+    arrow = AttentionSecant(joined.shape, out.shape, query, key, value, *_options(call, context))
+    return Frozen([(joined, [arrow])], inner=(inner,))
+
+
+def _for_each_head(tensor: Tensor, out: Value) -> Tensor:
+    """Heads may share keys and values."""
+    copies = out.shape[1] // tensor.shape[-3]
+    return tensor.repeat_interleave(copies, -3) if copies > 1 else tensor
+
+
+def _joining(given: list[Value], out: Value, context: Context) -> Call:
+    """A call that puts these one after another, flat, with a copy for each head."""
+    sizes = [math.prod(value.shape) * out.shape[1] // value.shape[1] for value in given]
+    shape, first = (sum(sizes),), 0
     terms: list[Term] = []
-    for value, count, tensor in zip(given, copies, tensors, strict=True):
+    for value, size in zip(given, sizes, strict=True):
         if value.varying:
             batch, heads, *rest = value.shape
-            one, many = (batch, heads, 1, *rest), (batch, heads, count, *rest)
-            flat = (tensor.numel(),)
-            path = reshaped(value.shape, one) + spread(one, many) + reshaped(many, flat)
-            terms.append((value, path + placed(flat, shape, [first])))
-        first += tensor.numel()
+            one, many = (batch, heads, 1, *rest), (batch, heads, out.shape[1] // heads, *rest)
+            path = reshaped(value.shape, one) + spread(one, many) if one != many else []
+            path += reshaped(many if path else value.shape, (size,))
+            terms.append((value, path + placed((size,), shape, [first])))
+        first += size
     inner = Call("cat", {}, None, frozen=Frozen(terms))
-    joined = Value(shape, context.dtype, True, call=inner)
-    joined.held = torch.cat([t.flatten() * v.varying for v, t in zip(given, tensors, strict=True)])
-    inner.outputs.append(joined)
-    mask = call.args.get("attn_mask", call.args.get("attn_bias"))
-    arrow = AttentionTangent(
-        shape,
-        out.shape,
-        query=tensors[0],
-        key=tensors[1],
-        value=tensors[2],
-        mask=None if mask is None else context.numbers(mask),
-        is_causal=call["is_causal"],
-        scale=1 / math.sqrt(given[0].shape[-1]) if call["scale"] is None else call["scale"],
-    )
-    return replace(tangent_to([(joined, [arrow])], out, context), inner=(inner,))
+    inner.outputs.append(Value(shape, context.dtype, True, call=inner))
+    return inner
+
+
+def _options(call: Call, context: Context) -> tuple[Tensor | None, bool, float]:
+    mask, scale = call.args.get("attn_mask", call.args.get("attn_bias")), call["scale"]
+    scale = 1 / math.sqrt(call["query"].shape[-1]) if scale is None else scale
+    return None if mask is None else context.numbers(mask), call["is_causal"], scale

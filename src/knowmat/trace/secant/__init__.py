@@ -12,6 +12,7 @@ from knowmat.trace import rules
 from knowmat.trace.assemble import Forms, needed_forms, reached_forms
 from knowmat.trace.rules.base import RULES, Context, times
 from knowmat.trace.rules.elementwise import STAIRCASES, elementwise
+from knowmat.trace.rules.fused_attention import attention_secant
 from knowmat.trace.rules.gates import STATISTIC
 from knowmat.trace.rules.norms import standardising
 from knowmat.trace.rules.resting import SOFTMAXES
@@ -91,6 +92,8 @@ class Secant:
             return smooth.of_affine(call, out, passes)
         if is_chosen or call.steps or any(value.held is None for value in call.varying):
             return Frozen(between_tangents(call, out, passes))
+        if call.stays_fused and out is call.outputs[0]:
+            return attention_secant(call, out, passes.context, passes.ends)
         if norm := standardising(call, out, passes.context):
             return smooth.of_norm(call, out, passes, norm)
         if name == "mul" and (scale := self._inverse_size(call)):

@@ -130,7 +130,7 @@ def is_masked(numbers: Tensor) -> Tensor:
 
 
 def may_be_masked(*tensors: Tensor) -> bool:
-    return bool(is_masked(torch.stack([tensor.sum() for tensor in tensors])).any())
+    return not all(abs(float(t.sum())) < torch.finfo(t.dtype).max / 1024 for t in tensors)
 
 
 def bounded(change: Tensor) -> Tensor:

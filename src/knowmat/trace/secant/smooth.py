@@ -7,6 +7,7 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Scale
+from knowmat.quiver.attention import logarithmic_mean
 from knowmat.trace import rules
 from knowmat.trace.rules.base import reduced_axes, scaled, summed_to, times, varies
 from knowmat.trace.rules.derivative import unit_slopes
@@ -44,6 +45,8 @@ def of_relu(call: Call, out: Value, passes: Passes) -> list[Term]:
 def of_activation(call: Call, out: Value, passes: Passes) -> list[Term]:
     """Δf/Δz. Where that is mostly rounding, the derivative half way, if it gives the same rise."""
     (source,) = call.varying
+    if (exact := _in_closed_form(call, out, passes)) is not None:
+        return [times(source, exact, out.shape)]
     at_x, at_b = (end.expand(out.shape) for end in passes.ends(source))
     y, rise, run = passes.numbers(out)[0], passes.rise(out), at_x - at_b
     slope, eps = rise / run, max(torch.finfo(value.dtype).eps for value in (source, out))
@@ -67,6 +70,17 @@ def of_activation(call: Call, out: Value, passes: Passes) -> list[Term]:
         rounding = _ROUNDINGS * eps * (y.abs() + (middle * z).abs())
         slope.put_(near, middle.where((middle * run - rise).abs() <= rounding, rise / run))
     return [times(source, _finite(slope), out.shape)]
+
+
+def _in_closed_form(call: Call, out: Value, passes: Passes) -> Tensor | None:
+    """The two steps of every norm that is spelled out, which need no division by a change."""
+    if call.name == "pow" and call["exponent"] == 2:
+        at_x, at_b = passes.numbers(call["self"])
+        return None if may_be_masked(at_x, at_b) else at_x + at_b
+    if call.name == "rsqrt":
+        at_x, at_b = passes.numbers(out)
+        return None if may_be_masked(at_x, at_b) else -(at_x * at_b).square_() / (at_x + at_b)
+    return None
 
 
 def of_product(call: Call, out: Value, passes: Passes) -> list[Term]:
@@ -111,8 +125,7 @@ def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
     at_x, at_b = (
         _log_softmax(z if masked is None else z.masked_fill(masked, -torch.inf), axes) for z in ends
     )
-    gap = (at_x - at_b).abs_().clamp_(min=torch.finfo(at_x.dtype).tiny).neg_()
-    weights = torch.maximum(at_x, at_b).exp_().mul_(gap.expm1().div_(gap)).nan_to_num_(0.0)
+    weights = logarithmic_mean(at_x, at_b)
     if call.name == "logsumexp":
         shares = _finite(weights / weights.sum(axes, keepdim=True))
         return [(source, scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape))]
