@@ -4,12 +4,14 @@ Weights are redrawn and batch norms calibrated. A model is *exact* if, on two ro
 
 - both rules pass the self-check with a residual of at most 1e-4,
 - the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
-- from a second input as the baseline, rows sum to the outputs and end in the baseline's, to 1e-4,
 - and the live back end equals the dense one to 1e-4 (tried below 1e9 multiply-adds a row).
 
-A model that float32 rounding keeps from the first three gets a second try in float64, at 1e-6
+A model that float32 rounding keeps from the first two gets a second try in float64, at 1e-6
 (some cast to float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation`
 or `TrainingMode`. Anything else is *wrong*.
+
+With `--secant`, a model is exact if, from a baseline and in float64, its rows sum to its outputs
+and end in the baseline's, to 1e-6.
 """
 
 import argparse
@@ -85,7 +87,6 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     rows = chord.dense()
     # The slope block apart, since a large bias column would hide its errors.
     errors = [relative(tangent.dense()[:, :-1], expected[:, :-1]), chord.residual, tangent.residual]
-    errors.append(secant_error(model, x))
     if chord.is_germ:
         errors.append(relative(rows[:, :-1], expected[:, :-1]))
     if x.dtype == torch.float32 and chord.slope.quiver.cost < 1e9:
