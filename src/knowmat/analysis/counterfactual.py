@@ -16,7 +16,8 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
-from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.freeze import trace
+from knowmat.trace.result import Trace
 
 _WALK_STEPS = 60
 _SHRINK_STEPS = 16

@@ -18,7 +18,7 @@ from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact, widest
 from knowmat.quiver import Adjoint, Arrow, Operator, Quiver
-from knowmat.trace.freeze import Trace
+from knowmat.trace.result import Trace
 
 _BUFFERED = 32
 # Roundings that the self-checks allow, relative to the largest value in play.

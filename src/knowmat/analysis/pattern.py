@@ -12,7 +12,8 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Gather, Identity, Quiver, Scale, View
-from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.freeze import trace
+from knowmat.trace.result import Trace
 
 
 @leaves_as_found

@@ -15,7 +15,8 @@ from knowmat.core.memory import free_memory, readable
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.trace.batching import in_passes
-from knowmat.trace.freeze import Trace, trace
+from knowmat.trace.freeze import trace
+from knowmat.trace.result import Trace
 
 
 @leaves_as_found

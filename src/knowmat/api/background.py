@@ -11,7 +11,7 @@ from knowmat.contract.traced import Traced
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.inside.mean import averaged
-from knowmat.trace.freeze import Trace
+from knowmat.trace.result import Trace
 
 _BLOCK_BYTES = 1 << 26
 _FEW_ROWS = 32

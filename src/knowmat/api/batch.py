@@ -15,8 +15,10 @@ from knowmat.core.classes import Classes, Outputs, choose, top_count
 from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
+from knowmat.trace.baseline import Start
 from knowmat.trace.batching import in_passes
-from knowmat.trace.freeze import Start, Trace, trace
+from knowmat.trace.freeze import trace
+from knowmat.trace.result import Trace
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
 _CPU_UNITS = 1 << 24

@@ -32,7 +32,7 @@ from knowmat.inside.between import trace_between
 from knowmat.inside.induced import InducedQuiver, induced_quiver
 from knowmat.inside.layers import BiasReader, HeadReader, LayerReader
 from knowmat.inside.source import Inside, TracedInside
-from knowmat.trace.freeze import Trace
+from knowmat.trace.result import Trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

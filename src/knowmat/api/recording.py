@@ -26,8 +26,10 @@ from knowmat.core.given import Given, Inputs, Key, Part, is_one_real_tensor, mai
 from knowmat.core.lengths import check_lengths
 from knowmat.core.outputs import Model, Position
 from knowmat.core.records import About, Columns, Origin, Readout
-from knowmat.trace.freeze import Start, Trace, trace
+from knowmat.trace.baseline import Start
+from knowmat.trace.freeze import trace
 from knowmat.trace.joined import trace_given
+from knowmat.trace.result import Trace
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,8 +14,8 @@ from torch import Tensor
 from knowmat.contract.last_constants import last_constants
 from knowmat.core.errors import Inexact, InvalidInput, warn
 from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
-from knowmat.trace.freeze import Trace
 from knowmat.trace.lost_paths import NO_PATH
+from knowmat.trace.result import Trace
 from knowmat.trace.tape import Place
 
 # Roundings allowed for the sum of a row's absolute values, and for the root of the summed squares

@@ -18,7 +18,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Gather, Quiver, View
-from knowmat.trace.freeze import Trace
+from knowmat.trace.result import Trace
 
 _BLOCK_BYTES = 1 << 28
 

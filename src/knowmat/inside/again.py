@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from knowmat.contract.traced import Traced
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
-from knowmat.trace.freeze import Trace
+from knowmat.trace.result import Trace
 
 _ROUNDINGS = 256
 

@@ -7,7 +7,7 @@ from knowmat.core.errors import InvalidInput
 from knowmat.inside.again import ending_at, with_aliases, with_layers
 from knowmat.inside.sweep import all_rows
 from knowmat.quiver.parts import Stretch
-from knowmat.trace.freeze import Trace
+from knowmat.trace.result import Trace
 
 
 def trace_between(traced: Traced, start: str | None, end: str | None) -> Trace:

@@ -15,8 +15,8 @@ from torch import Tensor
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Arrow, Conv, MatMul, Quiver, Shape
 from knowmat.quiver.moves import moved_labels
-from knowmat.trace.freeze import Trace
 from knowmat.trace.layers import Heads, numbered
+from knowmat.trace.result import Trace
 
 
 @dataclass(frozen=True, eq=False)

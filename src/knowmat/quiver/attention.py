@@ -15,7 +15,7 @@ _WEIGHTS_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
-class AttentionTangent(Arrow):
+class _Attention(Arrow):
     """From changes in the query, key and value, flattened and joined, to that in the output.
 
     The three are (batch, heads, positions, width). `mask` is added to the scores.
@@ -27,6 +27,14 @@ class AttentionTangent(Arrow):
     mask: Tensor | None
     is_causal: bool
     scale: float
+
+    @property
+    def cost(self) -> int:
+        return 4 * math.prod(self.target) * self.key.shape[-2]
+
+
+class AttentionTangent(_Attention):
+    """The derivative."""
 
     def push(self, v: Tensor) -> Tensor:
         given = self.query, self.key, self.value
@@ -48,10 +56,6 @@ class AttentionTangent(Arrow):
         rows = (torch.autograd.grad(out, inputs, row, retain_graph=True) for row in g)
         return torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
 
-    @property
-    def cost(self) -> int:
-        return 4 * math.prod(self.target) * self.key.shape[-2]
-
     @cached_property
     def _pass(self) -> tuple[Tensor, list[Tensor]]:
         """The output, and the inputs that autograd has for it."""
@@ -68,16 +72,8 @@ class AttentionTangent(Arrow):
             yield rows, weights if self.mask is None else weights.nan_to_num_()
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionSecant(Arrow):
-    """As `AttentionTangent`, between two passes. Each of the three has those on a first axis."""
-
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    is_causal: bool
-    scale: float
+class AttentionSecant(_Attention):
+    """Between two passes, which the query, the key and the value have on a first axis."""
 
     def push(self, v: Tensor) -> Tensor:
         query, key, value = middles = self._middles
@@ -104,10 +100,6 @@ class AttentionSecant(Arrow):
             queries[..., rows, :] = scores @ key[..., seen, :]
             keys[..., seen, :] += scores.mT @ query[..., rows, :]
         return out
-
-    @property
-    def cost(self) -> int:
-        return 4 * math.prod(self.target) * self.key.shape[-2]
 
     @property
     def _middles(self) -> list[Tensor]:

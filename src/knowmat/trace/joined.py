@@ -13,9 +13,11 @@ from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.given import Given, Key, Part, integer_columns
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.padding import at_positions, padding_of, real_positions
-from knowmat.trace.freeze import Start, Trace, trace
+from knowmat.trace.baseline import Start
+from knowmat.trace.freeze import trace
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.modules import call_model
+from knowmat.trace.result import Trace
 
 _FOR_PIXELS = "Convert pixels and other quantities to real numbers, as with x.float() / 255."
 
