@@ -151,13 +151,13 @@ def test_slopes(name):
     torch.testing.assert_close(assert_sums(lambda x: function(first(x)), x, b), expected)
 
 
-@pytest.mark.parametrize("masking", ["none", "causal", "infinite", "lowest"])
+@pytest.mark.parametrize("masking", ["none", "causal", "infinite", "lowest", "large"])
 def test_fused_attention_equals_its_spelling(masking, monkeypatch):
     """Heads share keys, the queries go in several blocks, and one of them may see no key."""
     monkeypatch.setattr("knowmat.quiver.attention._WEIGHTS_AT_ONCE", 1)
     x, b = pair(4, 20, 3)
     hidden = (constant(20, 20) > 0.5).index_fill(0, torch.tensor(7), True)
-    fill = {"infinite": -torch.inf, "lowest": torch.finfo(x.dtype).min}.get(masking)
+    fill = {"infinite": -torch.inf, "lowest": torch.finfo(x.dtype).min, "large": -1e9}.get(masking)
     mask = None if fill is None else torch.zeros(20, 20).double().masked_fill(hidden, fill)
 
     def model(z):
@@ -168,9 +168,34 @@ def test_fused_attention_equals_its_spelling(masking, monkeypatch):
     fused = km.matrix(model, x, baseline=b)
     with sdpa_kernel(SDPBackend.MATH):
         spelled = km.matrix(model, x, baseline=b)
-    assert len(fused.quiver().arrows) < len(spelled.quiver().arrows)
+    kinds = {arrow.kind for arrow in fused.quiver().arrows}
+    assert ("operator" in kinds) == (masking != "large")
     torch.testing.assert_close(fused.dense(), spelled.dense())
     torch.testing.assert_close(fused @ constant(241), spelled.dense() @ constant(241))
+
+
+def test_fused_attention_keeps_each_querys_position():
+    layer, (x, b) = nn.Linear(8, 24).double(), pair(6, 8)
+
+    def model(z):
+        return F.scaled_dot_product_attention(*layer(z)[:, None].chunk(3, -1)).tanh().mean(2)
+
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = km.matrix(model, x, baseline=b).heatmap()
+    torch.testing.assert_close(km.matrix(model, x, baseline=b).heatmap(), expected)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda z: z.view(3, 4).index_fill(1, z.view(3, 4).argmax(1) - 4, 2.0),
+        lambda z: z[0].scatter(0, z.argmax()[None], z[0, 0]),
+        lambda z: z[0].scatter(0, z.argmax(), z[0, :2]),
+        lambda z: z[0].scatter_add(0, z.view(3, 4).argmax(1), z[0, :5]),
+    ],
+)
+def test_the_forms_that_an_index_may_take(model):
+    assert assert_sums(model, *pair(12)).any()
 
 
 EXPERTS = constant(8, 8, 3, seed=2)

@@ -16,6 +16,7 @@ from knowmat.core.pytorch import widest
 from knowmat.inside.heatmap import DepthMap, DepthMaps
 from knowmat.inside.sweep import Reader
 from knowmat.quiver import Adjoint, Arrow, Conv, Gather, Identity, Quiver, Scale, View, positions
+from knowmat.quiver.attention import FusedAttention
 from knowmat.quiver.moves import is_distinct_view
 from knowmat.quiver.parts import Stretch, single_cuts
 from knowmat.trace.layers import Layers
@@ -178,6 +179,8 @@ def _cut_names(quiver: Quiver, layers: Layers) -> dict[int, str]:
         edges = [] if following is None else quiver.incoming[following]
         if len(edges) == 1 and edges[0].source == vertex and _keeps_contributions(edges[0].arrow):
             continue
+        if any(isinstance(edge.arrow, FusedAttention) for edge in edges):
+            continue  # It only holds the queries, keys and values side by side.
         if not is_input and (place := layers.places.get(vertex)):
             names[vertex] = name or f"{layers.name_of(place.call)} ({place.operation})".lstrip()
         name, is_input = "", False

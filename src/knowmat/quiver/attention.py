@@ -15,7 +15,7 @@ _WEIGHTS_AT_ONCE = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
-class _Attention(Arrow):
+class FusedAttention(Arrow):
     """From changes in the query, key and value, flattened and joined, to that in the output.
 
     The three are (batch, heads, positions, width). `mask` is added to the scores.
@@ -33,7 +33,7 @@ class _Attention(Arrow):
         return 4 * math.prod(self.target) * self.key.shape[-2]
 
 
-class AttentionTangent(_Attention):
+class AttentionTangent(FusedAttention):
     """The derivative."""
 
     def push(self, v: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class AttentionTangent(_Attention):
             yield rows, weights if self.mask is None else weights.nan_to_num_()
 
 
-class AttentionSecant(_Attention):
+class AttentionSecant(FusedAttention):
     """Between two passes, which the query, the key and the value have on a first axis."""
 
     def push(self, v: Tensor) -> Tensor:

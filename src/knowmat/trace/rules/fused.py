@@ -225,6 +225,15 @@ def log_add_exp(args: Arguments) -> Tensor:
     return torch.stack(torch.broadcast_tensors(args["self"], args["other"])).logsumexp(0)
 
 
+@spells("scatter_add")
+def _add_scattered(args: Arguments) -> Tensor | None:
+    """Autograd needs a source that is no larger than the index."""
+    index, source = args["index"], args["src"]
+    if source.shape == index.shape or source.ndim != index.ndim:
+        return None
+    return args["self"].scatter_add(args["dim"], index, source[tuple(map(slice, index.shape))])
+
+
 @spells("addr")
 def _add_outer_product(args: Arguments) -> Tensor:
     return args["beta"] * args["self"] + args["alpha"] * args["vec1"].outer(args["vec2"])

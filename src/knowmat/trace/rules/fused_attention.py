@@ -19,6 +19,7 @@ from knowmat.trace.rules.movement import placed
 from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
 
 _ARGUMENTS = ("query", "key", "value")
+_LARGE = 1e3
 LEAST_WEIGHTS = 512 * 512  # For one head. Below this the spelling is quicker for many rows.
 
 
@@ -31,8 +32,16 @@ def stays_fused(name: str, named: dict[str, Any], varies: Any, rule: str | None)
         return False
     if rule == "tangent":
         return query.shape[-2] * named["key"].shape[-2] >= LEAST_WEIGHTS
+    if rule == "secant" and mask is not None and _rounds_scores_away(mask):
+        return False
     all_vary = all(varies(named[name]) for name in _ARGUMENTS)
     return rule in ("chord", "paper", "secant") and all_vary
+
+
+def _rounds_scores_away(mask: Tensor) -> bool:
+    """Whether it covers a whole line by a large number. Only the spelling shows that rounding."""
+    highest = mask.amax(-1).float() if mask.dtype != torch.float64 else mask.amax(-1)
+    return bool(((highest < -_LARGE) & (highest > torch.finfo(highest.dtype).min / 1024)).any())
 
 
 def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:

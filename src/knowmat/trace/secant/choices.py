@@ -66,7 +66,7 @@ def _of_writes(call: Call, writes: Writes, passes: Passes) -> list[Term]:
         next(call[k] for k in ("src", "source", "values", "value") if k in call.args), passes
     )
     if "src" in call.args:  # It may be larger than the index.
-        written = written[tuple(map(slice, shape))]
+        written = torch.atleast_1d(written)[tuple(map(slice, shape or (1,)))].reshape(shape)
     adds = "add" in call.name or call.args.get("accumulate") or call.args.get("reduce")
     terms = []
     for at_baseline, sign in ((False, 1), (True, -1)):

@@ -91,7 +91,7 @@ def _as_read(reader: str, call: Call, choice: Value, shape: Shape, passes: Passe
 def _read(reader: str, call: Call, numbers: Tensor) -> Tensor:
     if reader == "index":
         return numbers[tuple(slice(None) if i is None else i.tensor for i in call["indices"])]
-    return getattr(numbers, reader)(call["dim"], call["index"].tensor)
+    return getattr(numbers, reader)(call["dim"], call["index"].tensor % numbers.shape[call["dim"]])
 
 
 def _given(call: Call) -> list[int]:
