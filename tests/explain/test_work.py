@@ -13,7 +13,7 @@ from knowmat.explain.question import Asked, Kind
 from knowmat.explain.questions import classifier, continuation
 from knowmat.models import spec
 from knowmat.quiver import Quiver
-from knowmat.trace import freeze
+from knowmat.trace import baseline, freeze
 from tests.explain.tiny import bart, letters, llama
 
 LETTERS = letters()
@@ -44,6 +44,7 @@ def test_one_recording_two_hashes_and_one_sweep(name, monkeypatch):
         monkeypatch.setattr(owner, attribute, lambda *a, **k: done.append(word) or real(*a, **k))
 
     count(freeze, "record", "record")
+    count(baseline, "record", "record")
     count(traced, "fingerprint", "hash")
     count(spec, "fingerprint", "hash")
     count(Quiver, "pull_steps", "sweep")
