@@ -44,7 +44,7 @@ class Traced:
     ) -> None:
         self.trace, self._device = trace, trace.x.device
         self.classes, self.backend, self.max_memory = classes, backend, max_memory
-        self.fingerprint = fingerprint(trace.weights)
+        self.fingerprint = trace.fingerprint or fingerprint(trace.weights)
         with exact(self._device):
             logits = trace.output.reshape(samples, -1)
             quiver = trace.quiver.then(View.reshape(tuple(trace.output.shape), tuple(logits.shape)))
@@ -143,8 +143,9 @@ class Traced:
         Args:
             is_fresh: no code of the user's has run since this was made, so they are unchanged.
         """
+        may_differ = not is_fresh and self.trace.fingerprint is None
         with exact(self._device):
-            if not is_fresh and fingerprint(self.trace.weights) != self.fingerprint:
+            if may_differ and fingerprint(self.trace.weights) != self.fingerprint:
                 raise InvalidInput(
                     "The model's weights have changed since this matrix was made, and its rows are "
                     "computed on demand. Call knowmat.matrix again. To keep a matrix across "

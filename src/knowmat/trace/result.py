@@ -34,6 +34,7 @@ class Trace(Pass):
             each vertex holds a change, and the last one adds `start` as its bias.
         ends: the input and the baseline.
         levels: with a baseline, how large some vertices' own numbers are. Rounding follows that.
+        fingerprint: that of the weights, if the quiver has copies of them, which cannot change.
     """
 
     quiver: Quiver
@@ -49,6 +50,7 @@ class Trace(Pass):
     start: Tensor | None = None
     ends: tuple[Tensor, Tensor] | None = None
     levels: Mapping[int, Tensor] = field(default_factory=dict)
+    fingerprint: str | None = None
 
 
 def coarsest(tape: Tape, forms: Forms) -> float:
