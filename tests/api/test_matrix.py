@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import knowmat as km
-from knowmat.api.functions import batch_matrices
+from knowmat.api.batch_matrices import batch_matrices
 from tests.support import autograd_matrix, randomised, relative
 
 

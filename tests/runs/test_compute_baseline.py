@@ -11,7 +11,6 @@ from PIL import Image
 from torch import nn
 
 import knowmat as km
-from knowmat.api import functions
 from knowmat.core.sampling import sampled
 from knowmat.explain.explanation import explanation_of
 from knowmat.inputs import open_inputs
@@ -59,9 +58,9 @@ def test_stored_matrices_equal_autograd(tmp_path, monkeypatch, count, way):
     if way == "streamed":
         for module in (cost, recipe):
             monkeypatch.setattr(module, "BUNDLE_BYTES", 1)
-    batches, batch_matrices = [], functions.batch_matrices
+    batches, batch_matrices = [], recipe.batch_matrices
     monkeypatch.setattr(
-        functions, "batch_matrices", lambda *a: batches.append(batch_matrices(*a)) or batches[-1]
+        recipe, "batch_matrices", lambda *a: batches.append(batch_matrices(*a)) or batches[-1]
     )
     model, x, b = cnn(), torch.randn(3, 3, 6, 6).double(), torch.randn(count, 3, 6, 6).double()
     store = km.compute(model, x, tmp_path, baseline=b, inside=way == "inside", progress=False)

@@ -6,10 +6,9 @@ from torch import Tensor
 
 from knowmat.api.batch import fill_batch, starts_of
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.api.recording import name_of, recorded
-from knowmat.api.slope import Held
+from knowmat.api.recording import recorded
 from knowmat.core.arguments import check_input, check_options
-from knowmat.core.baseline import Baseline, in_words, rule_with
+from knowmat.core.baseline import Baseline, rule_with
 from knowmat.core.class_names import class_names_of
 from knowmat.core.classes import Classes
 from knowmat.core.errors import InvalidInput
@@ -17,7 +16,6 @@ from knowmat.core.given import Inputs, Key, is_one_real_tensor, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
-from knowmat.core.records import About, Origin, Readout
 from knowmat.trace.features import penultimate
 
 
@@ -103,37 +101,6 @@ def matrices(
             )
         out[number] = found.dense()
     return out
-
-
-def batch_matrices(
-    model: Model,
-    batch: Tensor,
-    classes: Classes | str | None = None,
-    rule: str = "chord",
-    backend: str = "auto",
-    max_memory: int | None = None,
-    baseline: Baseline = None,
-) -> list[KnowledgeMatrix]:
-    """`matrices`, as one `KnowledgeMatrix` a sample, each with its J in memory."""
-    rule, starts = rule_with(rule, baseline), starts_of(baseline, batch)
-    done = fill_batch(model, batch, classes, rule, backend, max_memory, False, starts=starts)
-    about = About(origin=Origin(model=name_of(model), fingerprint=done.fingerprint))
-    if starts is not None:
-        about |= About(readout=Readout(baseline=in_words(baseline, starts.shape[1])))
-    return [
-        KnowledgeMatrix(
-            Held(rows[:, :-1], float(done.residuals[i])),
-            input=batch[i : i + 1].detach().clone(),
-            logits=done.logits[i],
-            bias=rows[:, -1],
-            classes=done.classes[i].tolist(),
-            rule=rule,
-            not_germ=done.not_germ[i],
-            about=about,
-            baseline=None if starts is None else starts[i % len(starts)],
-        )
-        for i, rows in enumerate(done.matrices)
-    ]
 
 
 @leaves_as_found

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat.api import functions
+from knowmat.api.batch_matrices import batch_matrices
 from knowmat.api.columns import grouped_parts, is_by_feature
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
@@ -118,11 +118,11 @@ class Recipe:
         """The whole matrices of samples of one shape, in one vectorised pass."""
         batch = torch.cat([sample.x for sample in samples])
         options = self.classes, self.rule, self.backend, self.max_memory
-        matrices = functions.batch_matrices(model.module, batch, *options, self._baseline(model))
+        matrices = batch_matrices(model.module, batch, *options, self._baseline(model))
         about = cache(lambda classes: model.about(classes) | self._words())
         return [
             matrix.replaced(about=matrix.about | about(matrix.classes) | sample.about)
-            for matrix, sample in zip(matrices, samples, strict=True)
+            for matrix, sample in ((matrices[n], sample) for n, sample in enumerate(samples))
         ]
 
     def again(self, model: LoadedModel, x: Inputs, classes: Sequence[int]) -> KnowledgeMatrix:
