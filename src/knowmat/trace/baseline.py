@@ -14,7 +14,7 @@ from knowmat.quiver import Identity
 from knowmat.trace.assemble import layers_of, quiver_of
 from knowmat.trace.attention import attentions
 from knowmat.trace.record import record
-from knowmat.trace.result import Trace, check_finite, coarsest
+from knowmat.trace.result import Trace, check_finite, coarsest, working_dtype
 from knowmat.trace.rules.base import Context
 from knowmat.trace.secant import Secant
 
@@ -56,7 +56,7 @@ def from_baseline(
         ) from error
     tape = run(model, x)
     given = x.detach().as_subclass(Tensor).clone()
-    dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+    dtype = working_dtype(x)
     with exact(x.device):
         check_finite(tape)
         if not theirs.output.tensor.isfinite().all():

@@ -53,6 +53,11 @@ class Trace(Pass):
     fingerprint: str | None = None
 
 
+def working_dtype(x: Tensor) -> torch.dtype:
+    """That of the quiver, for this input."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
 def coarsest(tape: Tape, forms: Forms) -> float:
     return max(torch.finfo(value.dtype).eps for value in (tape.input, *(v for _, v, _ in forms)))
 

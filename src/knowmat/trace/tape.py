@@ -194,17 +194,17 @@ class Tape:
                 kept.append(call)
                 needed.update(call.varying)
         self.calls[:] = kept[::-1]
-        _release(dropped)
+        release(dropped)
 
     def release(self) -> None:
-        _release(self.calls)
+        release(self.calls)
         self.calls.clear()
 
 
-def _release(calls: Sequence[Call]) -> None:
+def release(calls: Sequence[Call]) -> None:
     """Cut the links from values to their calls, so that no circle keeps the numbers alive."""
     for call in calls:
-        _release(call.steps)
+        release(call.steps)
         for value in call.outputs:
             value.call = None
 

@@ -80,13 +80,13 @@ def _pick_labels(call: Call, out: Value, context: Context) -> Frozen:
 
 def linear_in(call: Call, out: Value, context: Context, data: list[Value]) -> Frozen:
     """An operation that is linear in the tensors `data` together, with all others held."""
-    other = partial(held_argument, context=context)
+    held = {value: held_argument(value, context) for value in call.values if value not in data}
 
     def on(source: Value, tensor: Tensor) -> Tensor:
         def pick(value: Value) -> Tensor:
             if value is source:
                 return tensor
-            return context.zeros(value.shape) if value in data else other(value)
+            return context.zeros(value.shape) if value in data else held[value]
 
         return call.run(pick)[0].to(context.dtype)
 
@@ -97,5 +97,6 @@ def linear_in(call: Call, out: Value, context: Context, data: list[Value]) -> Fr
         terms.append((source, [Operator(source.shape, out.shape, forward, backward)]))
     if all(varies(value) for value in data):
         return Frozen(terms)
-    bias = call.run(lambda v: context.zeros(v.shape) if v.varying and v in data else other(v))[0]
+    zeros = {value: context.zeros(value.shape) for value in data if value.varying}
+    bias = call.run(lambda v: zeros[v] if v in zeros else held_argument(v, context))[0]
     return Frozen(terms, bias)

@@ -67,7 +67,13 @@ def partial_derivative(call: Call, out: Value, context: Context, source: Value) 
     if call.pointwise:
         slopes = unit_slopes(call, out, context, source, context.numbers(source).expand(out.shape))
         return times(source, without_masked_units(call, slopes, out.tensor), out.shape)
-    function = partial(with_argument, call, out, context, source)
+    # An arrow may keep this function, and outlives the numbers on the tape.
+    held = {value: held_argument(value, context) for value in call.values if value is not source}
+    slot = call.outputs.index(out)
+
+    def function(z: Tensor) -> Tensor:
+        return call.run(lambda value: held.get(value, z))[slot].to(context.dtype)
+
     return source, jacobian(call, function, context.numbers(source), out.shape)
 
 
