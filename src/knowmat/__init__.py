@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from knowmat.analysis.regions import Centroids, class_region
     from knowmat.api.functions import features, matrices, matrix
     from knowmat.api.matrix import KnowledgeMatrix
+    from knowmat.api.prepare import prepare
     from knowmat.causal.attribution import Attribution
     from knowmat.causal.faithfulness import faithfulness
     from knowmat.causal.patching import patching
@@ -43,8 +44,8 @@ __all__ = [
     "StoreError", "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit",
     "class_region", "compute", "counterfactual", "crossings", "detect", "displacement",
     "equivariance_defect", "explain", "faithfulness", "features", "hamming", "load", "matrices",
-    "matrix", "open_store", "patching", "penalty", "register_rule", "similarity", "stats",
-    "studies", "symmetry",
+    "matrix", "open_store", "patching", "penalty", "prepare", "register_rule", "similarity",
+    "stats", "studies", "symmetry",
 ]  # fmt: skip
 
 _HOMES = {
@@ -68,6 +69,7 @@ _HOMES = {
     "open_store": "store.folder",
     "patching": "causal.patching",
     "penalty": "analysis.penalty",
+    "prepare": "api.prepare",
     "register_rule": "trace.custom",
 }
 

@@ -17,7 +17,7 @@ from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
 from knowmat.trace.baseline import Start
 from knowmat.trace.batching import in_passes
-from knowmat.trace.freeze import trace
+from knowmat.trace.replay.prepared import traced
 from knowmat.trace.result import Trace
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
@@ -67,7 +67,7 @@ def fill_batch(
             None if starts is None else Start(model, starts[samples % len(starts), pairs % each])
         )
         with at_member(int(pairs[0]) % each, each):  # A batch that fails is run one by one.
-            return trace(model, batch[samples], rule, batched=True, start=start)
+            return traced(model, batch[samples], rule, batched=True, start=start)
 
     pairs = torch.arange(count * each)
     alone = run(pairs[:1])

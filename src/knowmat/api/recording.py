@@ -24,11 +24,10 @@ from knowmat.core.baseline import (
 from knowmat.core.classes import Classes, Names
 from knowmat.core.given import Given, Inputs, Key, Part, is_one_real_tensor, main_parts
 from knowmat.core.lengths import check_lengths
-from knowmat.core.outputs import Model, Position
+from knowmat.core.outputs import Model, Position, model_behind
 from knowmat.core.records import About, Columns, Origin, Readout
 from knowmat.trace.baseline import Start
-from knowmat.trace.freeze import trace
-from knowmat.trace.joined import trace_given
+from knowmat.trace.replay.prepared import traced, traced_given
 from knowmat.trace.result import Trace
 
 
@@ -81,13 +80,13 @@ def recorded(
     if isinstance(x, Tensor) and x.is_floating_point() and at is None and not hold:
         check_backend(backend, x)
         if baseline is None:
-            found = Recording(trace(model, x, rule), x, rule, About())
+            found = Recording(traced(model, x, rule), x, rule, About())
         else:
             found = _from_baseline(model, x, baseline)
     else:
-        check_lengths(model, x)
+        check_lengths(model_behind(model), x)
         if baseline is None:
-            frozen, parts = trace_given(model, Given(x, hold), rule, at)
+            frozen, parts = traced_given(model, Given(x, hold), rule, at)
             found = Recording(frozen, frozen.x, rule, About(Columns(tuple(parts))))
         else:
             found = _from_baselines_of_several(model, Given(x, hold), at, baseline)
@@ -100,20 +99,22 @@ def recorded(
 def _from_baseline(model: Model, x: Tensor, baseline: Baseline) -> Recording:
     stack, x = stacked(baseline, x), x.detach().clone()
 
-    def traced(number: int) -> Trace:
+    def from_member(number: int) -> Trace:
         with at_member(number, len(stack)):
-            return trace(model, x, "secant", start=Start(model, stack[number]))
+            return traced(model, x, "secant", start=Start(model, stack[number]))
 
     def together(classes: list[int], backend: str, max_memory: int | None) -> Batch:
         starts = stack[None, :, 0]
         return fill_batch(model, x, classes, "secant", backend, max_memory, True, starts=starts)
 
     background = Background(
-        lambda: map(traced, range(1, len(stack))), together if x.ndim > 1 else None
+        lambda: map(from_member, range(1, len(stack))), together if x.ndim > 1 else None
     )
     about = About(readout=Readout(baseline=in_words(baseline, len(stack))))
     kept = as_kept(stack, x).clone()
-    return Recording(traced(0), x, "secant", about, kept, background if len(stack) > 1 else None)
+    return Recording(
+        from_member(0), x, "secant", about, kept, background if len(stack) > 1 else None
+    )
 
 
 def _from_baselines_of_several(
@@ -123,18 +124,18 @@ def _from_baselines_of_several(
     if is_number(baseline) and len(main) > 1 and any(part.ids is not None for part in main):
         # A number is not for integers that have no columns, and only a pass shows which those are.
         with warnings.catch_warnings(action="ignore"):
-            trace_given(model, given, "tangent", at)
+            traced_given(model, given, "tangent", at)
     each = GivenBaselines.of(baseline, given)
     changed = [key for key, stack in each.stacks.items() if (stack != given.tensors[key]).any()]
 
-    def traced(number: int) -> tuple[Trace, list[Part]]:
+    def from_member(number: int) -> tuple[Trace, list[Part]]:
         with at_member(number, len(each)):
-            return trace_given(model, given, "secant", at, each[number], changed)
+            return traced_given(model, given, "secant", at, each[number], changed)
 
     def others() -> Iterator[Trace]:
-        return (traced(number)[0] for number in range(1, len(each)))
+        return (from_member(number)[0] for number in range(1, len(each)))
 
-    frozen, parts = traced(0)
+    frozen, parts = from_member(0)
     assert frozen.ends is not None
     x = frozen.ends[0].to(frozen.x)
     about = About(Columns(tuple(parts)), readout=Readout(baseline=in_words(baseline, len(each))))
@@ -143,5 +144,6 @@ def _from_baselines_of_several(
 
 
 def name_of(model: Model) -> str:
+    model = model_behind(model)
     name = "" if isinstance(model, nn.Module) else getattr(model, "__name__", "")
     return name or type(model).__name__

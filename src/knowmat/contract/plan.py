@@ -10,6 +10,7 @@ from torch import Tensor
 
 from knowmat.contract.budget import push_rows
 from knowmat.quiver import Adjoint, Arrow, Edge, Gather, Identity, Quiver, Scale, Shape, View
+from knowmat.quiver.packing import Packing
 
 # One block of the live back end. For fewer rows, looking for a cut costs more than it saves.
 _FEW_ROWS = 16
@@ -90,10 +91,13 @@ class Plan:
     Attributes:
         weights_key: a digest of the contents of the model's weights. What is made from the weights
             alone may be kept for another plan with the same key.
+        packing: as in `Trace`.
     """
 
-    def __init__(self, quiver: Quiver, x: Tensor, weights_key: str) -> None:
-        self.quiver, self.x, self.weights_key = quiver, x, weights_key
+    def __init__(
+        self, quiver: Quiver, x: Tensor, weights_key: str, packing: Packing | None = None
+    ) -> None:
+        self.quiver, self.x, self.weights_key, self.packing = quiver, x, weights_key, packing
 
     def masks_of(self, part: Quiver) -> Masks:
         """The masks of the quiver, or of its cut's body, whose added last vertices have none."""

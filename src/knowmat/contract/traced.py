@@ -12,9 +12,9 @@ from knowmat.contract.backends import Chooser, Seeds
 from knowmat.contract.budget import Budget, push_rows
 from knowmat.contract.check import Check
 from knowmat.contract.contributions import Contributions
-from knowmat.contract.fingerprint import fingerprint
 from knowmat.contract.plan import Plan
 from knowmat.core.errors import InvalidInput
+from knowmat.core.fingerprint import fingerprint
 from knowmat.core.memory import allocate
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Gather, Quiver, View
@@ -56,7 +56,7 @@ class Traced:
                 quiver = quiver.then(Gather(quiver.shapes[-1], tuple(index.shape), index))
             self.quiver = quiver
             self._budget = Budget(quiver, trace.x, max_memory)
-            self._plan = Plan(quiver, trace.x, self.fingerprint)
+            self._plan = Plan(quiver, trace.x, self.fingerprint, trace.packing)
             self._chooser = Chooser(backend, self._plan, self._budget, repeats)
             self.check = Check(trace, quiver, logits)
 
@@ -75,7 +75,9 @@ class Traced:
 
     @property
     def contributions(self) -> Contributions:
-        return Contributions(self.quiver, self.trace.x, self.check, self._budget)
+        packing = self.trace.packing
+        quiver = self.quiver if packing is None else packing.applied_to(self.quiver, fold=False)
+        return Contributions(quiver, self.trace.x, self.check, self._budget)
 
     def bias(self, index: Tensor | slice = slice(None)) -> Tensor:
         """The bias column of these rows, (samples, rows). Rows that were computed have theirs."""

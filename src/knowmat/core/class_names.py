@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from knowmat.core.classes import marked_index
+from knowmat.core.outputs import model_behind
 from knowmat.core.tokens import Vocabulary
 
 
@@ -14,6 +15,7 @@ def class_names_of(model: Any, classes: Any = None) -> Sequence[str]:
 
     A language model's tokenizer is read from the disk only if `classes` holds a name.
     """
+    model = model_behind(model)
     if (names := getattr(model, "class_names", None)) is not None:
         return Vocabulary(names) if hasattr(names, "convert_ids_to_tokens") else _listed(names)
     if _has_name(classes) and (tokens := _saved_tokens(model)):

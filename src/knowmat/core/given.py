@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -91,6 +91,11 @@ class Given:
         self.constants = [t for key, t in tensors.items() if key not in self.tensors]
         self._check()
 
+    @property
+    def structure(self) -> str:
+        """How the leaves are nested."""
+        return repr(self._layout)
+
     def keep_constant(self, key: Key) -> None:
         self.constants.append(self.tensors.pop(key))
 
@@ -151,6 +156,15 @@ class Given:
                     f"{key} has shape {tuple(tensor.shape)}: a batch of {len(tensor)}, where one "
                     "sample is needed. Use knowmat.matrices for a batch."
                 )
+
+
+def form_of(leaf: Any) -> Hashable | None:
+    """A plain setting itself, and all of a tensor but its numbers. None for anything else."""
+    if isinstance(leaf, Tensor):
+        is_dense = leaf.layout == torch.strided and not leaf.is_nested
+        return (leaf.shape, leaf.stride(), leaf.dtype, leaf.device) if is_dense else None
+    is_plain = isinstance(leaf, None | int | float | str | torch.dtype | torch.device)
+    return repr(leaf) if is_plain else None
 
 
 def leaves_by_key(inputs: Inputs) -> tuple[dict[Key, Any], Any]:

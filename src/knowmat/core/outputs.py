@@ -1,5 +1,6 @@
 """What counts as a model, and where its logits are."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -52,6 +53,26 @@ def at_position(logits: Tensor, at: Position | None) -> Tensor:
         )
     index: tuple[Any, ...] = (..., *at) if isinstance(at, tuple) else (..., at, slice(None))
     return logits[index]
+
+
+class StandIn(ABC):
+    """A callable that takes the place of `model`, and gives its results as it once was."""
+
+    model: Model
+
+    @abstractmethod
+    def unchanged(self) -> Model:
+        """The model, for work that needs it. It is refused if it has changed."""
+
+
+def model_behind(model: Any) -> Any:
+    """The user's own model, for reading its names and settings."""
+    return model.model if isinstance(model, StandIn) else model
+
+
+def own_model(model: Any) -> Any:
+    """The user's own model, for running or copying it."""
+    return model.unchanged() if isinstance(model, StandIn) else model
 
 
 class Wrapper(nn.Module):

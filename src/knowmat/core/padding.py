@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Given, Key
-from knowmat.core.outputs import Model, Position, at_position
+from knowmat.core.outputs import Model, Position, at_position, model_behind
 
 # Some names of masks say what is marked, in PyTorch and in transformers. Others go both ways.
 _MARKS_PADDING = re.compile(r".*key_padding_masks?")
@@ -68,6 +68,7 @@ class Padding:
 
 def padding_of(model: Model, given: Given) -> Padding | None:
     """That of the sequence which the output follows: the decoder's, if there is one."""
+    model = model_behind(model)
     named, config = _named(model, given), getattr(model, "config", None)
     if not named:
         return None

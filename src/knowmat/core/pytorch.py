@@ -280,6 +280,12 @@ def storage_bytes(tensor: Tensor) -> Tensor:
     return flat.set_(tensor.untyped_storage())
 
 
+def has_global_hooks() -> bool:
+    """Whether a forward hook is registered for all modules."""
+    module = torch.nn.modules.module
+    return bool(module._global_forward_hooks or module._global_forward_pre_hooks)
+
+
 def is_in_autograd_function() -> bool:
     """Whether the `forward` of one is running, which turns forward-mode gradients off."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()

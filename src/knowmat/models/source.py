@@ -1,10 +1,8 @@
 """The model of a run, in a form that each of its processes can load."""
 
 import copy
-import functools
-import inspect
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +12,7 @@ from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
+from knowmat.core.referred import referred
 from knowmat.models.model import LoadedModel
 from knowmat.models.spec import ModelSpec, as_model, with_images
 from knowmat.models.weights import fingerprint, redraw
@@ -96,7 +95,7 @@ def _devices_of(function: Any) -> set[torch.device]:
     """Those of the weights that a function refers to."""
     return {
         tensor.device
-        for value in _referred(function)
+        for value in referred(function)
         for tensor in ([value] if isinstance(value, Tensor) else value.parameters())
     }
 
@@ -104,31 +103,9 @@ def _devices_of(function: Any) -> set[torch.device]:
 def _function_fingerprint(function: Any) -> str:
     """A hash of the modules and tensors that a lambda, method or partial refers to."""
     hasher = xxhash.xxh3_64()
-    for value in _referred(function):
+    for value in referred(function):
         if isinstance(value, Tensor):
             hash_tensor(hasher, value)
         else:
             hasher.update(fingerprint(value).encode())
     return hasher.hexdigest()
-
-
-def _referred(value: Any, depth: int = 3) -> Iterator[Tensor | nn.Module]:
-    if isinstance(value, Tensor | nn.Module):
-        yield value
-        return
-    if not depth:
-        return
-    if isinstance(value, functools.partial):
-        inside = [value.func, *value.args, *value.keywords.values()]
-    elif inspect.ismethod(value):
-        inside = [value.__self__]
-    elif inspect.isfunction(value):
-        scope = inspect.getclosurevars(value)
-        named = {**scope.globals, **scope.nonlocals}
-        inside = [*(named[name] for name in sorted(named)), *(value.__defaults__ or ())]
-    elif callable(value) and not inspect.isclass(value):
-        inside = list(getattr(value, "__dict__", {}).values())
-    else:
-        return
-    for item in inside:
-        yield from _referred(item, depth - 1)

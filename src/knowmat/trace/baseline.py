@@ -1,5 +1,6 @@
 """From two passes, at an input and at a baseline, to the quiver of their difference."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from knowmat.trace.record import record
 from knowmat.trace.result import Trace, check_finite, coarsest, working_dtype
 from knowmat.trace.rules.base import Context
 from knowmat.trace.secant import Secant
+from knowmat.trace.tape import Tape
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,9 +42,10 @@ def from_baseline(
     end: int | None = None,
     batched: bool = False,
     aliased: frozenset[int] = frozenset(),
+    tape_of: Callable[[Model, Tensor], Tape] | None = None,
 ) -> Trace:
-    """`trace`, by the secant rule."""
-    run = partial(record, rule="secant", end=end, aliased=aliased, batched=batched)
+    """`trace`, by the secant rule. `tape_of` gives each pass's tape, in place of `record`."""
+    run = tape_of or partial(record, rule="secant", end=end, aliased=aliased, batched=batched)
     base = torch.empty_like(x).copy_(start.x.detach())  # Strides decide which operations run.
     try:
         theirs = run(start.model, base)  # First, so that what hooks keep belongs to the input.

@@ -24,6 +24,8 @@ _DECISIONS = {"__bool__", "__int__", "__index__", "is_nonzero"}
 _PRINTING = {"__repr__", "__str__", "__format__"}
 _SET_DATA = vars(Tensor.__base__)["data"].__set__
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+# These read sizes from a tensor's memory, with no operation.
+_READ_SIZES = {"tensor_split", "_pad_packed_sequence", "__deepcopy__", *_RECURRENT}
 
 
 def training_error(op: Op, name: str, args: dict[str, Any]) -> TrainingMode | None:
@@ -68,6 +70,7 @@ class Watched(Protocol):
     def paused(self) -> AbstractContextManager[None]: ...
     def varies(self, tensor: Tensor) -> bool: ...
     def depends(self, tensor: Tensor) -> bool: ...
+    def python_reads(self, tensor: Tensor) -> None: ...
 
 
 class Guard(TorchFunctionMode):
@@ -85,12 +88,17 @@ class Guard(TorchFunctionMode):
         if name in _POINTERS or name in _PRINTING or name in _ESCAPES:
             with without_function_modes():
                 recorder.memory.unseen.hand_out(args[0], name, recorder.memory.varies(args[0]))
+                recorder.python_reads(args[0])
         if name in _PRINTING or name in _DECISIONS:
             recorder.branched |= name in _DECISIONS and recorder.depends(args[0])
             with recorder.paused():
                 return func(*args, **kwargs)
         if name == "__deepcopy__" and recorder.memory.varies(args[0]):
             return args[0].clone()
+        if name.partition(".")[0] in _READ_SIZES:
+            for tensor in leaves([args, kwargs], Tensor):
+                if name == "__deepcopy__" or not tensor.is_floating_point():
+                    recorder.python_reads(tensor)
         if name in _ESCAPES:
             self._leaving(name, list(args))
         elif name == "__set__" and func == _SET_DATA:
@@ -116,6 +124,7 @@ class Guard(TorchFunctionMode):
             if self._recorder.varies(tensor):
                 self._refuse(escape_error(name))
             self._recorder.branched |= self._recorder.depends(tensor)
+            self._recorder.python_reads(tensor)
 
     def _refuse(self, error: KnowmatError) -> None:
         self._recorder.error = error

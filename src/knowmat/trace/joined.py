@@ -1,6 +1,6 @@
 """A model with several inputs, or with integer ones, traced as a function of one real vector."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, KnowmatError
-from knowmat.core.given import Given, Key, Part, integer_columns
+from knowmat.core.given import Given, Key, Part, form_of, integer_columns
 from knowmat.core.outputs import Model, Position, logits_of
 from knowmat.core.padding import at_positions, padding_of, real_positions
 from knowmat.trace.baseline import Start
@@ -29,6 +29,8 @@ def trace_given(
     at: Position | None,
     baseline: Given | None = None,
     changed: Collection[Key] = (),
+    *,
+    tracer: Callable[..., Trace] = trace,
 ) -> tuple[Trace, list[Part]]:
     """The trace at `given.joined`, and the inputs that have columns in it.
 
@@ -37,14 +39,15 @@ def trace_given(
 
     Args:
         changed: the inputs that a baseline changes. They have columns, looked up or not.
+        tracer: does the job of `trace`.
     """
     dtype = _first_guess_of_dtype(model, given)
     while True:
-        joined, x, start = _Joined(model, given, at, changed), given.joined(dtype), None
+        joined, x, start = Joined(model, given, at, changed), given.joined(dtype), None
         if baseline is not None:
-            other = _Joined(model, baseline, at, changed)
+            other = Joined(model, baseline, at, changed)
             start = Start(other, baseline.joined(dtype), integer_columns(joined.parts, x))
-        frozen = trace(joined, x, rule, start=start)
+        frozen = tracer(joined, x, rule, start=start)
         first = joined.passes[0]
         unused = [key for n, key in enumerate(joined.integers) if n not in first.used]
         unused = [key for key in unused if key not in changed]
@@ -55,19 +58,14 @@ def trace_given(
             given.keep_constant(key)
             if baseline is not None:
                 baseline.keep_constant(key)
-    return _without_inputs(frozen, given, joined), joined.parts
+    return _without_inputs(frozen, joined), joined.parts
 
 
-def _without_inputs(frozen: Trace, given: Given, joined: "_Joined") -> Trace:
-    """The inputs, and the indices that are made from them, are no weights in any pass."""
-    made = [tensor for lookups in joined.passes for tensor in lookups.made]
-    own = set(map(pytorch.storage_key, [*given.tensors.values(), *given.constants, *made]))
-    weights = [data for data in frozen.weights if pytorch.storage_key(data) not in own]
-
+def _without_inputs(frozen: Trace, joined: "Joined") -> Trace:
     def again(**options: Any) -> Trace:
-        return _without_inputs(frozen.again(**options), given, joined)
+        return _without_inputs(frozen.again(**options), joined)
 
-    return replace(frozen, weights=weights, again=again)
+    return replace(frozen, weights=joined.weights_among(frozen.weights), again=again)
 
 
 def _first_guess_of_dtype(model: Model, given: Given) -> torch.dtype:
@@ -77,7 +75,7 @@ def _first_guess_of_dtype(model: Model, given: Given) -> torch.dtype:
     return reduce(torch.promote_types, dtypes) if dtypes else torch.float32
 
 
-class _Joined(nn.Module):
+class Joined(nn.Module):
     """Calls the model on the parts of one vector. A module, so that the model is left as found."""
 
     def __init__(
@@ -89,6 +87,38 @@ class _Joined(nn.Module):
         self._padding = None if at is None else padding_of(model, given)
         self.integers = [part.key for part in self.parts if part.ids is not None]
         self.passes: list[Lookups] = []
+        self._positions: tuple[Tensor, list[Any]] | None = None  # The output's shape, and theirs.
+
+    @property
+    def beside(self) -> dict[Key, Tensor]:
+        """The tensors that the model gets as they are, and not through x."""
+        tensors, real = self._given.leaves.items(), self._given.tensors.keys() - set(self.integers)
+        return {key: t for key, t in tensors if isinstance(t, Tensor) and key not in real}
+
+    @property
+    def form(self) -> Hashable | None:
+        """All but the tensors' numbers. None if an argument may hold numbers that do not show."""
+        forms = [(key, form_of(leaf)) for key, leaf in self._given.leaves.items()]
+        if any(form is None for _, form in forms):
+            return None
+        columns = tuple(self._given.tensors), tuple(self._changed)
+        return self._given.structure, tuple(forms), columns, self._at
+
+    def with_integers_rolled(self) -> "Joined":
+        rolled = {key: self._given.tensors[key].roll(1) for key in self.integers}
+        return Joined(self.model, self._given.with_tensors(rolled), self._at, self._changed)
+
+    def picks_as(self, recorded: "Joined") -> bool:
+        """Whether `at` means the same position under this one's mask as in that one's pass."""
+        assert recorded._positions is not None
+        like, places = recorded._positions
+        return real_positions(like, self._at, self._padding) == places
+
+    def weights_among(self, storages: list[Tensor]) -> list[Tensor]:
+        """The inputs, and the indices that are made from them, are no weights in any pass."""
+        given, made = self._given, [tensor for lookups in self.passes for tensor in lookups.made]
+        own = set(map(pytorch.storage_key, [*given.tensors.values(), *given.constants, *made]))
+        return [data for data in storages if pytorch.storage_key(data) not in own]
 
     def __call__(self, x: Tensor) -> Tensor:
         """Not `forward`, since this is no layer of the model."""
@@ -98,7 +128,8 @@ class _Joined(nn.Module):
         real = {k: t.to(tensors[k]) for k, t in pieces.items() if k not in self.integers}
         recorder = pytorch.innermost_mode()
         integers = [(tensors[key], pieces[key]) for key in self.integers]
-        lookups = Lookups(integers, recorder.varies, scales=not recorder.follows_decisions)
+        scales = not recorder.follows_decisions
+        lookups = Lookups(integers, recorder.varies, recorder.python_reads, scales)
         for ids, stand_in in integers if recorder.follows_decisions else ():
             recorder.follow_integers(ids, stand_in)
         self.passes.append(lookups)
@@ -127,6 +158,7 @@ class _Joined(nn.Module):
             lookups.needs_float64 |= logits.dtype == torch.float64 != x.dtype
         with pytorch.without_modes():
             places = real_positions(logits, self._at, self._padding)
+            self._positions = torch.empty(logits.shape, device="meta"), places
         return at_positions(logits, places)
 
     def _kinds(self) -> str:

@@ -34,6 +34,7 @@ class Lookups:
     Args:
         inputs: each integer tensor, and its stand-in.
         varies: whether a tensor depends on the model's input.
+        depends_on: is told of a tensor whose numbers, or a reading of them, place the entries.
         scales: whether to multiply the vectors. The secant rule follows integers by itself.
 
     Attributes:
@@ -46,12 +47,13 @@ class Lookups:
         self,
         inputs: Sequence[tuple[Tensor, Tensor]],
         varies: Callable[[Tensor], bool],
+        depends_on: Callable[..., None],
         scales: bool,
     ) -> None:
         self.used: set[int] = set()
         self.needs_float64 = False
         self.made: list[Tensor] = []
-        self._varies, self._scales = varies, scales
+        self._varies, self._depends_on, self._scales = varies, depends_on, scales
         self._stand_ins = [stand_in for _, stand_in in inputs]
         # Each storage is kept alive beside its shadow, so that its key is not reused.
         self._shadows: dict[int | None, tuple[Tensor, Tensor]] = {}
@@ -65,7 +67,7 @@ class Lookups:
 
     def close(self) -> None:
         """Let go of the recorder, and so of the pass's activations."""
-        del self._varies
+        del self._varies, self._depends_on
 
     def follows(self, tensors: list[Tensor]) -> bool:
         return any(not t.is_floating_point() and self._is_followed(t) for t in tensors)
@@ -153,12 +155,16 @@ class Lookups:
             moved = {key: self._shadows_of(item) for key, item in named.items() if key in _MOVED}
             if "dtype" in named:
                 moved["dtype"] = None
+            for choice in leaves([item for key, item in named.items() if key not in moved], Tensor):
+                self._depends_on(choice)
             return pytorch.call_by_name(op, named | moved)
         followed = [tensor for tensor in tensors if self._is_followed(tensor)]
         is_pointwise = torch.Tag.pointwise in op.tags
         if not is_pointwise or (name == "mul" and sum(t.ndim > 0 for t in tensors) > 1):
             # Zeros and ones that are summed, or that multiply another tensor, are a mask.
-            followed = [tensor for tensor in followed if ((tensor < 0) | (tensor > 1)).any()]
+            for tensor in followed:
+                self._depends_on(tensor, _is_mask)
+            followed = [tensor for tensor in followed if not _is_mask(tensor)]
         if not followed or name.startswith("new_") or name.endswith("_like"):
             return 0
         if not is_pointwise:
@@ -194,6 +200,10 @@ class Lookups:
 def is_integer(tensor: Tensor) -> bool:
     other = tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool
     return not other and pytorch.storage_key(tensor) is not None
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return not ((tensor < 0) | (tensor > 1)).any()
 
 
 def _lookup_in(name: str, named: dict[str, Any]) -> tuple[Tensor | None, Tensor | None, int]:

@@ -7,6 +7,7 @@ mechanism: a read is resolved from its strides and the writes that its storage h
 import math
 import weakref
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -84,11 +85,20 @@ class _Storage:
             self.writes.append((geometry, value))
 
 
+class Listener(Protocol):
+    """Is told of each tensor whose numbers the tape keeps."""
+
+    def hold(self, value: Value, tensor: Tensor) -> None: ...
+    def hold_bias(self, call: Call, tensor: Tensor, where: Tensor) -> None: ...
+
+
 class Memory:
     """The storages of one forward pass. Reads through views are appended to `calls`."""
 
-    def __init__(self, calls: list[Call], differentiable: bool) -> None:
-        self._calls = calls
+    def __init__(
+        self, calls: list[Call], differentiable: bool, listener: Listener | None = None
+    ) -> None:
+        self._calls, self._listener = calls, listener
         self._differentiable = differentiable
         self._storages: dict[int | None, _Storage] = {}
         self._undo: list[tuple[Tensor, Tensor]] = []
@@ -101,6 +111,9 @@ class Memory:
         """Whether the tensor's storage holds anything varying."""
         storage = self._storages.get(storage_key(tensor))
         return storage is not None and bool(storage.writes)
+
+    def has_met(self, tensor: Tensor) -> bool:
+        return storage_key(tensor) in self._storages
 
     def is_decided(self, tensor: Tensor) -> bool:
         storage = self._storages.get(storage_key(tensor))
@@ -145,6 +158,8 @@ class Memory:
             keep_graph = self._differentiable and not value.varying
             value.held = tensor if keep_graph else tensor.detach()
             storage.holders.append(value)
+            if self._listener is not None:
+                self._listener.hold(value, tensor)
         return value if signs is None else self._signed(tensor, value, signs)
 
     def _signed(self, tensor: Tensor, value: Value, signs: Tensor) -> Value:
@@ -265,7 +280,7 @@ class Memory:
         first = storage.writes[0][1]
         if first.dtype != tensor.dtype:
             raise _reinterpreted(first.dtype, tensor.dtype)
-        bias = None
+        bias = is_constant = None
         terms: list[Term] = []
         if storage.writer is None or storage.slot is None:
             order = memory_order(storage.writes[0][0][1])
@@ -280,7 +295,7 @@ class Memory:
                 mask = writer == number
                 if number < 0:
                     with with_autograd(self._differentiable):
-                        bias = torch.where(mask, tensor, 0)
+                        bias, is_constant = torch.where(mask, tensor, 0), mask
                     continue
                 written, value = storage.writes[number]
                 if len(writers) == 1 and written == geometry:
@@ -290,7 +305,10 @@ class Memory:
                     path.append(Scale(shape, shape, mask))
                 terms.append((value, path))
         sources = {"tensors": [value for value, _ in terms]}
-        return self._derived(tensor, Call("view", sources, None, frozen=Frozen(terms, bias)))
+        call = Call("view", sources, None, frozen=Frozen(terms, bias))
+        if self._listener is not None and is_constant is not None:
+            self._listener.hold_bias(call, tensor, is_constant)
+        return self._derived(tensor, call)
 
     def _derived(self, tensor: Tensor, call: Call) -> Value:
         decided = all(value.decided for value in call.values)

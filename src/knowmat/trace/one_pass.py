@@ -67,6 +67,8 @@ def one_pass(
     def undo() -> None:
         watch.stop()
         _restore_attributes(marker)
+        if recorder.scribe is not None:
+            recorder.scribe.finish()
         memory.restore()
         pytorch.use_cudnn(cudnn)
 
@@ -80,6 +82,8 @@ def one_pass(
         given = x.detach().as_subclass(Tensor).clone()
         source = Value(tuple(x.shape), x.dtype, True)
         memory.write(given, source)
+        if recorder.scribe is not None:
+            recorder.scribe.start(given)
         recorder.samples = Samples(given) if batched else None
         result, apart = undone(run, undo)
     tape = Tape(

@@ -17,6 +17,7 @@ from knowmat.trace.crossing import bring_to
 from knowmat.trace.one_pass import OnePass, one_pass
 from knowmat.trace.outside import Outside
 from knowmat.trace.recorder import Recorder
+from knowmat.trace.script.scribe import Scribe
 from knowmat.trace.tape import Place, Tape
 
 _passed: deque[int] = deque(maxlen=4096)
@@ -33,6 +34,7 @@ def record(
     end: int | None = None,
     aliased: Container[int] = (),
     batched: bool = False,
+    scribe: Scribe | None = None,
 ) -> Tape:
     """The tape of `model(x)`.
 
@@ -43,12 +45,15 @@ def record(
         end: the number of a mark, to take as the output in place of what the model returns.
         aliased: the numbers of the marks where a module's caller gets a tensor of its own.
         batched: find out whether the samples along the first axis affect one another.
+        scribe: also writes the pass down, so that it can run again.
     """
-    recorder = Recorder(rule, hold, differentiable)
+    recorder = Recorder(rule, hold, differentiable, scribe)
     first = one_pass(model, x, recorder, end, aliased, batched and len(x) > 1)
     if first.unrecorded or first.unseen.place is not None:
         _leaving_no_trace(_settle, model, x, rule, first)
         first.tape.apart = False
+        if scribe is not None:
+            scribe.give_up("part of the pass runs where it cannot be recorded")
     with pytorch.without_modes():
         key = first.unseen.outside.key(first.arguments)
     if key is not None and key not in _passed:
@@ -56,6 +61,8 @@ def record(
         _passed.append(key)
     if recorder.crosses_devices:
         bring_to(first.tape, x.device)
+        if scribe is not None:
+            scribe.give_up("the pass crosses devices")
     return first.tape
 
 
@@ -64,7 +71,7 @@ def _settle(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
     unseen, unrecorded = first.unseen, first.unrecorded
     before = unseen.numbers(unseen.kept.values())
     try:
-        second = one_pass(model, _moved(x), Recorder(rule))
+        second = one_pass(model, moved(x), Recorder(rule))
     except Exception:  # The model takes no such input.
         is_harmless = not (unrecorded or unseen.changes())
     else:
@@ -95,7 +102,7 @@ def _check_outside(model: Model, x: Tensor, rule: str | None, first: OnePass) ->
         return recorder.memory.unseen.outside, first.tape.branched or recorder.branched
 
     # A small step keeps to the model's branch, and to the range of inputs that it accepts.
-    for move in _moved, _nudged:
+    for move in moved, _nudged:
         other, branched = rerun(move(x))
         has_changed = outside.frozen() != frozen
         place, is_complete = rerun(x)[0].compared(other, branched)
@@ -105,7 +112,8 @@ def _check_outside(model: Model, x: Tensor, rule: str | None, first: OnePass) ->
             return
 
 
-def _moved(x: Tensor) -> Tensor:
+def moved(x: Tensor) -> Tensor:
+    """Another input of about the same size."""
     x = x.detach().as_subclass(Tensor)
     return x * 0.75 + 0.125 * torch.arange(1, x.numel() + 1).cos().to(x).view(x.shape)
 

@@ -18,14 +18,9 @@ from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
 from knowmat.trace.pairs import stored_pairs
 from knowmat.trace.samples import Samples
-from knowmat.trace.signature import Signature, signature_of
+from knowmat.trace.script.scribe import Scribe
+from knowmat.trace.signature import IGNORE_SELF, Signature, signature_of
 from knowmat.trace.tape import Call, Frozen, Place, Value, leaves, substituted
-
-# These read only the shape of `self`.
-_IGNORE_SELF = {
-    "copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty",
-    "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size",
-}  # fmt: skip
 
 
 class Recorder(DispatchMode):
@@ -33,6 +28,7 @@ class Recorder(DispatchMode):
 
     Args:
         rule: the one that the tape will be frozen by, if any.
+        scribe: also writes the pass down, so that it can run again.
 
     Attributes:
         error: the first refusal, kept in case the model's own code catches it.
@@ -44,11 +40,15 @@ class Recorder(DispatchMode):
     """
 
     def __init__(
-        self, rule: str | None, hold: Container[str] = (), differentiable: bool = False
+        self,
+        rule: str | None,
+        hold: Container[str] = (),
+        differentiable: bool = False,
+        scribe: Scribe | None = None,
     ) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.memory = Memory(self.calls, differentiable)
+        self.memory, self.scribe = Memory(self.calls, differentiable, scribe), scribe
         self.branched = self.crosses_devices = False
         self.samples: Samples | None = None
         self.straight_through: set[Call] = set()
@@ -92,10 +92,15 @@ class Recorder(DispatchMode):
     def depends(self, tensor: Tensor) -> bool:
         return self.memory.varies(tensor) or self.memory.is_decided(tensor)
 
+    def python_reads(self, tensor: Tensor, read: Callable[[Tensor], Any] | None = None) -> None:
+        """What runs next may follow these numbers, or `read` of them, through no operation."""
+        if self.scribe is not None:
+            self.scribe.require(tensor, read)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with pytorch.without_function_modes():
             if self._paused:
-                return op(*args, **(kwargs or {}))
+                return self._run(op, args, kwargs or {})
             try:
                 return self._dispatch(op, args, kwargs or {})
             except KnowmatError as error:
@@ -104,6 +109,9 @@ class Recorder(DispatchMode):
             except Exception as error:
                 self.failure = str(error)
                 raise
+
+    def _run(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs) if self.scribe is None else self.scribe.run(op, args, kwargs)
 
     def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not isinstance(op, Op):
@@ -115,7 +123,7 @@ class Recorder(DispatchMode):
         name = signature.name
         if signature.is_view:
             memory.meet(args[0], name)
-            views = op(*args, **kwargs)
+            views = self._run(op, args, kwargs)
             memory.note_views(args[0], views)
             return views
         named = signature.defaults | dict(zip(signature.names, args, strict=False)) | kwargs
@@ -124,7 +132,7 @@ class Recorder(DispatchMode):
             memory.meet(tensor, name)
         if signature.reshapes_itself:
             memory.before_rebinding(tensors[0])
-            views = op(*args, **kwargs)
+            views = self._run(op, args, kwargs)
             memory.note_views(tensors[0], views)
             return views
         if signature.may_train and (error := training_error(op, name, named)):
@@ -135,9 +143,9 @@ class Recorder(DispatchMode):
         written = leaves([named[n] for n in signature.written], Tensor) if signature.written else []
         for unread in signature.outs:
             del named[unread]
-        if name in _IGNORE_SELF:
+        if name in IGNORE_SELF:
             named["self"] = None
-        reads_all = not signature.outs and name not in _IGNORE_SELF
+        reads_all = not signature.outs and name not in IGNORE_SELF
         read = tensors if reads_all else leaves(named.values(), Tensor)
         memory.unseen.reading(name, tensors, named.values())
         varies = any(map(memory.varies, read))
@@ -162,7 +170,7 @@ class Recorder(DispatchMode):
 
         for tensor in written:
             memory.before_write(tensor)
-        result = op(*args, **kwargs)
+        result = self._run(op, args, kwargs)
 
         returned = leaves(result, Tensor)
         if decided:
@@ -192,6 +200,8 @@ class Recorder(DispatchMode):
         if call is not None and call.outputs:
             if rules.is_masked(name) and not self.follows_decisions:
                 call.args["on"] = result > 0
+                if self.scribe is not None:
+                    self.scribe.hold_mask(call, result)
             self.calls.append(call)
         return result
 
@@ -313,4 +323,7 @@ class Recorder(DispatchMode):
         value = self.memory.read(twin, hold=self._is_decision(twin))
         bias = None if value.varying else value.tensor.clone()
         frozen = Frozen([(value, [])] if value.varying else [], bias, curved=call in self._froze)
-        return Call("twin", {"self": value}, call.place, frozen=frozen)
+        copy = Call("twin", {"self": value}, call.place, frozen=frozen)
+        if bias is not None and self.scribe is not None:
+            self.scribe.hold_bias(copy, twin)
+        return copy

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
 from knowmat.quiver import Quiver
+from knowmat.quiver.packing import Packing
 from knowmat.trace.assemble import Forms
 from knowmat.trace.batching import Pass
 from knowmat.trace.layers import Layers
@@ -35,6 +36,7 @@ class Trace(Pass):
         ends: the input and the baseline.
         levels: with a baseline, how large some vertices' own numbers are. Rounding follows that.
         fingerprint: that of the weights, if the quiver has copies of them, which cannot change.
+        packing: has quicker arrows for those copies.
     """
 
     quiver: Quiver
@@ -51,6 +53,7 @@ class Trace(Pass):
     ends: tuple[Tensor, Tensor] | None = None
     levels: Mapping[int, Tensor] = field(default_factory=dict)
     fingerprint: str | None = None
+    packing: Packing | None = None
 
 
 def working_dtype(x: Tensor) -> torch.dtype:

@@ -10,6 +10,12 @@ import torch
 from knowmat.core import pytorch
 from knowmat.core.pytorch import Op
 
+# These read only the shape of `self`.
+IGNORE_SELF = {
+    "copy", "fill", "zero", "empty_like", "zeros_like", "ones_like", "full_like", "new_empty",
+    "new_empty_strided", "new_zeros", "new_ones", "new_full", "is_same_size",
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Signature:

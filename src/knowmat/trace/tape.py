@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -195,6 +195,32 @@ class Tape:
                 needed.update(call.varying)
         self.calls[:] = kept[::-1]
         release(dropped)
+
+    def copy(self) -> "Tape":
+        """Another tape of the same pass, with calls and values of its own."""
+        values: dict[Value, Value] = {}
+        calls: dict[Call, Call] = {}
+
+        def own(value: Value) -> Value:
+            if (found := values.get(value)) is None:
+                kind = value.shape, value.dtype, value.varying, value.decided
+                found = values[value] = Value(*kind, value.call and calls[value.call], value.held)
+            return found
+
+        for call in self.calls:
+            args, form = substituted(call.args, Value, own), call.frozen
+            if form is not None:
+                form = replace(form, terms=[(own(value), path) for value, path in form.terms])
+            calls[call] = new = replace(call, args=args, frozen=form, choices={})
+            new.outputs = list(map(own, call.outputs))
+        return replace(
+            self,
+            input=own(self.input),
+            output=own(self.output),
+            calls=list(calls.values()),
+            straight_through={calls[call] for call in self.straight_through if call in calls},
+            marks=[replace(mark, value=mark.value and own(mark.value)) for mark in self.marks],
+        )
 
     def release(self) -> None:
         release(self.calls)

@@ -19,7 +19,7 @@ from knowmat.core.pytorch import storage_bytes, storage_key
 from knowmat.trace.outside import Outside
 from knowmat.trace.tape import Place
 
-_UNFILLED = {
+UNFILLED = {
     "empty",
     "empty_like",
     "empty_strided",
@@ -81,7 +81,7 @@ class Unseen:
     def made(self, tensor: Tensor, name: str, is_copy: bool) -> None:
         """A new constant. `is_copy` if it was made from other tensors."""
         if tensor.is_floating_point() and (key := storage_key(tensor)) and tensor.numel():
-            if name in _UNFILLED:  # It may hold what the same kernel wrote there last time.
+            if name in UNFILLED:  # It may hold what the same kernel wrote there last time.
                 storage_bytes(tensor).zero_()
             if not is_copy or tensor.nbytes <= _LARGEST_COPY:
                 self._watched[key] = _checksum(tensor), 0

@@ -26,7 +26,7 @@ class Dense(Backend):
         if self.budget.limit is not None and out.device.type == "cpu":
             room //= 3  # The holes that a block leaves in the heap can be twice its stacks' size.
         if count <= min(block_rows(quiver, out, room), _FEW_ROWS) and quiver.biases:
-            return _pull_with_bias(quiver, seeds(0, count), out)
+            return _pull_with_bias(self._packed(quiver), seeds(0, count), out)
         if eliminate.is_worth_a_look(quiver, count):
             quiver = without_dead_channels(quiver, self.plan.masks_of(quiver), out.device)
             room = min(room, _CPU_ROOM) if out.is_cpu else room
@@ -37,13 +37,17 @@ class Dense(Backend):
                 eliminate.run(schedule, seeds, out, room, self.budget)
                 return None
             quiver = schedule.quiver
-        step = block_rows(quiver, out, room)
+        step, quiver = block_rows(quiver, out, room), self._packed(quiver)
         for first in range(0, count, step):
             end = min(count, first + step)
             self.budget.trim_heap()
             pulled = quiver.pull(seeds(first, end))
             out[:, first:end] = pulled.reshape(end - first, samples, width).transpose(0, 1)
         return None
+
+    def _packed(self, quiver: Quiver) -> Quiver:
+        packing = self.plan.packing
+        return quiver if packing is None else packing.applied_to(quiver, fold=True)
 
 
 def _pull_with_bias(quiver: Quiver, seeds: Tensor, out: Tensor) -> Tensor | None:

@@ -1,0 +1,1 @@
+"""A tape that runs again: recorded and frozen once, and bound to the numbers of each new input."""
