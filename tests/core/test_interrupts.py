@@ -148,7 +148,7 @@ def test_every_public_function_that_runs_a_model_is_guarded():
     functions = [getattr(package, name) for package in packages for name in package.__all__]
     functions += [own for name, own in vars(km.KnowledgeMatrix).items() if name[0] != "_"]
     others = {f.__name__ for f in functions if isfunction(f) and f.__code__ is not guarded}
-    assert others - set(INTERNAL_MEMBERS) == {"load", "open_store", "register_rule"}
+    assert others - set(INTERNAL_MEMBERS) == {"load", "register_rule"}
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -39,6 +39,19 @@ class HasColumns(Protocol):
     def about(self) -> About: ...
 
 
+class HasInputs(Protocol):
+    """What a `Stack` tells of its columns."""
+
+    @property
+    def first(self) -> HasColumns: ...
+
+    @property
+    def places(self) -> Sequence[int]: ...
+
+    @property
+    def inputs(self) -> Tensor: ...
+
+
 def grouped_parts(by: Groups, matrix: HasColumns, patch: int = 16) -> tuple[Tensor, list[str]]:
     """(d,) group labels, and the groups' names. A name groups each input that it fits.
 
@@ -46,7 +59,8 @@ def grouped_parts(by: Groups, matrix: HasColumns, patch: int = 16) -> tuple[Tens
     """
     parts, x = matrix.parts, matrix.input
     if is_by_feature(by):
-        features = shared_features(by, [matrix])[0]
+        rows, baseline = input_rows(parts, x[None]), baseline_rows(matrix.baseline, x)
+        features = features_of(by, parts, rows, baseline, matrix.about.columns.one_hot)
         return torch.tensor(features.places, device=x.device), list(numbered(features.names))
     if not isinstance(by, str) or by not in _AXES_NEEDED:
         labels, count = group_columns(by, x, patch)
@@ -117,19 +131,26 @@ def _sums_of_arrays(parts: Sequence[Part], labels: Sequence[str]) -> list[Group]
     return groups
 
 
-def shared_features(by: Any, matrices: Iterable[HasColumns]) -> tuple[Features, np.ndarray]:
+def shared_features(by: Any, stacks: Iterable[HasInputs]) -> tuple[Features, np.ndarray]:
     """The same features for all these matrices, from all their inputs; and those, (n, d)."""
-    rows: list[np.ndarray] = []
+    rows: list[tuple[Sequence[int], np.ndarray]] = []
     baselines: dict[bytes, np.ndarray] = {}
-    for matrix in matrices:
+    for stack in stacks:
+        matrix = stack.first
         if not rows:
             parts, one_hot = matrix.parts, matrix.about.columns.one_hot
         check_alike(parts, matrix.parts)
-        rows.append(input_row(matrix.parts, matrix.input))
+        rows.append((stack.places, input_rows(matrix.parts, stack.inputs)))
         own = baseline_rows(matrix.baseline, matrix.input)
         baselines.setdefault(own.tobytes(), own)
-    inputs, baseline = np.stack(rows), np.concatenate(list(baselines.values()))
-    return features_of(by, parts, inputs, baseline, one_hot if len(rows) == 1 else None), inputs
+    inputs, baseline = in_order(rows), np.concatenate(list(baselines.values()))
+    return features_of(by, parts, inputs, baseline, one_hot if len(inputs) == 1 else None), inputs
+
+
+def in_order(parts: Sequence[tuple[Sequence[int], np.ndarray]]) -> np.ndarray:
+    """From each stack's `places` and an array with an entry for each, one array for all."""
+    order = np.argsort(np.concatenate([places for places, _ in parts]), kind="stable")
+    return np.concatenate([values for _, values in parts])[order]
 
 
 def check_alike(parts: Sequence[Part], others: Sequence[Part]) -> None:
@@ -147,11 +168,16 @@ def layout(parts: Sequence[Part]) -> list[tuple[Any, ...]]:
 
 def input_row(parts: Sequence[Part], x: Tensor) -> np.ndarray:
     """(d,), what the model was given. A looked-up integer is its id."""
-    row = x.detach().cpu().flatten().double().numpy().copy()
+    return input_rows(parts, x[None])[0]
+
+
+def input_rows(parts: Sequence[Part], inputs: Tensor) -> np.ndarray:
+    """(n, d), `input_row` of each."""
+    rows = inputs.detach().cpu().reshape(len(inputs), -1).double().numpy().copy()
     for part in parts:
         if part.ids is not None:
-            row[part.columns] = part.ids
-    return row
+            rows[:, part.columns] = part.ids
+    return rows
 
 
 def baseline_rows(baseline: Tensor | None, x: Tensor) -> np.ndarray:

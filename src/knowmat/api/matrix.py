@@ -14,7 +14,7 @@ from torch import Tensor
 
 from knowmat.api import svd
 from knowmat.api.background import Background, MeanSlope
-from knowmat.api.columns import column_names, grouped_parts
+from knowmat.api.columns import grouped_parts
 from knowmat.api.groups import Groups
 from knowmat.api.labelled import Labelled
 from knowmat.api.slope import Slope
@@ -475,13 +475,8 @@ class KnowledgeMatrix:
         return self.inside
 
     def _labelled(self, by: Groups | None) -> Labelled:
-        about = self.about
-        rows = [about.outputs.name_of(index) or f"class {index}" for index in self.classes]
-        if by is not None:
-            names = grouped_parts(by, self)[1]
-            return Labelled(self.grouped(by).cpu().numpy(), rows, names)
-        unit = about.columns.groups.by if about.columns.groups else "column"
-        return Labelled(self.dense().cpu().numpy(), rows, column_names(self.parts, unit))
+        entries = self.dense() if by is None else self.grouped(by)
+        return Labelled.of(self, entries.cpu().numpy(), by)
 
     def _operand(self, other: Any, product: str, axis: int, size: int) -> Tensor:
         tensor = other.detach() if isinstance(other, Tensor) else torch.tensor(np.array(other))

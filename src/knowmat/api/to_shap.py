@@ -2,64 +2,57 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from knowmat.api.columns import (
-    HasColumns,
     check_alike,
     column_names,
     grouped_parts,
-    input_row,
+    in_order,
+    input_rows,
     is_by_feature,
     shared_features,
 )
 from knowmat.api.groups import Groups
 from knowmat.api.named_features import Features
+from knowmat.api.stack import Matrix, Stack
 from knowmat.core.errors import KnowmatError
 from knowmat.core.given import main_parts
 from knowmat.trace.layers import numbered
 
 
-class Matrix(HasColumns, Protocol):
-    """The part of `KnowledgeMatrix` that is read here."""
-
-    classes: tuple[int, ...]
-
-    def positions(self, classes: Any) -> Tensor: ...
-
-    def rows_at(self, index: Tensor) -> Tensor: ...
-
-    def grouped(self, by: Groups) -> Tensor: ...
-
-
 def shap_explanation(
-    matrices: Iterable[Matrix],
-    by: Groups | None,
-    classes: Sequence[int] | None = None,
-    is_batch: bool = False,
+    matrices: Iterable[Matrix], by: Groups | None, classes: Sequence[int] | None = None
+) -> Any:
+    """As `shap_of_stacks`. A single matrix has no first axis."""
+    stacks = [Stack.of(matrix, place) for place, matrix in enumerate(matrices)]
+    return shap_of_stacks(stacks, by, classes, is_batch=False)
+
+
+def shap_of_stacks(
+    stacks: Iterable[Stack], by: Groups | None, classes: Sequence[int] | None, is_batch: bool = True
 ) -> Any:
     """Values are (inputs, features, outputs), with no last axis for one output.
 
     Args:
-        matrices: they are gone through twice, and not kept.
+        stacks: they are gone through twice, and not kept.
         classes: the outputs. By default the first matrix's.
         is_batch: whether a single matrix keeps the first axis.
     """
     shap = _shap()
-    matrices = list(matrices) if iter(matrices) is matrices else matrices
-    first = next(iter(matrices))
+    first = next(iter(stacks)).first
     classes = list(first.classes if classes is None else classes)
     if by is None:
         by = _usual_grouping(first)
     if isinstance(by, str) and by == "token" and _tokens(first) is not None:
-        fields = _of_texts(matrices, classes)
+        fields = _of_texts(stacks, classes)
     elif by is None:
-        fields = _in_own_shape(matrices, classes)
+        fields = _in_own_shape(first, stacks, classes)
     else:
-        fields = _of_groups(matrices, classes, by)
+        fields = _of_groups(first, stacks, classes, by)
     outputs = [first.about.outputs.name_of(index) or f"class {index}" for index in classes]
     fields["output_names"] = list(numbered(outputs)) if len(classes) > 1 else None
     if is_batch or len(fields["values"]) > 1:
@@ -101,21 +94,23 @@ def _tokens(matrix: Matrix) -> list[str] | None:
     return list(columns.tokens or ()) if fits else None
 
 
-def _of_groups(matrices: Iterable[Matrix], classes: list[int], by: Groups) -> dict[str, Any]:
-    first, fields = next(iter(matrices)), {}
+def _of_groups(
+    first: Matrix, stacks: Iterable[Stack], classes: list[int], by: Groups
+) -> dict[str, Any]:
+    fields = {}
     stored = first.about.columns.groups
     if is_by_feature(by):
-        by, inputs = shared_features(by, matrices)
+        by, inputs = shared_features(by, stacks)
         if stored is None:  # Stored sums keep no input.
             fields = _data(by, inputs)
         elif len(by.names) == inputs.shape[1]:
             by = replace(by, names=tuple(column_names(first.parts, stored.by)))
     fields["feature_names"] = grouped_parts(by, first)[1]
     sums = []
-    for matrix in matrices:
-        check_alike(first.parts, matrix.parts)
-        sums.append(_array(matrix.grouped(by)[matrix.positions(classes)]))
-    return fields | _values(sums)
+    for stack in stacks:
+        check_alike(first.parts, stack.first.parts)
+        sums.append((stack.places, _array(stack.rows(classes, by))))
+    return fields | _values(in_order(sums))
 
 
 def _data(features: Features, inputs: np.ndarray) -> dict[str, Any]:
@@ -128,16 +123,16 @@ def _data(features: Features, inputs: np.ndarray) -> dict[str, Any]:
     return {"data": data, "display_data": shown}
 
 
-def _in_own_shape(matrices: Iterable[Matrix], classes: list[int]) -> dict[str, Any]:
+def _in_own_shape(first: Matrix, stacks: Iterable[Stack], classes: list[int]) -> dict[str, Any]:
     """An image has its channels last, and its pixels as they were before normalisation."""
-    first, rows, inputs = next(iter(matrices)), [], []
-    for matrix in matrices:
-        check_alike(first.parts, matrix.parts)
-        rows.append(_array(matrix.rows_at(matrix.positions(classes))))
-        inputs.append(input_row(matrix.parts, matrix.input))
-    own = tuple(first.input.shape)
-    shape = len(rows), *(own[1:] if own[0] == 1 else own)
-    fields, data = _values(rows), np.reshape(inputs, shape)
+    rows, inputs = [], []
+    for stack in stacks:
+        check_alike(first.parts, stack.first.parts)
+        rows.append((stack.places, _array(stack.rows(classes))))
+        inputs.append((stack.places, input_rows(stack.first.parts, stack.inputs)))
+    own, fields = tuple(first.input.shape), _values(in_order(rows))
+    shape = len(fields["values"]), *(own[1:] if own[0] == 1 else own)
+    data = in_order(inputs).reshape(shape)
     values = fields["values"].reshape(*shape, *fields["values"].shape[2:])
     if len(shape) == 4 and shape[1] <= 4:
         values, data = np.moveaxis(values, 1, 3), np.moveaxis(data, 1, 3)
@@ -147,12 +142,14 @@ def _in_own_shape(matrices: Iterable[Matrix], classes: list[int]) -> dict[str, A
     return fields | {"values": values, "data": data}
 
 
-def _of_texts(matrices: Iterable[Matrix], classes: list[int]) -> dict[str, Any]:
+def _of_texts(stacks: Iterable[Stack], classes: list[int]) -> dict[str, Any]:
     """Texts differ in length, so each has arrays of its own."""
-    each, tokens = [], []
-    for matrix in matrices:
-        each.append(_values([_array(matrix.grouped("token")[matrix.positions(classes)])]))
-        tokens.append(_tokens(matrix) or [])
+    found = {
+        place: (_values(rows[None]), _tokens(stack.first) or [])
+        for stack in stacks
+        for place, rows in zip(stack.places, _array(stack.rows(classes, "token")), strict=True)
+    }
+    each, tokens = map(list, zip(*(found[place] for place in sorted(found)), strict=True))
     values = np.empty(len(each), object)
     for number, own in enumerate(each):
         values[number] = own["values"][0]
@@ -164,9 +161,9 @@ def _of_texts(matrices: Iterable[Matrix], classes: list[int]) -> dict[str, Any]:
     }
 
 
-def _values(rows: list[np.ndarray]) -> dict[str, Any]:
-    """From each input's (outputs, columns + 1)."""
-    table = np.stack(rows).swapaxes(1, 2)
+def _values(rows: np.ndarray) -> dict[str, Any]:
+    """From (inputs, outputs, columns + 1)."""
+    table = rows.swapaxes(1, 2)
     table = table[..., 0] if table.shape[2] == 1 else table
     return {"values": table[:, :-1], "base_values": table[:, -1]}
 

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 from PIL.Image import Image
 from torch import Tensor
@@ -43,6 +44,22 @@ class Content:
     arguments: tuple[Any, ...] | Mapping[str, Any] | None = None
 
 
+class Numbers:
+    """A `Sample.read` whose content is a vector or a matrix, with no label and no preprocessing.
+
+    A table has many such samples, so they can also be had without a tensor for each.
+    """
+
+    __slots__ = ()
+
+    def __call__(self) -> Content:
+        raise NotImplementedError
+
+    def numbers(self) -> np.ndarray | None:
+        """The content's `data`, not checked for NaN or infinity. None if that takes a full read."""
+        raise NotImplementedError
+
+
 @dataclass(frozen=True, slots=True)
 class Sample:
     """A picklable pointer to one input.
@@ -64,6 +81,10 @@ class Sample:
     columns: tuple[str, ...] | None = None
     wnid: bool = False
     classes: tuple[str, ...] = ()
+
+    def numbers(self) -> np.ndarray | None:
+        """As in `Numbers`. It never raises."""
+        return self.read.numbers() if isinstance(self.read, Numbers) else None
 
     def digest(self) -> str:
         """A hash of the content. Unlike a modification time, it survives copying."""

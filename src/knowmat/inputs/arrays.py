@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from knowmat.core.errors import InvalidInput, KnowmatError, TooLarge
 from knowmat.core.memory import free_memory, readable
-from knowmat.core.sample import Content, Label, Sample, settled_labels, unreadable
+from knowmat.core.sample import Content, Label, Numbers, Sample, settled_labels, unreadable
 from knowmat.inputs.reading import Reading
 
 DESCRIPTION = "arrays (.npy, .npz, .safetensors)"
@@ -57,8 +57,10 @@ def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
         raise
     except _DAMAGE as error:
         raise unreadable(path, error) from None
+    is_plain = layout == "raw" and len(shape) <= 3
+    read = partial(_FileEntry, path, key) if is_plain else partial(partial, _read, path, key)
     return [
-        Sample(f"{name}[{index}]", partial(_read, path, key, index, layout), label, classes=classes)
+        Sample(f"{name}[{index}]", read(index, layout), label, classes=classes)
         for index, label in enumerate(labels)
     ]
 
@@ -70,10 +72,44 @@ def from_memory(array: Tensor | np.ndarray, layout: str | None) -> list[Sample]:
         tensor = tensor[None]
     # A view of a tensor is pickled with the whole storage, and a view of an array is not.
     rows = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
-    return [
-        Sample(str(index), partial(from_item, row, layout, f"Entry {index} of the input array"))
-        for index, row in enumerate(rows)
-    ]
+    is_plain = rows.ndim in (2, 3) and layout in (None, "raw") and rows.dtype != np.uint8
+    read = _PlainEntry if is_plain else partial(partial, _read_entry)
+    return [Sample(str(index), read(row, layout, index)) for index, row in enumerate(rows)]
+
+
+@dataclass(slots=True, eq=False)
+class _PlainEntry(Numbers):
+    row: np.ndarray
+    layout: str | None
+    index: int
+
+    def __call__(self) -> Content:
+        return _read_entry(self.row, self.layout, self.index)
+
+    def numbers(self) -> np.ndarray:
+        return self.row
+
+
+@dataclass(slots=True, eq=False)
+class _FileEntry(Numbers):
+    path: Path
+    key: str
+    index: int
+    layout: str
+
+    def __call__(self) -> Content:
+        return _read(self.path, self.key, self.index, self.layout)
+
+    def numbers(self) -> np.ndarray | None:
+        try:
+            row = np.array(_array(self.path, self.key)[self.index].__array__())
+        except Exception:  # A full read says what is wrong, and takes bfloat16.
+            return None
+        return row if row.dtype.isnative and row.dtype.char in "efdbhil" else None
+
+
+def _read_entry(row: np.ndarray, layout: str | None, index: int) -> Content:
+    return from_item(row, layout, f"Entry {index} of the input array")
 
 
 def from_item(item: Tensor | np.ndarray, layout: str | None, place: str) -> Content:

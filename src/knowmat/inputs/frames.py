@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 
 from knowmat.core.errors import InvalidInput, KnowmatError, warn
-from knowmat.core.sample import Content, Sample, settled_labels, unreadable
+from knowmat.core.sample import Content, Numbers, Sample, settled_labels, unreadable
 from knowmat.inputs.decoding import MAX_FILE_BYTES, check_size
 from knowmat.inputs.reading import Reading
 from knowmat.inputs.tables.cells import looks_numeric, plain
@@ -72,9 +73,10 @@ def from_frame(
     names = tuple(header[i] or f"column {i + 1}" for i in features) if named else None
 
     marks = [frame.index, *(c for i, c in enumerate(columns) if i not in features or i == 0)]
+    marks = [column for column in marks if column.dtype.kind not in "biuf"]
     summaries = summary_rows(
         [_texts(column) for column in marks],
-        [] if label is None else _texts(columns[label]),
+        _texts(columns[label]) if marks and label is not None else [],
         [column.tolist() for column in numbers.T[numbers.any(axis=0)][:SUMMED_COLUMNS]]
         or [[0.0] * len(frame)],
         lambda value: value if math.isfinite(value) else None,
@@ -88,7 +90,7 @@ def from_frame(
     return [
         Sample(
             f"{name}[{n}]" if name else str(n),
-            partial(_read, numbers[row], names, row, place),
+            _FrameRow(numbers[row], names, row, place),
             labels[n],
             columns=names,
         )
@@ -177,11 +179,22 @@ def _numbers(column: Any) -> np.ndarray:
     return pandas.to_numeric(column, errors="coerce").to_numpy("float64", na_value=np.nan)
 
 
-def _read(numbers: np.ndarray, names: tuple[str, ...] | None, row: int, place: str) -> Content:
-    if not np.isfinite(numbers).all():
-        n = int(np.isfinite(numbers).argmin())
-        raise InvalidInput(
-            f"Row {row} of {place}, column {repr(names[n]) if names else n}: it is empty or not a "
-            "finite number. Fill it in."
-        )
-    return Content(torch.tensor(numbers), columns=names)
+@dataclass(slots=True, eq=False)
+class _FrameRow(Numbers):
+    values: np.ndarray
+    names: tuple[str, ...] | None
+    row: int
+    place: str
+
+    def __call__(self) -> Content:
+        if not np.isfinite(self.values).all():
+            n = int(np.isfinite(self.values).argmin())
+            raise InvalidInput(
+                f"Row {self.row} of {self.place}, column "
+                f"{repr(self.names[n]) if self.names else n}: it is empty or not a finite number. "
+                "Fill it in."
+            )
+        return Content(torch.tensor(self.values), columns=self.names)
+
+    def numbers(self) -> np.ndarray:
+        return self.values

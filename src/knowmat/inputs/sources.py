@@ -15,6 +15,7 @@ from torch import Tensor
 
 from knowmat.core.about import MANIFEST_NAME, WITNESS_NAME
 from knowmat.core.errors import InvalidInput
+from knowmat.core.memory import without_collections
 from knowmat.core.sample import Content, Sample, as_label, unreadable
 from knowmat.inputs import arrays, frames, images, several, sounds, tables, texts
 from knowmat.inputs.reading import Reading
@@ -54,6 +55,7 @@ class Inputs(Sequence[Sample]):
         return self.samples[index]
 
 
+@without_collections()
 def open_inputs(
     sources: Any = (),
     *,

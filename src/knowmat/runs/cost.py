@@ -21,6 +21,7 @@ from knowmat.store.matrix_file import baseline_size
 BUNDLE_COUNT = 256
 
 _SAMPLE_COUNT = 8
+_MOST_BUNDLES, _FEWEST_TASKS = 16, 50
 # A batch takes two more passes than it has samples, to check its ends.
 _LEAST_BATCH = 16
 _HEADER_BYTES = 700
@@ -46,20 +47,32 @@ class Cost:
     def bytes_each(self) -> float:
         size: float = self.recipe.stored_size(self.matrix)
         if self.recipe.baseline and self.recipe.baseline.is_shared and self.recipe.group is None:
-            in_a_file = min(self.per_task, self.recipe.inputs)
+            in_a_file = min(self.per_file, self.recipe.inputs)
             size -= baseline_size(self.matrix) * (1 - 1 / in_a_file)
         return size * self.scale + _HEADER_BYTES
 
     @property
+    def per_file(self) -> int:
+        return max(1, min(BUNDLE_COUNT, self._fitting))
+
+    @property
     def per_task(self) -> int:
+        """A long run computes several bundles at once, since each batch is recorded anew."""
+        if self.batch_shape is None or self.recipe.inside:
+            return self.per_file
+        most = min(self._fitting, self.recipe.inputs // _FEWEST_TASKS)
+        return self.per_file * max(1, min(_MOST_BUNDLES, most // self.per_file))
+
+    @property
+    def _fitting(self) -> int:
         """By the size before any group sums, which is what sets a task's time and memory."""
         size = dense_size(self.matrix) * background_count(self.matrix) * self.scale
-        return max(1, min(BUNDLE_COUNT, int(BUNDLE_BYTES / size)))
+        return int(BUNDLE_BYTES / size)
 
     @property
     def batch_shape(self) -> torch.Size | None:
         """The shape of the inputs to compute together."""
-        together = self.per_task >= _LEAST_BATCH and not self.matrix.about.columns.inputs
+        together = self.per_file >= _LEAST_BATCH and not self.matrix.about.columns.inputs
         return self.sample.x.shape if together and not self.recipe.needs_texts else None
 
     def seconds(self, count: int) -> float:
@@ -74,7 +87,7 @@ class Cost:
         start = time.perf_counter()
         if self.batch_shape is not None:
             enough = max(_LEAST_BATCH, self.per_task // background_count(self.matrix))
-            batch = [self.sample] * min(count, enough)
+            batch = torch.cat([self.sample.x] * min(count, enough))
             if not isinstance(attempt(self.recipe.together, self.model, batch), Failure):
                 return (time.perf_counter() - start) / len(batch)
         start = time.perf_counter()

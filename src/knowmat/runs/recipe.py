@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from knowmat.api.batch_matrices import batch_matrices
+from knowmat.api.batch_matrices import BatchMatrices, batch_matrices
 from knowmat.api.columns import grouped_parts, is_by_feature
 from knowmat.api.groups import Groups
 from knowmat.api.matrix import KnowledgeMatrix
@@ -114,16 +114,21 @@ class Recipe:
         about = matrix.about | model.about(named) | sample.about
         return matrix.replaced(about=about | self._words())
 
-    def together(self, model: LoadedModel, samples: Sequence[Prepared]) -> list[KnowledgeMatrix]:
+    @property
+    def stores_as_computed(self) -> bool:
+        """Whether the matrices of `together` go to the disk unchanged, with one baseline."""
+        is_shared = self.baseline is None or self.baseline.is_shared
+        return is_shared and self.group is None and not self.half
+
+    def together(self, model: LoadedModel, batch: Tensor) -> BatchMatrices:
         """The whole matrices of samples of one shape, in one vectorised pass."""
-        batch = torch.cat([sample.x for sample in samples])
         options = self.classes, self.rule, self.backend, self.max_memory
-        matrices = batch_matrices(model.module, batch, *options, self._baseline(model))
-        about = cache(lambda classes: model.about(classes) | self._words())
-        return [
-            matrix.replaced(about=matrix.about | about(matrix.classes) | sample.about)
-            for matrix, sample in ((matrices[n], sample) for n, sample in enumerate(samples))
-        ]
+        return batch_matrices(model.module, batch, *options, self._baseline(model))
+
+    def abouts(self, model: LoadedModel, batch: BatchMatrices) -> list[About]:
+        """What each matrix of `together` records, apart from what its sample knows."""
+        about = cache(lambda classes: batch.about | model.about(classes) | self._words())
+        return [about(tuple(classes)) for classes in batch.done.classes.tolist()]
 
     def again(self, model: LoadedModel, x: Inputs, classes: Sequence[int]) -> KnowledgeMatrix:
         """Some rows of a finished input's matrix as they would be stored now."""

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
 from knowmat.core.attempts import Failure, attempt
 from knowmat.core.errors import StoreError, warn
+from knowmat.core.hashing import digest_array
+from knowmat.core.memory import without_collections
 from knowmat.core.sample import Label, Sample
 from knowmat.store.index import Index, Item
-from knowmat.store.matrix_file import provenance_of
 
 _ROW = re.compile(r"(.+)(\[\d+\]|:\d+)")
 
@@ -21,14 +21,10 @@ def reread(
 
     Other content under a finished name is refused.
     """
-    opened = lru_cache(maxsize=1)(index.open)
-    stored = {
-        name: provenance_of(opened(file), number).get("label")
-        for file, number, name in index.places()
-    } | index.labels
+    stored = _stored_labels(index)
     labels, unreadable, changed = {}, {}, []
     for sample in (sample for sample in samples if sample.name in stored):
-        now = attempt(_digest_and_label, sample)
+        now = attempt(_digest_and_label, sample, finished.get(sample.name))
         if isinstance(now, Failure):
             if sample.name in finished:
                 kept = "The store keeps the matrix of what it held before."
@@ -54,8 +50,9 @@ def reread(
 def warn_of_lost_rows(index: Index, samples: Sequence[Sample], finished: Iterable[str]) -> None:
     """Say so if the store holds rows or lines that the files of this run no longer have."""
     names = {sample.name for sample in samples}
-    files = set(map(_file_of, names)) - {None}
-    if lost := [name for name in finished if name not in names and _file_of(name) in files]:
+    gone = [name for name in finished if name not in names]
+    files = set(map(_file_of, names if gone else ())) - {None}
+    if lost := [name for name in gone if _file_of(name) in files]:
         others = f" (and {len(lost) - 1:,} more)" if len(lost) > 1 else ""
         warn(
             f"{index.folder} holds a matrix for {lost[0]!r}{others}, which is now empty or gone "
@@ -63,12 +60,27 @@ def warn_of_lost_rows(index: Index, samples: Sequence[Sample], finished: Iterabl
         )
 
 
+@without_collections()
+def _stored_labels(index: Index) -> dict[str, Label | None]:
+    labels = {}
+    for name in index.present():
+        if items := index.files.get(name):
+            content = index.open(name).content
+            shared = content["provenance"].get("label")
+            for item, record in zip(items, content["matrices"], strict=True):
+                labels[item.name] = record["provenance"].get("label", shared)
+    return labels | index.labels
+
+
 def _file_of(name: str) -> str | None:
     row = _ROW.fullmatch(name)
     return row[1] if row else None
 
 
-def _digest_and_label(sample: Sample) -> tuple[str, Label | None]:
+def _digest_and_label(sample: Sample, done: Item | None) -> tuple[str, Label | None]:
+    # Numbers that are those of a finished input passed every check then.
+    if done and (numbers := sample.numbers()) is not None and digest_array(numbers) == done.digest:
+        return done.digest, sample.label
     if sample.file is not None:
         return sample.digest(), sample.label
     content = sample.read()

@@ -133,7 +133,10 @@ class StoreKeeper(Keeper):
         if self.recipe.group is not None and has_probe:
             resume.keep_probe(self.folder, cost.matrix)
         run, samples = self.manifest.identity, {at: self.samples[at] for at in todo}
-        return MatrixJob(self.folder, run, self.recipe, samples, cost.batch_shape, cost.per_task)
+        # Small tasks keep a cluster of any size busy.
+        per_task = cost.per_file if self.options.uses_dask else cost.per_task
+        sizes = cost.batch_shape, per_task, cost.per_file
+        return MatrixJob(self.folder, run, self.recipe, samples, *sizes)
 
     def setup(self) -> Setup:
         """How the process that carries out the tasks gets the model."""

@@ -13,22 +13,26 @@ import torch
 
 from knowmat.api.columns import is_by_feature, shared_features
 from knowmat.api.groups import Groups
+from knowmat.api.labelled import table_of
 from knowmat.api.matrix import KnowledgeMatrix
-from knowmat.api.to_shap import shap_explanation
+from knowmat.api.to_shap import shap_of_stacks
 from knowmat.core.about import MANIFEST_NAME
 from knowmat.core.classes import Classes, Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
-from knowmat.core.memory import free_memory, readable
+from knowmat.core.interrupts import leaves_as_found
+from knowmat.core.memory import free_memory, readable, without_collections
 from knowmat.core.records import About, Columns, Sums
 from knowmat.store.index import Index, items_of
 from knowmat.store.manifest import Manifest
 from knowmat.store.matrix_file import KIND, read_matrix
 from knowmat.store.one_hot import stored_one_hot
+from knowmat.store.stacks import Stacks
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
+@leaves_as_found
 def open_store(folder: str | os.PathLike[str]) -> "Store":
     """What `compute` wrote: a mapping from each input's name to its matrix, in the inputs' order.
 
@@ -50,6 +54,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
         pending: how many inputs have not been tried yet.
     """
 
+    @without_collections()
     def __init__(self, folder: Path) -> None:
         manifest = _manifest(folder)
         self.folder = folder.absolute()
@@ -85,11 +90,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
     def __getitem__(self, name: str) -> KnowledgeMatrix:
         if name not in self._places:
             raise _NoSuchName(self, name)
-        if name in self._ambiguous:
-            raise StoreError(
-                f"{self.folder} holds several matrices named {name!r}, made from different inputs "
-                "by different runs. Compute each set of inputs into a folder of its own."
-            )
+        self._refuse_ambiguous(name)
         _, file, number = self._places[name]
         matrix = read_matrix(self._open(file), number)
         about = matrix.about
@@ -104,22 +105,23 @@ class Store(Mapping[str, KnowledgeMatrix]):
             about |= About(Columns(one_hot=self._one_hot[header]))
         return matrix.replaced(about=about)
 
+    @leaves_as_found
+    @without_collections()
     def to_pandas(self, by: Groups | None = None) -> "DataFrame":
         """Every matrix's `to_pandas(by)`, with rows indexed by input and class.
 
         Where inputs have different columns, as texts do, a row holds NaN in those that it lacks.
         `by="feature"` finds one-hot columns from all the inputs, so each has the same features.
         """
-        import pandas as pd
-
-        first = self._first()
+        first, stacks = self._first(), self._stacks()
         if by is None:
             self._check_room(2 * math.prod(first.shape) * first.logits.element_size())
         elif is_by_feature(by):
-            by = shared_features(by, self.values())[0]
-        table = pd.concat({name: m.to_pandas(by) for name, m in self.items()}, names=["input"])
-        return table[[*table.columns.drop("bias"), "bias"]]
+            by = shared_features(by, stacks)[0]
+        return table_of(stacks, list(self), by)
 
+    @leaves_as_found
+    @without_collections()
     def to_shap(self, by: Groups | None = None, classes: Classes | str | None = None) -> Any:
         """All the matrices as one `shap.Explanation`, with the inputs along its first axis.
 
@@ -131,7 +133,19 @@ class Store(Mapping[str, KnowledgeMatrix]):
         chosen = self._shared_classes(first, classes)
         if by is None or is_by_feature(by):
             self._check_room(2 * 8 * (len(chosen) + 1) * first.shape[1])
-        return shap_explanation(self.values(), by, chosen, is_batch=True)
+        return shap_of_stacks(self._stacks(), by, chosen)
+
+    def _stacks(self) -> Stacks:
+        for name in sorted(self._ambiguous):
+            self._refuse_ambiguous(name)
+        return Stacks(self, self._places, self._open)
+
+    def _refuse_ambiguous(self, name: str) -> None:
+        if name in self._ambiguous:
+            raise StoreError(
+                f"{self.folder} holds several matrices named {name!r}, made from different inputs "
+                "by different runs. Compute each set of inputs into a folder of its own."
+            )
 
     def _first(self) -> KnowledgeMatrix:
         if not self:
@@ -156,7 +170,7 @@ class Store(Mapping[str, KnowledgeMatrix]):
             return [first.classes[row] for row in first.positions(classes).tolist()]
         held = []
         names: dict[int, str] = {}
-        for matrix in self.values():
+        for matrix in (stack.first for stack in self._stacks()):
             held.append(set(matrix.classes))
             names |= matrix.about.outputs.named()
         shared, outputs = set.intersection(*held), Outputs(first.about.outputs.shape, names)

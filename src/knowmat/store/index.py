@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from knowmat.core.atomic import writing
 from knowmat.core.errors import StoreError
 from knowmat.core.hashing import digest
+from knowmat.core.memory import without_collections
 from knowmat.store.manifest import foreign
 from knowmat.store.matrix_file import KIND
 from knowmat.store.tensor_file import Damaged, TensorFile
@@ -64,13 +65,14 @@ class Index:
     _stamps: set[tuple[str, int, int]] = field(default_factory=set)
     _journal: str = field(default_factory=lambda: f"{secrets.token_hex(8)}.jsonl")
 
+    @without_collections()
     def read(self) -> "Index":
         # Entries are numbered where their order matters, since copying loses the journals' times.
         entries = sorted(self._entries(), key=lambda entry: entry.get("correction", 0))
         self._clearings = max((entry.get("clearings", 0) for entry in entries), default=0)
         for entry in entries:
             if "file" in entry:
-                self.files[entry["file"]] = [Item(*item) for item in entry["items"]]
+                self.files[entry["file"]] = list(map(Item._make, entry["items"]))
                 self._stamps.add((entry["file"], entry["size"], entry["modified"]))
             if entry.get("clearings", 0) == self._clearings:
                 self.failures |= entry.get("failures", {})
@@ -93,6 +95,7 @@ class Index:
         paths = (self.folder / FILES).glob("*.safetensors")
         return sorted(path.name for path in paths if _OWN_NAME.fullmatch(path.name))
 
+    @without_collections()
     def places(self) -> list[Place]:
         """Where each indexed input lies, in the files that are on the disk."""
         return [

@@ -105,18 +105,12 @@ def write_matrices(
 ) -> None:
     """Write matrices to one file. `notes` are further JSON fields for its header."""
     provenances = [_provenance(matrix) for matrix in matrices]
-    shared = {
-        key: value
-        for key, value in provenances[0].items()
-        if all(key in other and other[key] == value for other in provenances[1:])
-    }
     records: list[dict[str, Any]] = []
     blocks: list[Iterable[Tensor]] = []
     layout: dict[str, Any] = {}
     baseline: tuple[str, Tensor] | None = None  # The last one written, and its name.
-    for number, (matrix, provenance) in enumerate(zip(matrices, provenances, strict=True)):
-        own = {key: value for key, value in provenance.items() if key not in shared}
-        records.append({"rule": matrix.rule, "not_germ": matrix.not_germ, "provenance": own})
+    for number, matrix in enumerate(matrices):
+        records.append({"rule": matrix.rule, "not_germ": matrix.not_germ})
         if matrix.baseline is not None:
             if baseline is None or not is_same(baseline[1], matrix.baseline):
                 baseline = f"{number}.baseline", matrix.baseline
@@ -130,9 +124,28 @@ def write_matrices(
             records[-1]["inside"], tensors = packed(matrix)
             layout |= tensor_file.layout_of({f"{number}.{name}": t for name, t in tensors.items()})
             blocks.append(tensors.values())
-    writer = {"knowmat": __version__, "torch": str(torch.__version__)}
-    content = {"writer": writer, "provenance": shared, "matrices": records, **(notes or {})}
+    content = content_of(records, provenances, notes or {})
     tensor_file.write(path, KIND, content, layout, chain.from_iterable(blocks))
+
+
+def content_of(
+    records: Sequence[Mapping[str, Any]],
+    provenances: Sequence[Mapping[str, Any]],
+    notes: Mapping[str, Any],
+) -> dict[str, Any]:
+    """A file's `content`, where what all the provenances have in common stands once."""
+    missing = object()
+    shared = {
+        key: value
+        for key, value in provenances[0].items()
+        if [other.get(key, missing) for other in provenances].count(value) == len(provenances)
+    }
+    matrices = [
+        {**record, "provenance": {key: own[key] for key in own if key not in shared}}
+        for record, own in zip(records, provenances, strict=True)
+    ]
+    writer = {"knowmat": __version__, "torch": str(torch.__version__)}
+    return {"writer": writer, "provenance": shared, "matrices": matrices, **notes}
 
 
 def stored_size(matrix: KnowledgeMatrix, half: bool = False, factored: bool = True) -> int:

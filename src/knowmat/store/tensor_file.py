@@ -7,7 +7,8 @@ here. It reads these files. docs/file-format.md describes them.
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,7 +24,10 @@ VERSION = 3
 
 Layout = Mapping[str, tuple[torch.dtype, tuple[int, ...]]]
 
+_Specs = tuple[tuple[str, tuple[torch.dtype, tuple[int, ...]]], ...]
+
 _CHUNK = 1 << 16
+_OPENING = '{"__metadata__":'
 _MAX_HEADER = 100_000_000  # The limit of safetensors itself.
 _CODES = {
     torch.float64: "F64",
@@ -64,7 +68,36 @@ def write(path: Path, kind: str, content: Any, layout: Layout, blocks: Iterable[
         layout: the dtype and shape of each tensor, in the file's order.
         blocks: the same tensors in the same order, each whole or in blocks of rows.
     """
-    header, size = _header(kind, content, layout)
+    _write(path, kind, content, *_entries(layout), blocks)
+
+
+def write_stacks(
+    path: Path, kind: str, content: Any, once: Mapping[str, Tensor], stacks: Mapping[str, Tensor]
+) -> None:
+    """As `write`: the tensors `once`, and then for each n every `stacks[name][n]`, as "n.name".
+
+    The first stack and the last have entries of 8 bytes, so each n has the same padding.
+    """
+    each = layout_of({name: stack[0] for name, stack in stacks.items()})
+    [count] = {len(stack) for stack in stacks.values()}
+    columns, size = [], 0
+    for stack in stacks.values():
+        data = np.frombuffer(_bytes(stack.detach().cpu().contiguous()), np.uint8).reshape(count, -1)
+        gap = -size % stack.element_size()
+        columns += [np.zeros((count, gap), np.uint8), data]
+        size += gap + data.shape[1]
+    block = torch.from_numpy(np.concatenate(columns, 1)).view(torch.int64)
+    entries = _numbered_entries(tuple(layout_of(once).items()), tuple(each.items()), count)
+    _write(path, kind, content, *entries, [*once.values(), block])
+
+
+def _write(
+    path: Path, kind: str, content: Any, entries: str, size: int, blocks: Iterable[Tensor]
+) -> None:
+    metadata = {"knowmat_format": str(VERSION), "kind": kind, "content": json.dumps(content)}
+    text = f"{_OPENING}{json.dumps(metadata, separators=(',', ':'))},{entries[1:]}".encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
     with replacing(path) as file:
         file.write(header)
         writer = _HashingWriter(file)
@@ -103,6 +136,10 @@ class TensorFile:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._entries[name]["shape"])
 
+    def spec(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        entry = self._entries[name]
+        return _DTYPES[entry["dtype"]], tuple(entry["shape"])
+
     def read(self, name: str, rows: range | None = None) -> Tensor:
         """A tensor, or a run of its rows."""
         entry = self._entries[name]
@@ -117,6 +154,21 @@ class TensorFile:
             target[first - start : last - start] = chunk[first - at : last - at]
         return out
 
+    def read_stacks(self, numbers: Sequence[int], names: Iterable[str]) -> dict[str, Tensor]:
+        """For each name, the tensors "n.name" of these n, which have one `spec`, as one tensor."""
+        spans = {
+            name: [self._entries[f"{n}.{name}"]["data_offsets"] for n in numbers] for name in names
+        }
+        start = min(min(own)[0] for own in spans.values()) // _CHUNK * _CHUNK
+        stop = max(max(own)[1] for own in spans.values())
+        data = b"".join(chunk for _, chunk in self._chunks(start, stop))
+        stacks = {}
+        for name, own in spans.items():
+            dtype, shape = self.spec(f"{numbers[0]}.{name}")
+            stacks[name] = torch.empty((len(own), *shape), dtype=dtype, device="cpu")
+            _bytes(stacks[name])[:] = b"".join([data[a - start : b - start] for a, b in own])
+        return stacks
+
     def verify(self) -> None:
         """Read every byte."""
         for _ in self._chunks(0, self._data_size):
@@ -130,8 +182,7 @@ class TensorFile:
         if length > min(self.size - 8, _MAX_HEADER):
             raise self._damaged("it is cut short, or not knowmat's")
         header = file.read(length)
-        self._entries = json.loads(header)
-        metadata = self._entries.pop("__metadata__")
+        metadata, self._entries = _parsed(header.decode())
         self.version = int(metadata["knowmat_format"])
         check_version(self.version, self.path)
         self._start = 8 + length
@@ -195,10 +246,9 @@ class _HashingWriter:
         self.write(memoryview(bytes(-self.size % to)))
 
 
-def _header(kind: str, content: Any, layout: Layout) -> tuple[bytes, int]:
-    """The bytes before the data, and the size of the data before the checksums."""
-    metadata = {"knowmat_format": str(VERSION), "kind": kind, "content": json.dumps(content)}
-    entries: dict[str, Any] = {"__metadata__": metadata}
+def _entries(layout: Layout) -> tuple[str, int]:
+    """The header's entries for the tensors, as JSON, and the data's size before the checksums."""
+    entries: dict[str, Any] = {}
     size = 0
 
     def add(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
@@ -213,9 +263,27 @@ def _header(kind: str, content: Any, layout: Layout) -> tuple[bytes, int]:
         add(name, dtype, shape)
     data_size = size + -size % 8
     add("checksums", torch.int64, (math.ceil(data_size / _CHUNK) + 1,))
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, data_size
+    return json.dumps(entries, separators=(",", ":")), data_size
+
+
+@lru_cache(maxsize=2)
+def _numbered_entries(once: _Specs, each: _Specs, count: int) -> tuple[str, int]:
+    return _entries(dict(once) | {f"{n}.{name}": spec for n in range(count) for name, spec in each})
+
+
+def _parsed(header: str) -> tuple[Any, Mapping[str, Any]]:
+    """The metadata, and the entries for the tensors."""
+    if not header.startswith(_OPENING):
+        entries = json.loads(header)
+        return entries.pop("__metadata__"), entries
+    metadata, end = json.JSONDecoder().raw_decode(header, len(_OPENING))
+    return metadata, _parsed_entries(header[end + 1 :].rstrip())
+
+
+@lru_cache(maxsize=4)
+def _parsed_entries(text: str) -> Mapping[str, Any]:
+    """Most of a store's bundles have the same ones, and they are most of the header."""
+    return json.loads("{" + text)
 
 
 def _bytes(tensor: Tensor) -> memoryview:

@@ -16,13 +16,22 @@ NUMBERS = {
     )
     for mark, other in ((",", "."), (".", ","))
 }
+# By decimal mark: the characters among which `float` and `NUMBERS` take the same texts.
+_PLAIN = {mark: re.compile(rf"[0-9eE+ {mark}-]*") for mark in (",", ".", "")}
+_PLAIN_TRUTH = {
+    spelled: f"{value:.0f}"
+    for word, value in TRUTH.items()
+    for spelled in (word, word.title(), word.upper())
+}
 
 
 def plain(cell: str) -> str:
     """The cell in plain characters."""
+    if cell.isascii():
+        return " ".join(cell.split())
     text = " ".join(unicodedata.normalize("NFKC", cell).split())
     # Normalising also turns raised, lowered and circled digits into plain ones: 10² into 102.
-    if not cell.isascii() and any(c.isnumeric() and not c.isdecimal() for c in cell):
+    if any(c.isnumeric() and not c.isdecimal() for c in cell):
         return cell.strip() if readings(text) else text
     return text
 
@@ -69,7 +78,23 @@ def values(cell: str, decimal: str) -> set[float]:
     return {found[decimal]} if decimal in found else set(found.values())
 
 
+def plain_numbers(cells: list[str], decimal: str) -> list[float] | None:
+    """Their `values`, quickly, if each is a truth value or a number in its simplest spelling."""
+    if not _PLAIN[decimal].fullmatch("".join(cells)):
+        cells = [_PLAIN_TRUTH.get(cell, cell) for cell in cells]
+        if not _PLAIN[decimal].fullmatch("".join(cells)):
+            return None
+    if decimal == ",":
+        cells = [cell.replace(",", ".") for cell in cells]
+    try:
+        return list(map(float, cells))
+    except ValueError:
+        return None
+
+
 def number(cell: str, decimal: str) -> float | None:
+    if " " not in cell and (found := plain_numbers([cell], decimal)):
+        return found[0]
     options = values(cell, decimal)
     return options.pop() if len(options) == 1 else None
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from knowmat.core.errors import InvalidInput, warn
-from knowmat.core.sample import Content, Sample
+from knowmat.core.sample import Content, Numbers, Sample
 from knowmat.inputs.reading import Reading
 from knowmat.inputs.tables import cells as cell_text
 from knowmat.inputs.tables.cells import looks_numeric, plain, trimmed
@@ -87,7 +89,7 @@ def from_rows(
 
     summed = ([i for i in features if set(columns[i]) != {"0"}] or features)[:SUMMED_COLUMNS]
     marks = [i for i in range(width) if i not in features or i == 0]
-    records, whole = [], {i: list[str]() for i in (*summed, *marks)}
+    records, whole = [], {i: list[str]() for i in marks}
     # Among whole numbers, a sample may equal a header such as 0,1,2.
     may_be_sample = all(c.removeprefix("-").isdecimal() for c in (*(header or ()), *numbers))
     doubted = []
@@ -112,16 +114,48 @@ def from_rows(
     summaries = summary_rows(
         [whole[i] for i in marks],
         labels,
-        [whole[i] for i in summed],
+        [_Column(records, i) for i in summed],
         partial(cell_text.number, decimal=decimal),
         lambda row: f"Line {records[row][0]} of {path}",
     )
     kept = [row for row in range(len(records)) if row not in summaries]
     known = cell_text.labels_of([labels[row] for row in kept], decimal)
     return [
-        Sample(f"{name}[{n}]", partial(_read, table, *records[row]), known[n], columns=names)
+        Sample(f"{name}[{n}]", _Row(table, *records[row]), known[n], columns=names)
         for n, row in enumerate(kept)
     ]
+
+
+@dataclass(frozen=True)
+class _Column(Sequence[str]):
+    """Its cells are split from the rows only when they are asked for, as most never are."""
+
+    records: list[tuple[int, str]]
+    position: int
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, row: Any) -> Any:
+        raw = self.records[row][1].split(_JOINT, self.position + 1)
+        return plain(raw[self.position]) if self.position < len(raw) else ""
+
+
+@dataclass(slots=True, eq=False)
+class _Row(Numbers):
+    table: _Table
+    line: int
+    text: str
+
+    def __call__(self) -> Content:
+        return _read(self.table, self.line, self.text)
+
+    def numbers(self) -> np.ndarray | None:
+        table, raw = self.table, self.text.split(_JOINT)
+        if len(raw) != table.width:
+            return None
+        row = cell_text.plain_numbers([raw[i] for i in table.features], table.decimal)
+        return None if row is None else np.array(row)
 
 
 def _read(table: _Table, line: int, text: str) -> Content:

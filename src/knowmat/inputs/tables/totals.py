@@ -12,6 +12,7 @@ from knowmat.core.errors import warn
 
 SUMMED_COLUMNS = 8
 
+_BEYOND_NUMBERS = re.compile(r"[^0-9eE.,+ -]")
 _TOTAL = re.compile(
     r"\b(grand |sub[ -]?|sous[ -]?)?(tota(ls?|le|ux|al)|sums?|summ[ae]|somm[ae]|s[uo]ma"
     r"|(zwischen|gesamt)summe|(ins)?gesamt|razem|celkem|toplam|итого|всего)\b:?|^(all|overall|Σ)$"
@@ -51,6 +52,7 @@ def summary_rows(
     names = {
         row: cell
         for cells in marks
+        if _BEYOND_NUMBERS.search("".join(cells))
         for row, cell in enumerate(cells)
         if (_TOTAL.search(cell) or _STATISTIC.fullmatch(cell))
         and (cell not in classes or "total" in cell.lower())
