@@ -29,11 +29,13 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 import knowmat as km
+from tests.support import is_replayed
 
 F64 = torch.float64
 LARGEST = 600  # numbers in, and numbers out
 RULES = ("tangent", "chord", "hybrid", "secant")
 ORDER = ["right", "refused by name", "refused otherwise", "crashed", "silently wrong"]
+REPLAYS: Counter[str] = Counter()
 
 Function = Callable[[Tensor], Tensor]
 Cases = Iterator[tuple[Function, Tensor]]
@@ -149,6 +151,29 @@ def judge(f: Function, x: Tensor, y: Tensor, J: Tensor, rule: str) -> tuple[str,
     return "right", ""
 
 
+def judge_replay(f: Function, x: Tensor, y: Tensor, J: Tensor, rule: str) -> tuple[str, str] | None:
+    """Prepared at another input, it must give the matrix of a fresh recording."""
+    example = (baseline_for(f, x, y) or (x, y))[0]
+    options = {"rule": rule, "baseline": example if rule == "secant" else None}
+    try:
+        fresh = km.matrix(f, x, **options).dense()
+        km.matrix(f, example, rule="tangent" if rule == "secant" else rule)
+    except Exception:  # `judge` reports that.
+        return None
+    try:
+        with warnings.catch_warnings(record=True, action="always") as said:
+            found = km.matrix(km.prepare(f, example, rule), x, **options)
+        M = found.dense()
+    except Exception as error:
+        return "crashed", f"prepared: {type(error).__name__}: {error}"
+    if not close(M, fresh, max(1e-9, torch.finfo(y.dtype).eps)):
+        return "silently wrong", "a replay differs from a fresh recording"
+    if any("another output" in str(w.message) or "follows more" in str(w.message) for w in said):
+        return "crashed", "a replay gave another output, and was given up"
+    REPLAYS["replayed" if is_replayed(found) else "recorded anew"] += 1
+    return "right", ""
+
+
 def verdicts_on(cases: Cases, samples: int) -> list[tuple[str, str, str]]:
     """The verdict, its reason and the rule, for samples spread over the first 200 cases."""
     pool = list(itertools.islice(cases, 200))[::-1]
@@ -156,7 +181,11 @@ def verdicts_on(cases: Cases, samples: int) -> list[tuple[str, str, str]]:
     pool = [case for start in range(step) for case in pool[start::step]]
     usable = ((f, x, *truth) for f, x in pool if (truth := oracle(f, x)))
     return [
-        (*judge(*case, rule), rule) for case in itertools.islice(usable, samples) for rule in RULES
+        (*verdict, rule)
+        for case in itertools.islice(usable, samples)
+        for rule in RULES
+        for check in (judge, judge_replay)
+        if (verdict := check(*case, rule))
     ]
 
 
@@ -189,6 +218,7 @@ def main() -> None:
     skipped = len(names) - len(worst)
     print(f"{len(worst)} operations and modules, {checks} checks; {skipped} had no usable sample")
     print(" / ".join(f"{counts[group]} {group}" for group in ORDER))
+    print("Prepared: " + ", ".join(f"{count} {how}" for how, count in REPLAYS.items()))
     sys.exit(any(counts[group] for group in ORDER[2:]))
 
 

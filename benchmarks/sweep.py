@@ -28,7 +28,7 @@ import torch
 import torchvision
 
 import knowmat as km
-from tests.support import autograd_matrix, randomised, relative
+from tests.support import autograd_matrix, is_replayed, randomised, relative
 
 ROWS = [0, 1]
 SMALL = "zepto atto femto pico nano xxs tiny _xs _t0 _t small _s0 b0 _s_ 18 121 26 50 base".split()  # noqa: SIM905
@@ -94,7 +94,16 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
         # Not for the second try to excuse, since float64 has no live back end.
         if not (gap := relative(live[:, :-1], rows[:, :-1])) <= 1e-4:
             raise ValueError(f"the back ends differ by {gap:.0e}")
-    return float(torch.tensor(errors).max())
+    return float(torch.tensor([*errors, replay_error(model, x, rows)]).max())
+
+
+def replay_error(model: torch.nn.Module, x: torch.Tensor, rows: torch.Tensor, **options) -> float:
+    """Of the model prepared at another input. In float32 a unit near zero may come out otherwise."""
+    fast = km.prepare(model, torch.randn_like(x), "secant" if options else "chord")
+    found = km.matrix(fast, x, ROWS, backend="dense", **options)
+    if not is_replayed(found):
+        warnings.warn("it was recorded anew", RuntimeWarning, stacklevel=1)
+    return relative(found.dense()[:, :-1], rows[:, :-1])
 
 
 def secant_error(model: torch.nn.Module, x: torch.Tensor) -> float:
@@ -106,7 +115,8 @@ def secant_error(model: torch.nn.Module, x: torch.Tensor) -> float:
     with torch.no_grad():
         ends = torch.stack([model(x).flatten(), model(b).flatten()])
     found = torch.stack([rows.sum(1), rows[:, -1]])
-    return float((found - ends[:, ROWS]).abs().max() / ends.abs().max())
+    error = float((found - ends[:, ROWS]).abs().max() / ends.abs().max())
+    return max(error, replay_error(model, x, rows, baseline=b))
 
 
 def verdict(library: str, name: str, secant_only: bool) -> tuple[str, str]:

@@ -68,3 +68,8 @@ def assert_every_cut_gives_the_logits(M, tolerance):
 def maps_by_depth(matrix):
     """What the heat maps of the matrix's first input are made from."""
     return matrix.inside.maps(torch.arange(matrix.shape[0]))[0]
+
+
+def is_replayed(matrix):
+    """Whether a prepared model made it with no recording. Only then has it weights of its own."""
+    return matrix.inside.traced.trace.fingerprint is not None

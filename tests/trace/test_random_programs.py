@@ -1,6 +1,7 @@
 """Random programs of views, in-place writes and operations, held to autograd."""
 
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import knowmat as km
 from knowmat.trace.record import record
+from tests.support import is_replayed
 
 SIDE = 4
 WEIGHT = (
@@ -50,6 +52,13 @@ WRITES = [
     lambda a, b: a.masked_fill_(b > 0.321, 0.2),
     lambda a, b: a[:, 2:].sub_(b[:, :2]),
     lambda a, b: a.index_add_(1, ORDER, b),
+]
+DECISIONS = [
+    lambda a, b: a * (b > 0.123).sum(1, keepdim=True).double().sqrt(),
+    lambda a, b: a.gather(2, (b + WEIGHT).argsort(2).flip(1)),
+    lambda a, b: torch.cat([a[:, :2], (b[:, 2:] < 0.321).double()], 1),
+    lambda a, b: a.index_add(1, (b + WEIGHT).argmax(2)[0], b),
+    lambda a, b: a[:, :2].copy_((b[:, 1:3] > 0.123) * 2.5)._base,
 ]
 ACROSS_SAMPLES = [lambda a, b: a.cummax(0)[0], lambda a, b: a * (b.roll(1, 0) > 0.123)]
 
@@ -112,6 +121,25 @@ def test_samples_count_as_apart_only_if_they_are(program, seed):
         assert not any(step in ACROSS_SAMPLES for step, _, _ in program)
         alone = torch.cat([run(program, x[None]) for x in batch])
         torch.testing.assert_close(run(program, batch), alone)
+
+
+@settings(max_examples=100)
+@given(
+    program=programs(VIEWS + OPERATIONS + WRITES + DECISIONS),
+    rule=st.sampled_from(["chord", "tangent", "hybrid", "paper", "secant"]),
+    seed=st.integers(0, 99),
+)
+def test_a_replay_equals_a_fresh_recording(program, rule, seed):
+    example, x, y, b = inputs(4, seed).split(1)
+    model, baseline = partial(run, program), b if rule == "secant" else None
+    with warnings.catch_warnings(action="ignore"):
+        fast = km.prepare(model, example, rule)
+        # All are made before any is used, since they come from one tape.
+        replays = [km.matrix(fast, z, rule=rule, baseline=baseline) for z in (x, y)]
+        for z, found in zip((x, y), replays, strict=True):
+            assert is_replayed(found)
+            fresh = km.matrix(model, z, rule=rule, baseline=baseline)
+            torch.testing.assert_close(found.dense(), fresh.dense())
 
 
 def test_a_slice_of_pytorchs_own_operations():

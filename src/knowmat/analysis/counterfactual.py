@@ -14,7 +14,7 @@ from knowmat.analysis.programmes import least_l1, shrunk
 from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.outputs import Model
+from knowmat.core.outputs import Model, own_model
 from knowmat.core.pytorch import exact
 from knowmat.trace.freeze import trace
 from knowmat.trace.result import Trace
@@ -85,7 +85,7 @@ def counterfactual(
         raise InvalidInput(f"regions is 'one' or 'many', not {regions!r}.")
     if not isinstance(margin, numbers.Real) or not 0 < margin < math.inf:
         raise InvalidInput(f"margin is a positive difference of logits, not {margin!r}.")
-    x = x.detach()
+    model, x = own_model(model), x.detach()
     low, high = _allowed_changes(x, bounds, max_change)
     first = trace(model, x, "tangent")
     source = int(first.output.argmax())

@@ -11,7 +11,7 @@ from knowmat.analysis.arguments import check_plain_rule
 from knowmat.api.functions import matrix
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.outputs import Model, logits_of
+from knowmat.core.outputs import Model, logits_of, own_model
 
 Action = Callable[[Tensor], Tensor] | Tensor | np.ndarray
 _ROWS = 16
@@ -57,7 +57,7 @@ def equivariance_defect(
     rho = None
     if output_action is not None:
         with torch.no_grad():
-            shape = logits_of(model(x.clone())).shape
+            shape = logits_of(own_model(model)(x.clone())).shape
         rho = _Linear("output_action", output_action, before.logits.reshape(shape))
 
     blocks = (part for block in after.blocks(effective=True) for part in block.split(_ROWS))

@@ -10,7 +10,7 @@ from torch.nn import functional
 from knowmat.analysis.image_detail import TINY, details, levelled
 from knowmat.api.batch import fill_batch
 from knowmat.core.arguments import check_input
-from knowmat.core.outputs import Model, logits_of
+from knowmat.core.outputs import Model, logits_of, own_model
 from knowmat.models.pixels import require_eval
 
 ROWS = 10
@@ -92,7 +92,7 @@ def _largest_logits(model: Model, x: Tensor) -> Tensor:
     check_input(x, single=False, batched=True)
     require_eval(model, x)
     with torch.no_grad():
-        logits = logits_of(model(x.clone())).reshape(len(x), -1).cpu().double()
+        logits = logits_of(own_model(model)(x.clone())).reshape(len(x), -1).cpu().double()
     if logits.shape[1] == 1:
         logits = functional.pad(logits.abs(), (0, 1))
     return logits.sort(1, descending=True).values[:, :ROWS]

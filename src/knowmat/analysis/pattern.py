@@ -9,7 +9,7 @@ from knowmat.analysis.arguments import check_ends
 from knowmat.contract.plan import reached
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.outputs import Model
+from knowmat.core.outputs import Model, own_model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Edge, Gather, Identity, Quiver, Scale, View
 from knowmat.trace.freeze import trace
@@ -29,6 +29,7 @@ def hamming(model: Model, x: Tensor, y: Tensor) -> int:
 
 def traced_ends(model: Model, x: Tensor, y: Tensor) -> tuple[Trace, Trace]:
     """A ReLU-like model at two inputs, frozen on one graph."""
+    model = own_model(model)
     first, second = trace(model, x), trace(model, y)
     if cause := first.not_relu_like or second.not_relu_like:
         raise UnsupportedOperation(

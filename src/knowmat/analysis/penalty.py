@@ -12,7 +12,7 @@ from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import free_memory, readable
-from knowmat.core.outputs import Model
+from knowmat.core.outputs import Model, own_model
 from knowmat.core.pytorch import exact
 from knowmat.trace.batching import in_passes
 from knowmat.trace.freeze import trace
@@ -47,7 +47,7 @@ def penalty(
     generator.manual_seed(generator.seed() if seed is None else check_seed(seed))
 
     grad = torch.is_grad_enabled()
-    run = partial(trace, model, rule=rule, differentiable=grad, batched=True)
+    run = partial(trace, own_model(model), rule=rule, differentiable=grad, batched=True)
     alone = run(batch[:1])
     count = alone.output.numel()
     chosen = sorted(torch.randperm(count, generator=generator)[:rows].tolist())

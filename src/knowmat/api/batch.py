@@ -17,7 +17,7 @@ from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
 from knowmat.trace.baseline import Start
 from knowmat.trace.batching import in_passes
-from knowmat.trace.replay.prepared import traced
+from knowmat.trace.replay.prepared import MOST_PREPARED_ROWS, for_job, traced
 from knowmat.trace.result import Trace
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
@@ -67,9 +67,16 @@ def fill_batch(
             None if starts is None else Start(model, starts[samples % len(starts), pairs % each])
         )
         with at_member(int(pairs[0]) % each, each):  # A batch that fails is run one by one.
-            return traced(model, batch[samples], rule, batched=True, start=start)
+            return traced(
+                fast if len(pairs) == step else model,
+                batch[samples],
+                rule,
+                batched=True,
+                start=start,
+            )
 
     pairs = torch.arange(count * each)
+    fast, step = model, 1
     alone = run(pairs[:1])
     outputs = Outputs.of(alone.output, class_names_of(model, classes))
     chosen = choose(classes, alone.output.numel(), alone.output.flatten(), outputs)
@@ -112,6 +119,8 @@ def fill_batch(
         fingerprints[:] = [slope.fingerprint]
 
     step = _samples_at_once(alone, len(pairs), len(chosen), max_memory, each > 1)
+    if step > 1 or len(chosen) <= MOST_PREPARED_ROWS:
+        fast = for_job(model, len(pairs) // step, max_memory)
     in_passes(pairs, step, alone, run, fill)
     return Batch(out, logits, residuals, picked, not_germ, fingerprints[-1])
 

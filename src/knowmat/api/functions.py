@@ -15,8 +15,9 @@ from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs, Key, is_one_real_tensor, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
-from knowmat.core.outputs import Model, Position
+from knowmat.core.outputs import Model, Position, own_model
 from knowmat.trace.features import penultimate
+from knowmat.trace.replay.prepared import for_job
 
 
 @leaves_as_found
@@ -88,6 +89,7 @@ def matrices(
             starts = starts_of(baseline, batch)
             return fill_batch(model, batch, *options, scaled=True, starts=starts).matrices
     samples, hold = samples_of(batch), hold if isinstance(hold, int | str) else list(hold)
+    model = for_job(model, len(samples), max_memory)
     for number, sample in enumerate(samples):
         options = classes, rule, backend, max_memory
         found = matrix(model, sample, *options, hold=hold, at=at, baseline=baseline)
@@ -107,6 +109,7 @@ def matrices(
 def features(model: Model, batch: Tensor) -> Tensor:
     """Penultimate features, (N, p): the input of the last weight layer on the way to the output."""
     check_input(batch, single=False)
+    model = own_model(model)
     if batch.ndim == 1:
         return penultimate(lambda x: model(x[0]), batch[None])
     return penultimate(model, batch)

@@ -1,5 +1,6 @@
 """`Attribution`: one row for each sample of a batch, in Captum's convention."""
 
+import copy
 import math
 from typing import Any
 
@@ -17,8 +18,9 @@ from knowmat.core.classes import Outputs, choose, class_items
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Given, samples_of
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.outputs import Model, Position
+from knowmat.core.outputs import Model, Position, model_behind
 from knowmat.core.padding import padding_of
+from knowmat.trace.replay.prepared import for_job
 
 
 class Attribution:
@@ -51,7 +53,8 @@ class Attribution:
         `baselines` are read.
         """
         batch = torch.as_tensor(inputs, device=options.get("device"))
-        weights = model.parameters() if isinstance(model, torch.nn.Module) else ()
+        module = model_behind(model)
+        weights = module.parameters() if isinstance(module, torch.nn.Module) else ()
         weight = next((w for w in weights if w.is_floating_point()), batch)
         batch = batch.to(weight) if batch.is_floating_point() else batch.to(weight.device)
         theirs = Attribution(model, self._rule, heatmap=self._heatmap, at=self._at)
@@ -94,7 +97,9 @@ class Attribution:
         else:
             own = _baseline_of_each(baselines, varied)
             samples = zip(samples_of(varied + extra), targets, own, strict=True)
-            each = [self._alone(sample, len(varied), *rest) for sample, *rest in samples]
+            job = copy.copy(self)
+            job._model = for_job(self._model, len(targets))
+            each = [job._alone(sample, len(varied), *rest) for sample, *rest in samples]
             found = tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         return found if isinstance(inputs, tuple) else found[0]
 

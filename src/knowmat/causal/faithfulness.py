@@ -16,7 +16,7 @@ from knowmat.core.arguments import check_input, check_options, whole
 from knowmat.core.errors import InvalidInput, TrainingMode
 from knowmat.core.given import Inputs, Key
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.outputs import Model, Position, logits_of
+from knowmat.core.outputs import Model, Position, logits_of, own_model
 from knowmat.core.pytorch import exact
 from knowmat.inside.depth import axes_by_shape, position_axes
 from knowmat.trace.batching import Pass, in_passes
@@ -98,6 +98,7 @@ def faithfulness(
         at: a position of the output, as in `matrix`.
     """
     check_options(model, None, "chord", None)
+    model = own_model(model)
     if isinstance(x, tuple | Mapping) or (isinstance(x, Tensor) and at is not None):
         one = OneInput.of(model, x, hold, at)
         if not isinstance(x, Tensor):  # The other inputs are those of one sample.

@@ -18,6 +18,7 @@ from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
 from knowmat.inside.layers import LayerReader
 from knowmat.inside.sweep import all_rows
+from knowmat.trace.replay.prepared import for_job
 
 _WAYS_OUT = "Pass fewer samples, classes or layers."
 
@@ -57,9 +58,9 @@ def patching(
     if not layers:
         raise InvalidInput("Name at least one layer to patch, as in 'layer3' or 'blocks.*'.")
     check_options(model, classes, rule or "secant", None)
-    one_pair = partial(_for_one_pair, model, layers, classes, rule, hold, at)
     donors, patched = (samples_of(x) if is_batch(x) else [x] for x in (clean, corrupt))
     count = max(len(donors), len(patched))
+    one_pair = partial(_for_one_pair, for_job(model, count), layers, classes, rule, hold, at)
     if count == 1:
         return one_pair(clean, corrupt)
     if min(len(donors), len(patched)) not in (1, count):

@@ -9,14 +9,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from knowmat.analysis.arguments import check_plain_rule
-from knowmat.analysis.germ import germ_statistics, logit_statistics, statistics_without_slopes
+from knowmat.analysis.germ import (
+    germ_statistics,
+    logit_statistics,
+    parts,
+    statistics_without_slopes,
+)
 from knowmat.api.functions import features, matrices, matrix
 from knowmat.core.arguments import whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
-from knowmat.core.outputs import Model
+from knowmat.core.outputs import Model, own_model
 from knowmat.models.pixels import require_eval
+from knowmat.trace.replay.prepared import for_job
 
 REPRESENTATIONS = ("penultimate", "activations", "matrix", "germ", "biases", "logits", "no_slopes")
 
@@ -63,7 +69,10 @@ def represent(
         "no_slopes": statistics_without_slopes,
     }
     out, first = None, 0
-    for batch in batches(x, batch_size):
+    each = list(batches(x, batch_size))
+    passes = {"matrix": len(each), "germ": max(len(each), len(parts(x))), "biases": len(x)}
+    model = for_job(model, passes[representation]) if representation in passes else own_model(model)
+    for batch in each:
         rows = makers[representation](model, batch)
         if out is None:
             like = x.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
@@ -120,6 +129,7 @@ def activations(model: Callable[[Tensor], Any], x: Tensor) -> list[Tensor]:
 
     One with three axes is (N, positions, channels), also after a 1-D convolution.
     """
+    model = own_model(model)
     require_eval(model, x)
     with torch.no_grad(), _Recorder() as recorder:
         model(x.clone())

@@ -15,6 +15,7 @@ from knowmat.core.arguments import check_single, whole
 from knowmat.core.errors import InvalidInput
 from knowmat.core.given import Inputs, samples_of
 from knowmat.core.lengths import check_lengths
+from knowmat.core.outputs import own_model
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
 from knowmat.explain.sound import full_scale, is_recording, sound_sample
@@ -28,6 +29,7 @@ def loaded_model(
     model: Any, processor: Any, device: Any, weights: Any, **images: Any
 ) -> LoadedModel:
     """`processor` may be a tokenizer, and `images` are the size, mean and std."""
+    model = own_model(model)
     if isinstance(model, str | os.PathLike):
         if processor is not None:
             raise InvalidInput(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, TrainingMode
-from knowmat.core.outputs import Model, logits_of
+from knowmat.core.outputs import Model, logits_of, own_model
 from knowmat.trace.record import record
 
 Attack = Callable[[Model, Tensor, Tensor], Tensor]
@@ -67,6 +67,7 @@ def pixel_model(
     model: Callable[[Tensor], Any], x: Tensor, mean: Channels, std: Channels
 ) -> PixelModel:
     """`model` on the pixels behind the batch x, (N, channels, ...)."""
+    model = own_model(model)
     _require_eval_modules(model)
     scale = _channels("std", std, x)
     if not (scale > 0).all():
@@ -76,6 +77,7 @@ def pixel_model(
 
 def require_eval(model: Any, x: Tensor) -> None:
     """Refuse a model whose passes would be random or would change it, and leave it unchanged."""
+    model = own_model(model)
     _require_eval_modules(model)
     # Functional dropout, and layers behind a lambda, show only in a pass.
     try:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from knowmat.core.errors import InvalidInput, warn
 from knowmat.core.hashing import hash_tensor
+from knowmat.core.outputs import own_model
 from knowmat.core.referred import referred
 from knowmat.models.model import LoadedModel
 from knowmat.models.spec import ModelSpec, as_model, with_images
@@ -43,6 +44,7 @@ class Source:
                 "weights go with a model's name, such as 'net.py:build'. For a module of your own, "
                 "load each checkpoint into a copy with load_state_dict, and pass that."
             )
+        model = own_model(model)
         own = with_images(as_model(model), model, **images)
         own = replace(own, fingerprint=own.fingerprint or _function_fingerprint(model))
         if not isinstance(own.module, nn.Module) and len(devices := _devices_of(own.module)) == 1:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from knowmat.core.errors import InvalidInput, KnowmatError, first_line, warn
+from knowmat.core.outputs import own_model
 from knowmat.models import (
     exported,
     hf_models,
@@ -145,6 +146,7 @@ def as_model(model: Any, device: str | torch.device = "cpu") -> LoadedModel:
         return model.load(device)
     if isinstance(model, LoadedModel):
         return model
+    model = own_model(model)
     if not callable(model):
         raise InvalidInput(
             f"A model is a callable or a name such as 'timm:resnet18.a1_in1k', not a "

@@ -12,6 +12,7 @@ from knowmat.analysis.gaussians import Gaussians
 from knowmat.analysis.germ import dot, germ_at, parts, statistics
 from knowmat.analysis.image_detail import TINY
 from knowmat.models.pixels import PixelModel, per_sample
+from knowmat.trace.replay.prepared import for_job
 
 _RATE = 0.05
 _DECAYS = (0.7, 0.9)
@@ -45,10 +46,11 @@ class Adaptive:
         best, lowest = pixels, torch.full((len(pixels),), math.inf, dtype=torch.float64)
         change = torch.zeros_like(pixels, requires_grad=True)
         optimiser = torch.optim.Adam([change], lr=_RATE, betas=_DECAYS)
+        network = for_job(model.model, self.steps + 1)
         for _ in range(self.steps + 1):
             point = (pixels + self.eps * change.tanh()).clamp(0, 1)
             given = model.normalise(point)
-            germ, x = germ_at(model.model, given.detach()), given.cpu().double()
+            germ, x = germ_at(network, given.detach()), given.cpu().double()
             logits = germ.logits + dot(germ.slopes, x - x.detach())
             scores = self.score(statistics(x, logits, germ.slopes))
 

@@ -20,6 +20,7 @@ from knowmat.core.errors import (
     UnsupportedOperation,
 )
 from knowmat.core.interrupts import leaves_as_found
+from knowmat.core.outputs import own_model
 from knowmat.symmetry._guard import (
     Condition,
     OtherPass,
@@ -43,6 +44,7 @@ class Draft:
     """A private copy of the model, to be changed in place, and what it computed before that."""
 
     def __init__(self, symmetry: str, model: nn.Module, x: Tensor, seed: int) -> None:
+        model = own_model(model)
         _check_arguments(symmetry, model, x)
         seed = whole(seed, "seed", None)
         self.symmetry = symmetry

@@ -13,7 +13,7 @@ from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation, warn
 from knowmat.core.fingerprint import fingerprint
 from knowmat.core.given import Part, form_of
-from knowmat.core.memory import without_collections
+from knowmat.core.memory import free_memory, without_collections
 from knowmat.core.outputs import Model, StandIn, model_behind
 from knowmat.trace.baseline import Start, from_baseline
 from knowmat.trace.custom import custom_rules
@@ -23,13 +23,19 @@ from knowmat.trace.record import record
 from knowmat.trace.replay.original import Original, autocast_of, changed_error, output_of
 from knowmat.trace.replay.replay import Replay, inputs_of
 from knowmat.trace.replay.template import Numbers, Template
-from knowmat.trace.replay.weights import Weights
+from knowmat.trace.replay.weights import COPIES, Weights
 from knowmat.trace.result import Trace
 from knowmat.trace.script.scribe import Scribe
 from knowmat.trace.tape import Tape
 
 # Beyond these, the kind that was used longest ago is dropped, and further branches are not kept.
 _MOST_KINDS, _MOST_BRANCHES = 16, 4
+# Preparing costs about as much as it saves in half as many passes.
+_LEAST_PASSES = 8
+# For more rows of one sample, the pass is a small part of the work.
+MOST_PREPARED_ROWS = 64
+# A job's copies of the weights take at most this, and at most a quarter of what is free.
+_JOBS_ROOM = 1 << 31
 Replayed = tuple[Template, Numbers]
 
 
@@ -170,10 +176,11 @@ class Prepared(StandIn):
         script, output = scribe.script, tape.output.tensor
         if tape.output not in script.held:
             scribe.give_up("its output does not depend on its input")
-        if self._is_for_job and _has_hooks(tape):
-            scribe.give_up("it has hooks")
+        if self._is_for_job and not _suits_a_job(tape, x.device):
+            scribe.give_up("it has hooks, or is too large")
         is_finite = bool(output.isfinite().all())
-        storages = self._original.note(tape, function, x) if is_finite else []
+        is_needed = is_finite and not (self._is_for_job and script.obstacle)
+        storages = self._original.note(tape, function, x) if is_needed else []
         if script.obstacle is not None or not is_finite:
             tape.release()
             self._give_up(kind, script.obstacle)
@@ -219,6 +226,12 @@ class Prepared(StandIn):
                 )
 
 
+def for_job(model: Model, passes: int, max_memory: int | None = None) -> Model:
+    """The model, prepared if that pays over this many passes. A budget has no room for copies."""
+    pays = passes >= _LEAST_PASSES and max_memory is None
+    return Prepared(model, is_for_job=True) if pays and not isinstance(model, Prepared) else model
+
+
 def traced(
     model: Model, x: Tensor, rule: str, batched: bool = False, start: Start | None = None
 ) -> Trace:
@@ -245,11 +258,12 @@ def _own(x: Tensor) -> Tensor:
         return x.detach().as_subclass(Tensor).clone()
 
 
-def _has_hooks(tape: Tape) -> bool:
-    """A replay runs no Python code, and a hook is there to be run."""
+def _suits_a_job(tape: Tape, device: torch.device) -> bool:
+    """A replay runs no Python code, and a hook is there to be run. And the copies have to fit."""
     modules = (mark.call.module for mark in tape.marks)
     own = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
-    return own or pytorch.has_global_hooks()
+    fits = COPIES * sum(map(len, tape.weights)) <= min(_JOBS_ROOM, free_memory(device) // 4)
+    return fits and not (own or pytorch.has_global_hooks())
 
 
 def _does_not_repeat() -> KnowmatError:
