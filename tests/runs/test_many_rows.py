@@ -60,6 +60,7 @@ FORMS = ["tensor", "frame", "csv", "tsv", "npy", "safetensors"]
 def _small_bundles(monkeypatch):
     """Forty rows make two tasks, of two files and of one."""
     monkeypatch.setattr(cost, "BUNDLE_COUNT", 16)
+    monkeypatch.setattr(cost, "_FILE_GROWTH", 1)
     monkeypatch.setattr(cost, "_FEWEST_TASKS", 1)
 
 

@@ -21,7 +21,8 @@ from knowmat.store.matrix_file import baseline_size
 BUNDLE_COUNT = 256
 
 _SAMPLE_COUNT = 8
-_MOST_BUNDLES, _FEWEST_TASKS = 16, 50
+# A long run pays less for each input with larger files and tasks: by at most these factors.
+_FILE_GROWTH, _TASK_GROWTH, _FEWEST_TASKS = 4, 16, 20
 # A batch takes two more passes than it has samples, to check its ends.
 _LEAST_BATCH = 16
 _HEADER_BYTES = 700
@@ -34,6 +35,7 @@ class Cost:
     Attributes:
         given, sample: that input, before and after it was prepared.
         scale: the mean size of a few inputs, in units of this one's.
+        on_cluster: tasks then stay small, to keep any number of workers busy.
     """
 
     model: LoadedModel
@@ -42,6 +44,7 @@ class Cost:
     sample: Prepared
     matrix: KnowledgeMatrix
     scale: float
+    on_cluster: bool
 
     @property
     def bytes_each(self) -> float:
@@ -53,15 +56,18 @@ class Cost:
 
     @property
     def per_file(self) -> int:
-        return max(1, min(BUNDLE_COUNT, self._fitting))
+        return self._grown(max(1, min(BUNDLE_COUNT, self._fitting)), _FILE_GROWTH)
 
     @property
     def per_task(self) -> int:
-        """A long run computes several bundles at once, since each batch is recorded anew."""
-        if self.batch_shape is None or self.recipe.inside:
-            return self.per_file
-        most = min(self._fitting, self.recipe.inputs // _FEWEST_TASKS)
-        return self.per_file * max(1, min(_MOST_BUNDLES, most // self.per_file))
+        return self._grown(self.per_file, _TASK_GROWTH)
+
+    def _grown(self, count: int, growth: int) -> int:
+        """A multiple of `count`."""
+        if self.on_cluster or self.batch_shape is None or self.recipe.inside:
+            return count
+        most = min(self._fitting, self.recipe.inputs // _FEWEST_TASKS, growth * BUNDLE_COUNT)
+        return count * max(1, most // count)
 
     @property
     def _fitting(self) -> int:
@@ -72,7 +78,8 @@ class Cost:
     @property
     def batch_shape(self) -> torch.Size | None:
         """The shape of the inputs to compute together."""
-        together = self.per_file >= _LEAST_BATCH and not self.matrix.about.columns.inputs
+        fits = min(BUNDLE_COUNT, self._fitting) >= _LEAST_BATCH
+        together = fits and not self.matrix.about.columns.inputs
         return self.sample.x.shape if together and not self.recipe.needs_texts else None
 
     def seconds(self, count: int) -> float:
@@ -101,7 +108,9 @@ class Cost:
         return traced - start + (time.perf_counter() - traced) * blocks
 
 
-def estimate_cost(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample]) -> Cost:
+def estimate_cost(
+    model: LoadedModel, recipe: Recipe, samples: Sequence[Sample], on_cluster: bool
+) -> Cost:
     """Trace one of the inputs. A fault that all those tried share is raised before the run."""
     inputs = _readable_inputs(model, samples)
     mean = statistics.fmean(prepared.x.numel() for _, prepared in inputs)
@@ -119,7 +128,8 @@ def estimate_cost(model: LoadedModel, recipe: Recipe, samples: Sequence[Sample])
         except Exception as error:
             errors.append(_model_error(model, prepared, error))
         else:
-            return Cost(model, recipe, sample, prepared, matrix, mean / prepared.x.numel())
+            scale = mean / prepared.x.numel()
+            return Cost(model, recipe, sample, prepared, matrix, scale, on_cluster)
     raise errors[0]
 
 

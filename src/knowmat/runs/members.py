@@ -11,6 +11,7 @@ from torch import Tensor
 
 from knowmat.core.attempts import Failure, attempt
 from knowmat.core.hashing import digest_array
+from knowmat.core.memory import without_collections
 from knowmat.core.records import About
 from knowmat.core.sample import Label, Sample
 from knowmat.models import LoadedModel, Prepared
@@ -77,6 +78,7 @@ class Members:
         ]
 
 
+@without_collections()
 def plain_members(
     model: LoadedModel, samples: Mapping[int, Sample], shape: torch.Size
 ) -> list[Members]:

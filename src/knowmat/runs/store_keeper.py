@@ -13,7 +13,7 @@ from knowmat.core.attempts import Failure
 from knowmat.core.baseline import rule_with
 from knowmat.core.classes import Outputs, top_count
 from knowmat.core.errors import InvalidInput, StoreError, TooLarge
-from knowmat.core.memory import readable
+from knowmat.core.memory import readable, without_collections
 from knowmat.core.progress import duration, say
 from knowmat.core.sample import Sample, at_any_scale
 from knowmat.models import LoadedModel
@@ -81,6 +81,7 @@ class StoreKeeper(Keeper):
     def label(self, stage: str, name: int) -> str:
         return self.samples[name].name
 
+    @without_collections()
     def put(self, stage: str, task: list[int], outcome: Written | Failure) -> dict[int, str]:
         names = {at: self.samples[at].name for at in task}
         if isinstance(outcome, Failure):
@@ -120,7 +121,7 @@ class StoreKeeper(Keeper):
 
     def plan(self, todo: Sequence[int]) -> MatrixJob:
         """Check that the results fit, claim the folder, and size the tasks."""
-        cost = estimate_cost(self.model, self.recipe, self.samples)
+        cost = estimate_cost(self.model, self.recipe, self.samples, self.options.uses_dask)
         lacking = sum(sample.name not in self.finished for sample in self.samples)
         _check_cost(cost, self.folder, len(todo), lacking, self.options)
         self.witness = self.witness or Witness.of(self.model, cost.sample.inputs)
@@ -133,9 +134,7 @@ class StoreKeeper(Keeper):
         if self.recipe.group is not None and has_probe:
             resume.keep_probe(self.folder, cost.matrix)
         run, samples = self.manifest.identity, {at: self.samples[at] for at in todo}
-        # Small tasks keep a cluster of any size busy.
-        per_task = cost.per_file if self.options.uses_dask else cost.per_task
-        sizes = cost.batch_shape, per_task, cost.per_file
+        sizes = cost.batch_shape, cost.per_task, cost.per_file
         return MatrixJob(self.folder, run, self.recipe, samples, *sizes)
 
     def setup(self) -> Setup:

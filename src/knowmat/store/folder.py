@@ -73,7 +73,9 @@ class Store(Mapping[str, KnowledgeMatrix]):
             for number, item in enumerate(index.files[file])
         }
         ranks = index.ranks()
-        in_order = sorted(places, key=lambda name: (ranks.get(name, -1), places[name]))
+        in_order = sorted(places, key=places.__getitem__)
+        if ranks:
+            in_order.sort(key=lambda name: ranks.get(name, -1))
         self._places = {name: places[name] for name in in_order}
         # Runs that start together cannot see each other's inputs, nor can stores that are merged.
         digests: dict[str, str] = {}

@@ -41,27 +41,28 @@ class Stacks:
 def _alike(file: TensorFile, numbers: list[int]) -> list[list[int]]:
     """The sets of matrices that make a stack."""
     records, kinds = file.content["matrices"], defaultdict(list)
+    inputs, bodies, heads = map(file.kinds, ("input", "body", "head"))
     for number in numbers:
-        specs = file.spec(f"{number}.input"), file.spec(f"{number}.body")
         record = records[number]
         own = record["provenance"]
         rest: Any = None
         if not own.keys() <= _OF_THE_SAMPLE:
             rest = repr([item for item in own.items() if item[0] not in _OF_THE_SAMPLE])
-        factored = number if f"{number}.head" in file else None
-        kinds[specs, rest, factored, record["rule"], record.get("baseline")].append(number)
-    found = defaultdict(list)
+        shapes = inputs[number], bodies[number], number if number in heads else None
+        kinds[shapes, rest, record["rule"], record.get("baseline")].append(number)
+    found: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for kind, alike in enumerate(kinds.values()):
-        classes = file.read_stacks(alike, ["classes"])["classes"].tolist()
-        for number, rows in zip(alike, classes, strict=True):
+        [classes] = file.read_stacks(alike, ["classes"])
+        if (classes == classes[0]).all():
+            found[kind,] = alike
+            continue
+        for number, rows in zip(alike, classes.tolist(), strict=True):
             found[kind, *rows].append(number)
     return list(found.values())
 
 
 def _read(file: TensorFile, numbers: list[int], first: KnowledgeMatrix, places: list[int]) -> Stack:
-    is_half = f"{numbers[0]}.scale" in file
-    tensors = file.read_stacks(numbers, ["input", "bias", "body", *["scale"] * is_half])
-    slopes = tensors["body"].to(tensors["bias"].dtype)
-    if is_half:
-        slopes *= tensors["scale"][:, :, None]
-    return Stack(first, places, tensors["input"], (slopes, tensors["bias"]))
+    names = ["input", "bias", "body", *(["scale"] if f"{numbers[0]}.scale" in file else [])]
+    inputs, biases, bodies, *scales = file.read_stacks(numbers, names)
+    slopes = bodies.to(biases.dtype) * scales[0][:, :, None] if scales else bodies
+    return Stack(first, places, inputs, (slopes, biases))

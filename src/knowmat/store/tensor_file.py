@@ -94,7 +94,8 @@ def write_stacks(
 def _write(
     path: Path, kind: str, content: Any, entries: str, size: int, blocks: Iterable[Tensor]
 ) -> None:
-    metadata = {"knowmat_format": str(VERSION), "kind": kind, "content": json.dumps(content)}
+    written = json.dumps(content, check_circular=False)
+    metadata = {"knowmat_format": str(VERSION), "kind": kind, "content": written}
     text = f"{_OPENING}{json.dumps(metadata, separators=(',', ':'))},{entries[1:]}".encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
@@ -136,9 +137,9 @@ class TensorFile:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._entries[name]["shape"])
 
-    def spec(self, name: str) -> tuple[torch.dtype, tuple[int, ...]]:
-        entry = self._entries[name]
-        return _DTYPES[entry["dtype"]], tuple(entry["shape"])
+    def kinds(self, name: str) -> Mapping[int, int]:
+        """For each n that has a tensor "n.name", a number that stands for its dtype and shape."""
+        return self._entries.numbered(name)[0]
 
     def read(self, name: str, rows: range | None = None) -> Tensor:
         """A tensor, or a run of its rows."""
@@ -154,19 +155,18 @@ class TensorFile:
             target[first - start : last - start] = chunk[first - at : last - at]
         return out
 
-    def read_stacks(self, numbers: Sequence[int], names: Iterable[str]) -> dict[str, Tensor]:
-        """For each name, the tensors "n.name" of these n, which have one `spec`, as one tensor."""
-        spans = {
-            name: [self._entries[f"{n}.{name}"]["data_offsets"] for n in numbers] for name in names
-        }
-        start = min(min(own)[0] for own in spans.values()) // _CHUNK * _CHUNK
-        stop = max(max(own)[1] for own in spans.values())
-        data = b"".join(chunk for _, chunk in self._chunks(start, stop))
-        stacks = {}
-        for name, own in spans.items():
-            dtype, shape = self.spec(f"{numbers[0]}.{name}")
-            stacks[name] = torch.empty((len(own), *shape), dtype=dtype, device="cpu")
-            _bytes(stacks[name])[:] = b"".join([data[a - start : b - start] for a, b in own])
+    def read_stacks(self, numbers: Sequence[int], names: Sequence[str]) -> list[Tensor]:
+        """For each name, the tensors "n.name" of these n, which are of one kind, as one tensor."""
+        spans = np.stack([self._entries.numbered(name)[1][list(numbers)] for name in names])
+        start = int(spans.min()) // _CHUNK * _CHUNK
+        chunks = self._chunks(start, int(spans.max()))
+        data = np.frombuffer(b"".join(chunk for _, chunk in chunks), np.uint8)
+        stacks = []
+        for name, own in zip(names, spans - start, strict=True):
+            entry = self._entries[f"{numbers[0]}.{name}"]
+            found = np.lib.stride_tricks.sliding_window_view(data, own[0, 1] - own[0, 0])[own[:, 0]]
+            stack = torch.from_numpy(np.ascontiguousarray(found).ravel())
+            stacks.append(stack.view(_DTYPES[entry["dtype"]]).view(len(own), *entry["shape"]))
         return stacks
 
     def verify(self) -> None:
@@ -222,6 +222,27 @@ class TensorFile:
         return Damaged(f"{self.path} is damaged: {how}. {self._remedy}")
 
 
+class _Entries(dict[str, Any]):
+    """A header's entries for the tensors. Files may share them, so they are never changed."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self._numbered: dict[str, tuple[dict[int, int], np.ndarray]] = {}
+
+    def numbered(self, name: str) -> tuple[dict[int, int], np.ndarray]:
+        """By n: the kind of the tensor "n.name", and where its data start and stop."""
+        if name not in self._numbered:
+            split = ((key.partition("."), entry) for key, entry in self.items())
+            found = {int(n): entry for (n, _, own), entry in split if own == name and n.isdecimal()}
+            spans = np.zeros((max(found, default=-1) + 1, 2), np.int64)
+            kinds, known = {}, dict[Any, int]()
+            for n, entry in found.items():
+                spans[n] = entry["data_offsets"]
+                kinds[n] = known.setdefault((entry["dtype"], *entry["shape"]), len(known))
+            self._numbered[name] = kinds, spans
+        return self._numbered[name]
+
+
 class _HashingWriter:
     """Writes bytes, and hashes each `_CHUNK` of them."""
 
@@ -271,19 +292,19 @@ def _numbered_entries(once: _Specs, each: _Specs, count: int) -> tuple[str, int]
     return _entries(dict(once) | {f"{n}.{name}": spec for n in range(count) for name, spec in each})
 
 
-def _parsed(header: str) -> tuple[Any, Mapping[str, Any]]:
+def _parsed(header: str) -> tuple[Any, _Entries]:
     """The metadata, and the entries for the tensors."""
     if not header.startswith(_OPENING):
         entries = json.loads(header)
-        return entries.pop("__metadata__"), entries
+        return entries.pop("__metadata__"), _Entries(entries)
     metadata, end = json.JSONDecoder().raw_decode(header, len(_OPENING))
     return metadata, _parsed_entries(header[end + 1 :].rstrip())
 
 
 @lru_cache(maxsize=4)
-def _parsed_entries(text: str) -> Mapping[str, Any]:
+def _parsed_entries(text: str) -> _Entries:
     """Most of a store's bundles have the same ones, and they are most of the header."""
-    return json.loads("{" + text)
+    return _Entries(json.loads("{" + text))
 
 
 def _bytes(tensor: Tensor) -> memoryview:

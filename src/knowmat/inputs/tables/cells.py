@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from knowmat.core.sample import Label, settled_labels
 
@@ -17,7 +17,7 @@ NUMBERS = {
     for mark, other in ((",", "."), (".", ","))
 }
 # By decimal mark: the characters among which `float` and `NUMBERS` take the same texts.
-_PLAIN = {mark: re.compile(rf"[0-9eE+ {mark}-]*") for mark in (",", ".", "")}
+_PLAIN = {mark: f"0123456789eE+- {mark}".encode() for mark in (",", ".", "")}
 _PLAIN_TRUTH = {
     spelled: f"{value:.0f}"
     for word, value in TRUTH.items()
@@ -78,11 +78,11 @@ def values(cell: str, decimal: str) -> set[float]:
     return {found[decimal]} if decimal in found else set(found.values())
 
 
-def plain_numbers(cells: list[str], decimal: str) -> list[float] | None:
+def plain_numbers(cells: Sequence[str], decimal: str) -> list[float] | None:
     """Their `values`, quickly, if each is a truth value or a number in its simplest spelling."""
-    if not _PLAIN[decimal].fullmatch("".join(cells)):
+    if not _is_plain(cells, decimal):
         cells = [_PLAIN_TRUTH.get(cell, cell) for cell in cells]
-        if not _PLAIN[decimal].fullmatch("".join(cells)):
+        if not _is_plain(cells, decimal):
             return None
     if decimal == ",":
         cells = [cell.replace(",", ".") for cell in cells]
@@ -90,6 +90,10 @@ def plain_numbers(cells: list[str], decimal: str) -> list[float] | None:
         return list(map(float, cells))
     except ValueError:
         return None
+
+
+def _is_plain(cells: Sequence[str], decimal: str) -> bool:
+    return not "".join(cells).encode("ascii", "replace").translate(None, _PLAIN[decimal])
 
 
 def number(cell: str, decimal: str) -> float | None:

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,11 @@ class _Table:
     columns: tuple[str, ...] | None
     label: int | None
     classes: frozenset[str]
+
+    @cached_property
+    def features_of(self) -> Callable[[list[str]], Sequence[str]]:
+        first, *others = self.features
+        return itemgetter(*self.features) if others else itemgetter(slice(first, first + 1))
 
 
 def from_rows(
@@ -154,8 +160,8 @@ class _Row(Numbers):
         table, raw = self.table, self.text.split(_JOINT)
         if len(raw) != table.width:
             return None
-        row = cell_text.plain_numbers([raw[i] for i in table.features], table.decimal)
-        return None if row is None else np.array(row)
+        row = cell_text.plain_numbers(table.features_of(raw), table.decimal)
+        return None if row is None else np.fromiter(row, np.float64, len(row))
 
 
 def _read(table: _Table, line: int, text: str) -> Content:
