@@ -2,6 +2,12 @@
 
 knowmat is timed from the call to the finished dense matrix. Each peer runs a slice at its two best
 settings, straight after knowmat on the same input. The faster one is extrapolated and reported.
+
+The processor's limit is the time of knowmat's multiply-adds, between live units and at its cut, at
+the peak of a matrix product. To restrict both sides to AVX2, set these in the environment:
+
+    NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma ATEN_CPU_CAPABILITY=avx2
+    ONEDNN_MAX_CPU_ISA=AVX2 MKL_ENABLE_INSTRUCTIONS=AVX2 OPENBLAS_CORETYPE=Haswell
 """
 
 import argparse
@@ -10,11 +16,12 @@ from collections.abc import Iterable
 from statistics import median
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import knowmat as km
 from benchmarks import models, peers
 from benchmarks.measure import Reading, measure, product_peak
+from knowmat.contract.plan import Plan
 from knowmat.core.pytorch import full_precision
 
 
@@ -38,7 +45,14 @@ def leaders(settings: Iterable[peers.Setting], x: Tensor) -> list[peers.Setting]
     return sorted(seconds, key=seconds.get)[:2]
 
 
-def compare(name: str, options: argparse.Namespace) -> None:
+def multiply_adds(model: nn.Module, x: Tensor, rows: int) -> float:
+    """Those of the live back end, through the narrowest cut if that takes fewer."""
+    plan = Plan(km.matrix(model, x, range(rows)).slope.quiver, x, "")
+    width = math.inf if plan.cut is None else plan.cut.width
+    return min(rows * plan.live_cost, width * (plan.live_cost + rows * x.numel()))
+
+
+def compare(name: str, options: argparse.Namespace, peak: float) -> None:
     device, rows = options.device, options.rows
     model, inputs = models.load(name, options.inputs)
     model, inputs = model.to(device), [x.to(device) for x in inputs]
@@ -69,8 +83,11 @@ def compare(name: str, options: argparse.Namespace) -> None:
     own = [reading.seconds for reading in readings["knowmat"]]
     for who, found in readings.items():
         seconds = [reading.seconds for reading in found]
-        note = ""
-        if who != "knowmat":
+        if who == "knowmat":
+            limits = [multiply_adds(model, x, rows) / peak for x in inputs]
+            share = median(limit / time for limit, time in zip(limits, own, strict=True))
+            note = f"{share:.0%} of the processor's limit"
+        else:
             ratios = sorted(theirs / time for theirs, time in zip(seconds, own, strict=True))
             note = (
                 f"{median(ratios):,.1f}× ({ratios[0]:,.1f}–{ratios[-1]:,.1f}); {settings[who].name}"
@@ -105,7 +122,7 @@ def main() -> None:
         print("Memory is the peak above the model and the result.")
         print(f"{'model':20}{'method':12}{'seconds':>11}{'MB':>9}")
         for name in options.models:
-            compare(name, options)
+            compare(name, options, peak)
 
 
 if __name__ == "__main__":

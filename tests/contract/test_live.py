@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import knowmat as km
-from knowmat.contract.backends.live import tile
+from knowmat.contract.backends.live import stencil, tile
 from tests.support import autograd_matrix, randomised, relative
 
 
@@ -103,6 +103,47 @@ def test_a_whole_layer_that_is_off(layer, skip):
     assert live[:, :-1].count_nonzero() == 40 * skip
 
 
+@pytest.mark.parametrize(
+    ("space", "kernel", "stride", "padding"),
+    [
+        ((14, 16), 7, 2, 3),
+        ((13, 18), (5, 3), (4, 1), (2, 0)),
+        ((9, 10), 4, 4, 0),
+        ((23,), 3, 3, 4),
+        ((5, 6, 7), 3, (1, 2, 3), 1),
+    ],
+)
+@pytest.mark.parametrize("with_skip", [False, True])
+def test_strided_stems(space, kernel, stride, padding, with_skip):
+    """They are pulled in patches, which need not divide the input."""
+
+    class Stem(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = getattr(nn, f"Conv{len(space)}d")(3, 5, kernel, stride, padding)
+            self.head, self.skip = nn.LazyLinear(20), nn.LazyLinear(20)
+
+        def forward(self, x):
+            x = torch.cat([x, -x])  # Two images in one sample.
+            x = x.relu() if with_skip else x
+            out = self.head(self.conv(x).relu().view(1, -1))
+            return out + self.skip(x.view(1, -1)) if with_skip else out
+
+    model, x = Stem().eval(), torch.randn(1, 3, *space)
+    model(x)
+    model.skip = model.skip if with_skip else None
+    assert relative(km.matrix(model, x, backend="live").dense(), autograd_matrix(model, x)) < 1e-5
+
+
+def test_a_step_that_is_written_past_the_caches():
+    layers = nn.Conv2d(1, 40, 1), nn.PReLU(40), nn.Conv2d(40, 2, 3), nn.AdaptiveAvgPool2d(6)
+    model = randomised(nn.Sequential(*layers, nn.Flatten()))
+    x = torch.randn(1, 1, 60, 60)
+    assert 4 * 64 * model[0](x).numel() > stencil._BYPASS_BYTES
+    live = km.matrix(model, x, range(64), backend="live").dense()
+    assert relative(live[::21], autograd_matrix(model, x, range(0, 64, 21))) < 1e-5
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("max_memory", [None, 5_000_000])
 def test_threads_and_block_sizes_do_not_change_the_result(threads, max_memory):
@@ -178,6 +219,7 @@ def test_the_tiles_of_other_processors(tmp_path, features, shape):
         "depthwise, x = torch.nn.Conv2d(3, 3, 3, groups=3), torch.randn(1, 3, 22, 23)\n"
         "model = torch.nn.Sequential(depthwise, wide_network())\n"
         "live, dense = (km.matrix(model, x, backend=b).dense() for b in ('live', 'dense'))\n"
-        "assert relative(live, dense) < 1e-5",
+        "few = km.matrix(model, x, range(10), backend='live').dense()\n"
+        "assert relative(live, dense) < 1e-5 and relative(few, dense[:10]) < 1e-5",
         NUMBA_CACHE_DIR=str(tmp_path),
     )

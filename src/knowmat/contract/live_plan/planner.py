@@ -115,8 +115,8 @@ class Planner:
 
         mask = self._masks[edge.source]
         whole = torch.ones((), dtype=torch.bool, device=self._device).expand(edge.arrow.source)
-        cells = stencil.cells(whole if mask is None else mask)
-        addends = None if addend is None else stencil.cells(addend.lines)
+        cells = stencil.source_cells(whole if mask is None else mask)
+        addends = None if addend is None else stencil.source_cells(addend.lines)
         taps = self._lists.array(torch.from_numpy(stencil.taps).to(self._device))
         positions = len(lines) // (stencil.groups * stencil.batch)
         targets, filled, work = self._lists.targets(cells, addends, taps, sources, positions)

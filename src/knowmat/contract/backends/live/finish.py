@@ -8,7 +8,10 @@ from torch import Tensor
 
 from knowmat.contract.backends.live.kernels import Array, Place
 from knowmat.contract.backends.live.threads import Threads, kernel
-from knowmat.contract.backends.live.tile import STRIP, UNITS, VECTORS, floats, keep, take, tile
+from knowmat.contract.backends.live.tile import STRIP, UNITS, dense_tile, floats, keep, take
+
+# The columns that all rows are made from in turn. They must stay in the second cache.
+_COPY_BYTES = 600_000
 
 
 def expand_in_place(head: Tensor, out: Tensor) -> None:
@@ -28,38 +31,33 @@ def _expand(
     counter: int, pieces: int, panels: Array, rows: int, strips: int, out: int, row_bytes: int
 ) -> None:
     depth = panels.shape[1]
-    scratch = np.zeros((depth + 1) * STRIP + 16, np.float32)
-    zeros = (int64(scratch.ctypes.data) + 63) // 64 * 64
-    copy = zeros + 4 * STRIP
-    pairs = np.empty(2 * depth, np.int64)
-    for k in range(depth):
-        pairs[2 * k], pairs[2 * k + 1] = 4 * STRIP * k, 4 * UNITS * k
-    channels, addends = np.arange(UNITS, dtype=np.int32), np.full(UNITS, zeros, np.int64)
-    ones = np.ones(UNITS, np.float32)
+    strip_bytes, panel_bytes = 4 * STRIP * depth, 4 * UNITS * depth
+    most = max(1, _COPY_BYTES // strip_bytes)
+    scratch = np.empty(most * depth * STRIP + 16, np.float32)
+    copy = (int64(scratch.ctypes.data) + 63) // 64 * 64
     piece = take(counter)
     while piece < pieces:
-        for strip in range(strips * piece // pieces, strips * (piece + 1) // pieces):
-            corner = out + 4 * STRIP * strip
+        stop = strips * (piece + 1) // pieces
+        for first in range(strips * piece // pieces, stop, most):
+            count, corner = min(most, stop - first), out + 4 * STRIP * first
             for k in range(depth):
-                source, target = floats(corner + k * row_bytes), floats(copy + 4 * STRIP * k)
-                for j in range(STRIP):
-                    target[j] = source[j]
+                for strip in range(count):
+                    source = floats(corner + k * row_bytes + 4 * STRIP * strip)
+                    target = floats(copy + strip * strip_bytes + 4 * STRIP * k)
+                    for j in range(STRIP):
+                        target[j] = source[j]
             for panel in range(len(panels)):
-                tile(
-                    min(UNITS, rows - UNITS * panel),
-                    VECTORS,
-                    depth,
-                    int64(pairs.ctypes.data),
-                    copy,
-                    int64(panels.ctypes.data) + 4 * UNITS * depth * panel,
-                    int64(channels.ctypes.data),
-                    int64(addends.ctypes.data),
-                    int64(ones.ctypes.data),
-                    corner + UNITS * panel * row_bytes,
-                    row_bytes,
-                )
+                for strip in range(count):
+                    dense_tile(
+                        min(UNITS, rows - UNITS * panel),
+                        depth,
+                        copy + strip * strip_bytes,
+                        int64(panels.ctypes.data) + panel * panel_bytes,
+                        corner + UNITS * panel * row_bytes + 4 * STRIP * strip,
+                        row_bytes,
+                    )
         piece = take(counter)
-    keep((scratch, pairs, channels, addends, ones))
+    keep(scratch)
 
 
 def measure_and_scale(rows: Tensor, x: Tensor, probe: Tensor, scale: Tensor | None) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from knowmat.contract.backends.interface import Seeds
 from knowmat.contract.backends.live import kernels
+from knowmat.contract.backends.live.stencil import stencil
 from knowmat.contract.backends.live.threads import Threads, aligned
 from knowmat.contract.backends.live.tile import GRAIN, WIDEST
 from knowmat.contract.live_plan import arena as blocks
@@ -28,7 +29,7 @@ class _Kernels:
     def stencil(self, step: StencilStep, arena: Tensor) -> None:
         lists = step.targets, step.sources, step.taps, step.source_positions, step.batch
         work = step.work * arena.shape[1]
-        self._threads.run(kernels.stencil, work, _where(step, arena), *lists, step.weights)
+        self._threads.run(stencil, work, _where(step, arena), *lists, step.weights)
 
     def sums(self, step: SumStep, arena: Tensor) -> None:
         work, lists = 20 * len(step.lines) * arena.shape[1], (step.starts, step.lines, step.factors)
