@@ -98,7 +98,7 @@ def worst_error(model: torch.nn.Module, x: torch.Tensor) -> float:
 
 
 def replay_error(model: torch.nn.Module, x: torch.Tensor, rows: torch.Tensor, **options) -> float:
-    """Of the model prepared at another input. In float32 a unit near zero may come out otherwise."""
+    """Of the model prepared at another input. In float32 a unit near zero may flip."""
     fast = km.prepare(model, torch.randn_like(x), "secant" if options else "chord")
     found = km.matrix(fast, x, ROWS, backend="dense", **options)
     if not is_replayed(found):

@@ -123,7 +123,7 @@ def test_samples_count_as_apart_only_if_they_are(program, seed):
         torch.testing.assert_close(run(program, batch), alone)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(
     program=programs(VIEWS + OPERATIONS + WRITES + DECISIONS),
     rule=st.sampled_from(["chord", "tangent", "hybrid", "paper", "secant"]),

@@ -1,6 +1,8 @@
 """Dense matrices for many samples, traced and pulled together where that gives the same result."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -60,7 +62,7 @@ def fill_batch(
     check_backend(backend, batch)
     count, each = len(batch), 1 if starts is None else starts.shape[1]
 
-    def run(pairs: Tensor) -> Trace:
+    def run(pairs: Tensor, runs: Model = model) -> Trace:
         """Pair number i·B + j is sample i, from its baseline j."""
         samples = pairs // each
         start = (
@@ -68,7 +70,7 @@ def fill_batch(
         )
         with at_member(int(pairs[0]) % each, each):  # A batch that fails is run one by one.
             return traced(
-                fast if len(pairs) == step else model,
+                runs,
                 batch[samples],
                 rule,
                 batched=True,
@@ -76,7 +78,6 @@ def fill_batch(
             )
 
     pairs = torch.arange(count * each)
-    fast, step = model, 1
     alone = run(pairs[:1])
     outputs = Outputs.of(alone.output, class_names_of(model, classes))
     chosen = choose(classes, alone.output.numel(), alone.output.flatten(), outputs)
@@ -119,9 +120,12 @@ def fill_batch(
         fingerprints[:] = [slope.fingerprint]
 
     step = _samples_at_once(alone, len(pairs), len(chosen), max_memory, each > 1)
-    if step > 1 or len(chosen) <= MOST_PREPARED_ROWS:
-        fast = for_job(model, len(pairs) // step, max_memory)
-    in_passes(pairs, step, alone, run, fill)
+
+    def repeated(passes: int) -> Callable[[Tensor], Trace]:
+        return partial(run, runs=for_job(model, passes, max_memory))
+
+    pays = step > 1 or len(chosen) <= MOST_PREPARED_ROWS
+    in_passes(pairs, step, alone, run, fill, repeated if pays else None)
     return Batch(out, logits, residuals, picked, not_germ, fingerprints[-1])
 
 

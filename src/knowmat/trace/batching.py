@@ -28,19 +28,26 @@ P = TypeVar("P", bound=Pass)
 
 
 def in_passes(
-    batch: Tensor, step: int, alone: P, run: Callable[[Tensor], P], use: Callable[[P, slice], None]
+    batch: Tensor,
+    step: int,
+    alone: P,
+    run: Callable[[Tensor], P],
+    use: Callable[[P, slice], None],
+    repeated: Callable[[int], Callable[[Tensor], P]] | None = None,
 ) -> None:
     """Call `use(run(batch[part]), part)` on consecutive parts, of `step` samples or else of one.
 
     Args:
         alone: `run(batch[:1])`.
         run: records with `batched=True`.
+        repeated: gives a quicker `run` for so many parts of one size.
     """
-    done = 0
+    done, repeated = 0, repeated or (lambda _: run)
+    run_whole = repeated(len(batch) // max(1, step))
     # The model may need a fixed batch size. Any real fault shows again one by one.
     with suppress(Exception):
         while not alone.branched and len(part := batch[done : done + step]) > 1:
-            together = run(part)
+            together = run_whole(part) if len(part) == step else run(part)
             is_stack = together.output.numel() == len(part) * alone.output.numel()
             if together.branched or not together.apart or not is_stack:
                 break
@@ -48,9 +55,10 @@ def in_passes(
                 break
             use(together, slice(done, done + len(part)))
             done += len(part)
+    run_one = repeated(len(batch) - done)
     for sample in range(done, len(batch)):
         one = slice(sample, sample + 1)
-        use(run(batch[one]) if sample else alone, one)
+        use(run_one(batch[one]) if sample else alone, one)
 
 
 def _ends_agree(together: Pass, first: Pass, last: Pass) -> bool:

@@ -83,11 +83,11 @@ class Joined(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.parts = model, given.parts()
-        self._given, self._at, self._changed = given, at, changed
+        self._given, self._at, self._changed = given.with_tensors({}), at, changed
         self._padding = None if at is None else padding_of(model, given)
         self.integers = [part.key for part in self.parts if part.ids is not None]
         self.passes: list[Lookups] = []
-        self._positions: tuple[Tensor, list[Any]] | None = None  # The output's shape, and theirs.
+        self._picked: list[tuple[Tensor, list[Any]]] = []  # An output's shape, and the positions.
 
     @property
     def beside(self) -> dict[Key, Tensor]:
@@ -110,8 +110,7 @@ class Joined(nn.Module):
 
     def picks_as(self, recorded: "Joined") -> bool:
         """Whether `at` means the same position under this one's mask as in that one's pass."""
-        assert recorded._positions is not None
-        like, places = recorded._positions
+        like, places = recorded._picked[0]
         return real_positions(like, self._at, self._padding) == places
 
     def weights_among(self, storages: list[Tensor]) -> list[Tensor]:
@@ -158,7 +157,7 @@ class Joined(nn.Module):
             lookups.needs_float64 |= logits.dtype == torch.float64 != x.dtype
         with pytorch.without_modes():
             places = real_positions(logits, self._at, self._padding)
-            self._positions = torch.empty(logits.shape, device="meta"), places
+            self._picked.append((torch.empty(logits.shape, device="meta"), places))
         return at_positions(logits, places)
 
     def _kinds(self) -> str:

@@ -133,7 +133,7 @@ class Scribe:
         tensors = leaves(named.values(), Tensor)
         for tensor in tensors:
             is_known = isinstance(tensor, nn.Parameter) or name.startswith("lift_fresh")
-            if not is_known and not memory.has_met(tensor):
+            if not is_known and storage_key(tensor) is not None and not memory.has_met(tensor):
                 self._strangers.append(weakref.ref(tensor))
             memory.meet(tensor, name)
         if signature.is_view or signature.reshapes_itself:

@@ -1,0 +1,78 @@
+"""Jobs over many inputs prepare by themselves, and give what each input gives alone."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import knowmat as km
+from tests.inside.models import language_model
+from tests.support import autograd_matrix, randomised
+
+pytestmark = pytest.mark.filterwarnings("error")
+COUNT = 30
+
+
+class Counted(nn.Module):
+    """It branches, so each sample takes a pass of its own."""
+
+    def __init__(self, ways=2):
+        super().__init__()
+        self.layers, self.ways = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)), ways
+        calls = self.calls = []
+        self.count = lambda: calls.append(1)
+
+    def forward(self, x):
+        self.count()
+        return self.layers(x) * (1 + int(x.argmax() % self.ways))
+
+
+def case(ways=2):
+    return randomised(Counted(ways)).double(), torch.randn(COUNT, 8).double()
+
+
+JOBS = {
+    "matrices": lambda m, x: km.matrices(m, x),
+    "a tuple": lambda m, x: km.matrices(m, (x,)),
+    "attribution": lambda m, x: km.Attribution(m).attribute(x, 1),
+    "heat maps": lambda m, x: km.Attribution(m, heatmap=True).attribute(x, 1),
+    "detector": lambda m, x: km.detect.represent(m, x, "biases"),
+    "patching": lambda m, x: km.patching(m, x * 2, x, "layers.1")["layers.1"].transpose(0, 1),
+}
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_job_runs_the_model_less_often_than_it_has_samples(name):
+    (model, batch), job = case(), JOBS[name]
+    found = job(model, batch)
+    assert len(model.calls) < COUNT / 2
+    assert_close(found, torch.cat([job(model, part) for part in batch.split(3)]))
+
+
+def test_texts():
+    model, ids = language_model("gpt2"), torch.randint(40, (9, 5))
+    found = km.matrices(model, {"input_ids": ids}, [1, 2], at=-1)
+    assert_close(
+        found, torch.stack([km.matrix(model, i, [1, 2], at=-1).dense() for i in ids[:, None]])
+    )
+
+
+def test_hooks_see_every_sample():
+    (model, batch), seen = case(), []
+    model.layers[1].register_forward_hook(lambda _, __, out: seen.append(out))
+    km.matrices(model, batch)
+    assert_close(torch.cat(seen[:1] + seen[-COUNT + 1 :]), model.layers[:2](batch))
+
+
+def test_a_budget_has_no_room_for_copies():
+    model, batch = case()
+    km.matrices(model, batch, max_memory=10**8)
+    assert len(model.calls) == COUNT
+
+
+@pytest.mark.parametrize("spectrum", [False, True])
+def test_what_cannot_be_replayed_is_right_and_gets_no_warning(spectrum):
+    counted, batch = case(8)
+    model = (lambda x: counted(torch.fft.fft(x).real)) if spectrum else counted
+    expected = torch.stack([autograd_matrix(model, x) for x in batch.split(1)])
+    assert_close(km.matrices(model, batch), expected)
