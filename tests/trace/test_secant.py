@@ -154,7 +154,8 @@ def test_slopes(name):
 @pytest.mark.parametrize("masking", ["none", "causal", "infinite", "lowest", "large"])
 def test_fused_attention_equals_its_spelling(masking, monkeypatch):
     """Heads share keys, the queries go in several blocks, and one of them may see no key."""
-    monkeypatch.setattr("knowmat.quiver.attention._WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr("knowmat.quiver.scores._WEIGHTS_AT_ONCE", 1)
+    monkeypatch.setattr("knowmat.quiver.scores._FEWEST_LINES", 16)
     x, b = pair(4, 20, 3)
     hidden = (constant(20, 20) > 0.5).index_fill(0, torch.tensor(7), True)
     fill = {"infinite": -torch.inf, "lowest": torch.finfo(x.dtype).min, "large": -1e9}.get(masking)

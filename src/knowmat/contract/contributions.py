@@ -51,7 +51,7 @@ class Contributions:
         quiver, checked = self.quiver, {0, *vertices}
         needed = crossing(quiver, checked)
         room = self.room_beside(sum(map(quiver.size, needed)) * self.x.element_size())
-        activations = quiver.activations(self.x, needed)
+        activations = quiver.activations(self.x, needed, is_own=True)
         step = block_rows(quiver, self.x, room // 2)
         for first in range(0, len(index), step):
             rows = slice(first, first + step)

@@ -17,6 +17,7 @@ _KINDS = {
     "View": "view",
     "Gather": "gather",
     "MatMul": "matrix",
+    "FrozenWeights": "matrix",
     "Conv": "convolution",
 }
 

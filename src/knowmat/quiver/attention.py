@@ -1,125 +1,165 @@
-"""The tangent and the secant of fused attention, which hold no matrix of weights."""
+"""Arrows for fused attention. They hold no matrix of weights, and compute it in blocks each time."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from knowmat.quiver.arrow import Arrow
-
-_WEIGHTS_AT_ONCE = 1 << 19
+from knowmat.quiver.scores import Block, Scores
 
 
 @dataclass(frozen=True, eq=False)
-class FusedAttention(Arrow):
-    """From changes in the query, key and value, flattened and joined, to that in the output.
+class Attending(Arrow):
+    """An arrow that ends in an attention's output.
 
-    The three are (batch, heads, positions, width). `mask` is added to the scores.
+    Attributes:
+        known: what its target holds at the input that it was frozen at, if the pass showed that.
     """
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    mask: Tensor | None
-    is_causal: bool
-    scale: float
+    scores: Scores
+    known: Tensor | None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        held = self.scores.query, self.scores.key, self.scores.mask, self.known
+        return [tensor for tensor in held if tensor is not None]
+
+
+class FrozenWeights(Attending):
+    """The weights times the values, with the shapes of a `MatMul` that holds them on the left.
+
+    The source is (batch × the values' heads, keys, width). Heads that share values count as more
+    queries.
+    """
+
+    def push(self, v: Tensor) -> Tensor:
+        values = _side_by_side(v, self.scores.key)
+        out = v.new_zeros(*self.scores.query.shape[:-1], values.shape[-1])
+        for block in self.scores.blocks():
+            block.put(out, self.scores.weights(block) @ block.at_keys(values))
+        return out.view(*self.target[:-1], len(v), -1).movedim(-2, 0)
+
+    def pull(self, g: Tensor) -> Tensor:
+        given = _side_by_side(g, self.scores.query)
+        out = g.new_zeros(*self.scores.key.shape[:-1], given.shape[-1])
+        for block in self.scores.blocks():
+            block.at_keys(out).add_(self.scores.weights(block).mT @ block.at_queries(given))
+        return out.view(*self.source[:-1], len(g), -1).movedim(-2, 0)
 
     @property
     def cost(self) -> int:
-        return 4 * math.prod(self.target) * self.key.shape[-2]
+        return math.prod(self.target) * self.source[-2]
+
+    def has_zeros(self) -> bool:
+        """Whether some weight is zero."""
+        weights = map(self.scores.weights, self.scores.blocks())
+        count = math.prod(self.target[:-1]) * self.source[-2]
+        return sum(int(block.count_nonzero()) for block in weights) < count
+
+
+@dataclass(frozen=True, eq=False)
+class FusedAttention(Attending):
+    """From changes in the query, key and value, flattened and joined, to that in the output.
+
+    The three are (batch, heads, positions, width). Keys and values may have fewer heads.
+    """
+
+    value: Tensor
+
+    def push(self, v: Tensor) -> Tensor:
+        query, key, value = factors = self._factors()
+        queries, keys, values = _parts(v, factors)
+        out = v.new_zeros(len(v), *self.target)
+        for block in self.scores.blocks(len(v)):
+            weights, slopes = self._weights(block)
+            change = block.at_queries(queries) @ block.at_keys(key).mT
+            change += block.at_queries(query) @ block.at_keys(keys).mT
+            moved = _through_softmax(change, slopes) @ block.at_keys(value)
+            block.put(out, (weights @ block.at_keys(values)).add_(moved, alpha=self.scores.scale))
+        return out
+
+    def pull(self, g: Tensor) -> Tensor:
+        query, key, value = factors = self._factors()
+        out = g.new_zeros(len(g), *self.source)
+        queries, keys, values = _parts(out, factors)
+        for block in self.scores.blocks(len(g)):
+            weights, slopes = self._weights(block)
+            own = block.at_queries(g)
+            block.at_keys(values).add_(weights.mT @ own)
+            change = _through_softmax((own * self.scores.scale) @ block.at_keys(value).mT, slopes)
+            block.put(queries, change @ block.at_keys(key))
+            block.at_keys(keys).add_(change.mT @ block.at_queries(query))
+        return out
+
+    @property
+    def cost(self) -> int:
+        return 4 * math.prod(self.target) * self.value.shape[-2]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*super().tensors, self.value]
+
+    def _factors(self) -> list[Tensor]:
+        """The query, key and value that multiply the others' changes."""
+        raise NotImplementedError
+
+    def _weights(self, block: Block) -> tuple[Tensor, Tensor]:
+        """Those that multiply the values' changes, and the L of `_through_softmax`."""
+        raise NotImplementedError
 
 
 class AttentionTangent(FusedAttention):
     """The derivative."""
 
-    def push(self, v: Tensor) -> Tensor:
-        given = self.query, self.key, self.value
-        parts = v.split([tensor.numel() for tensor in given], 1)
-        queries, keys, values = (p.view(-1, *t.shape) for p, t in zip(parts, given, strict=True))
-        # One product then gives the change in the scores.
-        left = torch.cat([queries, self.query.expand_as(queries)], -1) * self.scale
-        right = torch.cat([self.key.expand_as(keys), keys], -1).mT
-        out = v.new_empty(len(v), *self.target)
-        for rows, weights in self._weights():
-            seen = weights.shape[-1]
-            change = (left[..., rows, :] @ right[..., :seen]).mul_(weights)
-            moved = change @ self.value[..., :seen, :] + weights @ values[..., :seen, :]
-            out[..., rows, :] = moved - change.sum(-1, keepdim=True) * self._pass[0][..., rows, :]
+    def along_scores(self) -> Tensor:
+        """How the output moves as all scores grow in proportion, which a query or a key does."""
+        out, scores = self.value.new_zeros(self.target), self.scores
+        for block in scores.blocks():
+            plain = scores.unmasked(block)
+            weights = scores.softmax(scores.masked(block, plain.clone()))
+            block.put(out, _through_softmax(plain, weights) @ block.at_keys(self.value))
         return out
 
-    def pull(self, g: Tensor) -> Tensor:
-        out, inputs = self._pass
-        rows = (torch.autograd.grad(out, inputs, row, retain_graph=True) for row in g)
-        return torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
+    def _factors(self) -> list[Tensor]:
+        return [self.scores.query, self.scores.key, self.value]
 
-    @cached_property
-    def _pass(self) -> tuple[Tensor, list[Tensor]]:
-        """The output, and the inputs that autograd has for it."""
-        with torch.enable_grad():
-            q, k, v = (t.clone().requires_grad_() for t in (self.query, self.key, self.value))
-            out = F.scaled_dot_product_attention(
-                q, k, v, self.mask, 0, self.is_causal, scale=self.scale
-            )
-        return out, [q, k, v]
-
-    def _weights(self) -> Iterator[tuple[slice, Tensor]]:
-        for rows, scores in _scores(self.query, self.key, self.mask, self.is_causal, self.scale):
-            weights = scores.softmax(-1)
-            yield rows, weights if self.mask is None else weights.nan_to_num_()
+    def _weights(self, block: Block) -> tuple[Tensor, Tensor]:
+        weights = self.scores.weights(block)
+        return weights, weights
 
 
 class AttentionSecant(FusedAttention):
     """Between two passes, which the query, the key and the value have on a first axis."""
 
-    def push(self, v: Tensor) -> Tensor:
-        query, key, value = middles = self._middles
-        parts = v.split([tensor.numel() for tensor in middles], 1)
-        queries, keys, values = (p.view(-1, *t.shape) for p, t in zip(parts, middles, strict=True))
-        out = v.new_empty(len(v), *self.target)
-        for rows, weights, slopes in self._weights(len(v)):
-            seen = slice(weights.shape[-1])
-            scores = queries[..., rows, :] @ key[..., seen, :].mT
-            scores += query[..., rows, :] @ keys[..., seen, :].mT
-            moved = _through_softmax(scores, slopes) @ value[..., seen, :]
-            out[..., rows, :] = moved * self.scale + weights @ values[..., seen, :]
-        return out
+    def _factors(self) -> list[Tensor]:
+        return [ends.mean(0) for ends in (self.scores.query, self.scores.key, self.value)]
 
-    def pull(self, g: Tensor) -> Tensor:
-        query, key, value = middles = self._middles
-        out = g.new_zeros(len(g), *self.source)
-        parts = out.split([tensor.numel() for tensor in middles], 1)
-        queries, keys, values = (p.view(-1, *t.shape) for p, t in zip(parts, middles, strict=True))
-        for rows, weights, slopes in self._weights(len(g)):
-            seen, own = slice(weights.shape[-1]), g[..., rows, :]
-            values[..., seen, :] += weights.mT @ own
-            scores = _through_softmax((own * self.scale) @ value[..., seen, :].mT, slopes)
-            queries[..., rows, :] = scores @ key[..., seen, :]
-            keys[..., seen, :] += scores.mT @ query[..., rows, :]
-        return out
+    def _weights(self, block: Block) -> tuple[Tensor, Tensor]:
+        """The mean of the two passes' weights, and their logarithmic mean.
 
-    @property
-    def _middles(self) -> list[Tensor]:
-        return [ends.mean(0) for ends in (self.query, self.key, self.value)]
-
-    def _weights(self, count: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """The mean of the two passes' weights, and their logarithmic mean, for `count` rows."""
-        given = self.query, self.key, self.mask, self.is_causal, self.scale
-        for rows, scores in _scores(*given, count):
-            logs = scores.log_softmax(-1)
-            slopes = logarithmic_mean(*logs)
-            if self.mask is not None:  # A line that is masked whole has no scores to follow.
-                slopes.masked_fill_(scores[0] < torch.finfo(scores.dtype).min / 1024, 0)
-            yield rows, logs.exp_().nan_to_num_().mean(0), slopes
+        That is the mean times tanh(h)/h, where h is half the difference of their logarithms.
+        """
+        scores = self.scores.masked(block, self.scores.unmasked(block))
+        weights, highest = self.scores.softmax(scores), scores.amax(-1, keepdim=True)
+        log_totals = highest - weights.amax(-1, keepdim=True).log_()
+        half = scores[0].sub_(scores[1]).sub_(log_totals[0] - log_totals[1]).mul_(0.5)
+        mean = weights[0].lerp_(weights[1], 0.5)
+        slopes = torch.tanh(half, out=scores[1]).div_(half).nan_to_num_(1.0).mul_(mean)
+        if self.scores.mask is not None:  # A line that is masked whole has no scores to follow.
+            slopes *= highest[0] >= torch.finfo(scores.dtype).min / 1024
+        return mean, slopes
 
 
-def logarithmic_mean(first: Tensor, second: Tensor) -> Tensor:
-    """(p − q) / (log p − log q), from the two logarithms."""
-    gap = (first - second).abs_().clamp_(min=torch.finfo(first.dtype).tiny).neg_()
-    return torch.maximum(first, second).exp_().mul_(gap.expm1().div_(gap)).nan_to_num_(0.0)
+def _side_by_side(stack: Tensor, like: Tensor) -> Tensor:
+    """The rows of a stack along its width, with the other axes of `like`."""
+    return stack.movedim(0, -2).reshape(*like.shape[:-1], -1)
+
+
+def _parts(stack: Tensor, factors: list[Tensor]) -> list[Tensor]:
+    parts = stack.split([tensor.numel() for tensor in factors], 1)
+    return [part.unflatten(1, tensor.shape) for part, tensor in zip(parts, factors, strict=True)]
 
 
 def _through_softmax(change: Tensor, slopes: Tensor) -> Tensor:
@@ -127,21 +167,3 @@ def _through_softmax(change: Tensor, slopes: Tensor) -> Tensor:
     total = slopes.sum(-1, keepdim=True).clamp_(min=torch.finfo(slopes.dtype).tiny)
     change *= slopes
     return change.addcmul_(slopes, change.sum(-1, keepdim=True).div_(total), value=-1)
-
-
-def _scores(
-    query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float, rows: int = 1
-) -> Iterator[tuple[slice, Tensor]]:
-    """Those of a few queries at a time, up to the last key that they may see."""
-    count, keys = query.shape[-2], key.shape[-2]
-    step = max(16, _WEIGHTS_AT_ONCE // (rows * math.prod(query.shape[:-2]) * keys))
-    for first in range(0, count, step):
-        some = slice(first, first + step)
-        seen = min(keys, some.stop) if is_causal else keys
-        scores = (query[..., some, :] * scale) @ key[..., :seen, :].mT
-        if mask is not None:
-            scores += mask.expand(*query.shape[:-1], keys)[..., some, :seen]
-        if is_causal:
-            late = scores[..., first:]
-            late += late.new_full(late.shape[-2:], -torch.inf).triu(1)
-        yield some, scores

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from knowmat.quiver.arrow import Adjoint, Arrow, Scale, Shape
+from knowmat.quiver.attention import Attending, FrozenWeights
 from knowmat.quiver.moves import Gather, View, is_packed
 from knowmat.quiver.weights import Conv, MatMul
 
@@ -80,7 +81,7 @@ class Quiver:
             is_mask = lowest.isfinite() & (lowest < torch.finfo(lowest.dtype).min / 1024)
             found.update(compress(self.biases, is_mask.tolist()))
         for edge in self.edges if found else ():
-            if edge.source in found and not isinstance(edge.arrow, MatMul | Conv):
+            if edge.source in found and not isinstance(edge.arrow, MatMul | Conv | FrozenWeights):
                 found.add(edge.target)
         return found
 
@@ -92,21 +93,28 @@ class Quiver:
         edge = Edge(self.output, self.output + 1, arrow)
         return replace(self, shapes=(*self.shapes, arrow.target), edges=(*self.edges, edge))
 
-    def push(self, v: Tensor, affine: int = 0, visit: Visitor | None = None) -> Tensor:
+    def push(
+        self, v: Tensor, affine: int = 0, visit: Visitor | None = None, is_own: bool = False
+    ) -> Tensor:
         """(R, *input) -> (R, *output). The first `affine` rows also collect the biases.
 
-        `visit(vertex, stack)` sees each vertex, in order, once it is complete.
+        `visit(vertex, stack)` sees each vertex, in order, once it is complete. If `is_own`, the one
+        row is the input that this was frozen at, so what an arrow knows of it is not computed.
         """
         sums = Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex, edges in enumerate(self.incoming):
+            known = _known(edges) if is_own else None
             for edge in edges:
                 uses = self.outgoing[edge.source]
-                sums.carry(edge, pull=False, only_use=len(uses) == 1)
+                if known is None:
+                    sums.carry(edge, pull=False, only_use=len(uses) == 1)
                 if uses[-1] is edge:
                     del sums.stacks[edge.source]
-            if vertex not in sums.stacks:
+            if known is not None:
+                sums.stacks[vertex] = known[None]
+            elif vertex not in sums.stacks:
                 sums.stacks[vertex] = v.new_zeros(len(v), *self.shapes[vertex])
-            if affine and vertex in self.biases:
+            if affine and known is None and vertex in self.biases:
                 sums.own(vertex)[:affine] += self.biases[vertex]
             if affine and vertex in self._masked:
                 sums.own(vertex)[:affine].nan_to_num_(torch.nan, 0.0, 0.0)
@@ -141,16 +149,23 @@ class Quiver:
                 sums.carry(edge, pull=True, only_use=len(self.incoming[vertex]) == 1)
             del sums.stacks[vertex]
 
-    def activations(self, x: Tensor, vertices: Collection[int]) -> dict[int, Tensor]:
-        """What these vertices hold when the input is x."""
+    def activations(
+        self, x: Tensor, vertices: Collection[int], is_own: bool = False
+    ) -> dict[int, Tensor]:
+        """What these vertices hold when the input is x. `is_own` is as in `push`."""
         found: dict[int, Tensor] = {}
 
         def keep(vertex: int, stack: Tensor) -> None:
             if vertex in vertices:
                 found[vertex] = stack[0]
 
-        self.push(x[None], affine=1, visit=keep)
+        self.push(x[None], affine=1, visit=keep, is_own=is_own)
         return found
+
+
+def _known(edges: list[Edge]) -> Tensor | None:
+    arrow = edges[0].arrow if len(edges) == 1 else None
+    return arrow.known if isinstance(arrow, Attending) else None
 
 
 @dataclass

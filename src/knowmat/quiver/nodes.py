@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from knowmat.quiver.arrow import Operator
+from knowmat.quiver.attention import FrozenWeights
 from knowmat.quiver.graph import Edge, Quiver
 from knowmat.quiver.moves import Gather
 from knowmat.quiver.weights import MatMul
@@ -35,6 +36,8 @@ def collects(edge: Edge) -> bool:
         nodes = arrow.weight.shape[-1]
         is_square = arrow.weight.numel() == nodes * nodes == arrow.weight.shape[-2] ** 2
         return is_square and bool((arrow.weight == 0).any())
+    if isinstance(arrow, FrozenWeights):
+        return arrow.source[0] == 1 and arrow.source == arrow.target and arrow.has_zeros()
     is_sum = isinstance(arrow, Operator) and _operation(edge) in _SUMS
     return is_sum or _operation(edge) in _REDUCTIONS
 

@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from knowmat.quiver.arrow import Adjoint, Arrow, Identity, Scale, Shape
-from knowmat.quiver.attention import FusedAttention
+from knowmat.quiver.attention import FrozenWeights, FusedAttention
 from knowmat.quiver.graph import Edge, Quiver
 from knowmat.quiver.moves import Gather, View, moved_labels
 from knowmat.quiver.nodes import collects, is_halfway, jumps, picks
@@ -176,8 +176,10 @@ def _carried(arrow: Arrow, boxes: Tensor, lengths: Sequence[int]) -> Tensor:
         joined = _scattered(arrow.arrow, boxes)
     elif isinstance(arrow, MatMul):
         joined = _joined(compact(boxes), -2 if arrow.left else -1, lengths)
+    elif isinstance(arrow, FrozenWeights):
+        joined = _joined(compact(boxes), -2, lengths)
     elif isinstance(arrow, FusedAttention):  # An output stands for its query, if that has a place.
-        queries = (*arrow.target[:-1], arrow.query.shape[-1])
+        queries = (*arrow.target[:-1], arrow.scores.query.shape[-1])
         joined = _joined(boxes[:, : math.prod(queries)].reshape(-1, *queries), -1, lengths)
         joined = joined.where(joined.any(0), boxes.amax(1).view(-1, *(1,) * len(queries)))
     elif isinstance(arrow, Conv):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Scale
-from knowmat.quiver.attention import logarithmic_mean
 from knowmat.trace import rules
 from knowmat.trace.rules.base import reduced_axes, scaled, summed_to, times, varies
 from knowmat.trace.rules.derivative import unit_slopes
@@ -125,7 +124,7 @@ def of_softmax(call: Call, out: Value, passes: Passes) -> list[Term]:
     at_x, at_b = (
         _log_softmax(z if masked is None else z.masked_fill(masked, -torch.inf), axes) for z in ends
     )
-    weights = logarithmic_mean(at_x, at_b)
+    weights = _logarithmic_mean(at_x, at_b)
     if call.name == "logsumexp":
         shares = _finite(weights / weights.sum(axes, keepdim=True))
         return [(source, scaled(source.shape, shares) + summed_to(source.shape, axes, out.shape))]
@@ -172,6 +171,12 @@ def _scaled_product(values: Ends, scales: Ends) -> tuple[Tensor, Tensor]:
 
 def is_quotient(call: Call) -> bool:
     return call.name == "div" and len(call.varying) == 2 and not call.args.get("rounding_mode")
+
+
+def _logarithmic_mean(first: Tensor, second: Tensor) -> Tensor:
+    """(p − q) / (log p − log q), from the two logarithms."""
+    gap = (first - second).abs_().clamp_(min=torch.finfo(first.dtype).tiny).neg_()
+    return torch.maximum(first, second).exp_().mul_(gap.expm1().div_(gap)).nan_to_num_(0.0)
 
 
 def _log_softmax(z: Tensor, axes: list[int]) -> Tensor:
