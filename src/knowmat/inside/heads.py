@@ -15,6 +15,7 @@ from torch import Tensor
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Arrow, Conv, MatMul, Quiver, Shape
 from knowmat.quiver.moves import moved_labels
+from knowmat.quiver.positions import compact
 from knowmat.trace.layers import Heads, numbered
 from knowmat.trace.result import Trace
 
@@ -25,7 +26,8 @@ class HeadMap:
 
     Attributes:
         shape: (heads, query positions).
-        cells: for the vertex of each of its products, each flat unit's flat place in `shape`.
+        cells: for the vertex of each of its products, each unit's flat place in `shape`. They are
+            stacks of matrices, broadcast along the head's width.
     """
 
     shape: Shape
@@ -33,28 +35,27 @@ class HeadMap:
 
     def summed(self, vertex: int, units: Tensor) -> Tensor:
         """(rows, *the vertex's shape) -> (rows, heads, query positions)."""
+        cells = self.cells[vertex][None]
+        lines = compact(cells)
+        sums = units.reshape(-1, *cells.shape[1:]).sum_to_size(len(units), *lines.shape[1:])
         total = units.new_zeros(len(units), math.prod(self.shape))
-        return total.index_add_(1, self.cells[vertex], units.flatten(1)).view(-1, *self.shape)
+        return total.index_add_(1, lines.flatten(), sums.flatten(1)).view(-1, *self.shape)
 
 
 @dataclass(frozen=True, eq=False)
 class _Arrival:
-    """Where a product's units are when they are first mixed, as (matrices, queries, width).
+    """Where a product's lines are when they are first mixed, as (matrices, queries).
 
     Attributes:
-        features, rows: each unit's place at `vertex`. Those that never arrive have -1.
+        firsts, rows: each line's first feature and its row at `vertex`. Those that never arrive
+            have -1.
         shape: how many rows and features there are.
     """
 
     vertex: int
-    features: Tensor
+    firsts: Tensor
     rows: Tensor
     shape: Shape
-
-    @property
-    def firsts(self) -> Tensor:
-        """(matrices, queries): the first feature of each line's head."""
-        return self.features.amin(2)
 
 
 def head_maps(trace: Trace) -> dict[str, HeadMap]:
@@ -111,21 +112,26 @@ def _by_arrival(products: Sequence[tuple[Heads, _Arrival]]) -> HeadMap:
     firsts, count = firsts[firsts >= 0], products[0][1].shape[0]
     cells = {}
     for product, arrival in products:
-        heads = torch.bucketize(arrival.firsts, firsts)[..., None]
+        heads = torch.bucketize(arrival.firsts, firsts)
         places = heads * count + arrival.rows.clamp(min=0)  # What is dropped contributes nothing.
-        cells[product.vertex or 0] = (places.mT if product.width_first else places).flatten()
+        cells[product.vertex or 0] = _for_each_unit(places, product)
     return HeadMap((len(firsts), count), cells)
 
 
 def _by_layout(product: Heads, quiver: Quiver, device: torch.device) -> HeadMap:
     """Positions go window by window."""
-    windows, heads, queries, width = product.layout
+    windows, heads, queries, _ = product.layout
     shape = heads, windows * queries
     if not product.vertex:
         return HeadMap(shape, {})
     lines = torch.arange(math.prod(shape), device=device).view(heads, windows, queries)
-    lines = lines.transpose(0, 1).reshape(-1, _queries(quiver, product), 1).expand(-1, -1, width)
-    return HeadMap(shape, {product.vertex: (lines.mT if product.width_first else lines).flatten()})
+    lines = lines.transpose(0, 1).reshape(-1, _queries(quiver, product))
+    return HeadMap(shape, {product.vertex: _for_each_unit(lines, product)})
+
+
+def _for_each_unit(lines: Tensor, product: Heads) -> Tensor:
+    units = lines[..., None].expand(-1, -1, product.layout[3])
+    return units.mT if product.width_first else units
 
 
 def _queries(quiver: Quiver, product: Heads) -> int:
@@ -144,25 +150,26 @@ def _arrival(quiver: Quiver, product: Heads, device: torch.device) -> _Arrival |
     queries, width = _queries(quiver, product), product.layout[3]
     places = places[1:].view(-1, *((width, queries) if product.width_first else (queries, width)))
     places = places.mT if product.width_first else places
-    lines = places[(places >= 0).all(2)]
-    if not len(lines) or not labels.ndim or len(lines) * width != (places >= 0).sum():
+    arrives = places.amin(2) >= 0
+    if not arrives.any() or not labels.ndim or not arrives.equal(places.amax(2) >= 0):
         return None
-    ends = torch.unravel_index(lines[0, [0, -1]], labels.shape)
+    ends = torch.unravel_index(places[..., [0, -1]][arrives][0], labels.shape)
     axes = [axis for axis, (first, last) in enumerate(ends) if first != last]
     read = _axis_read(reader, labels.ndim)
     axis = axes[0] if axes else labels.ndim - 1 if read is None else read
     size, stride = labels.shape[axis], math.prod(labels.shape[axis + 1 :])
-    features, rows = places // stride % size, places // (stride * size) * stride + places % stride
-    features = features.masked_fill(places < 0, -1)
+    features = places // stride % size
+    starts = places - features * stride  # Where each unit's row has its first feature.
     count, matrices = labels.numel() // size, len(places)
-    is_flattened = count == 1 and (places >= 0).any(2).any(0).sum() > 1
+    is_flattened = count == 1 and arrives.any(0).sum() > 1
     # With no projection, an axis of the width alone may be one head's or each head's own.
     has_more_axes = sum(n > 1 for n in labels.shape) > (queries > 1) + (width > 1)
     is_apart = size == width and matrices > 1 and read != axis and has_more_axes
-    is_torn = (rows != rows[..., :1])[places >= 0].any()
+    is_torn = (starts != starts[..., :1]).any()
     if is_torn or is_flattened or is_apart:
         return None
-    return _Arrival(vertex, features, rows, (count, size))
+    rows = places[..., 0] // (stride * size) * stride + places[..., 0] % stride
+    return _Arrival(vertex, features.amin(2).masked_fill_(~arrives, -1), rows, (count, size))
 
 
 def _axis_read(arrow: Arrow | None, rank: int) -> int | None:
@@ -182,22 +189,24 @@ def _followed(
     """
     numbers = torch.arange(1, quiver.size(start) + 1, device=device)
     held = {start: numbers.view(1, *quiver.shapes[start])}
-    found, missing = None, numbers
+    found, is_missing = None, numbers.new_ones(len(numbers) + 1, dtype=torch.bool)
+    is_missing[0] = False
     for edge in quiver.edges:
         if edge.source not in held:
             continue
         if (moved := moved_labels(edge.arrow, held[edge.source])) is not None:
-            before = held.get(edge.target, moved)
-            if ((before != moved) & (before * moved > 0)).any():
-                return None
-            if moved.any():
+            if (before := held.get(edge.target)) is not None:
+                if ((before != moved) & (before * moved > 0)).any():
+                    return None
                 held[edge.target] = moved.maximum(before)
+            elif moved.any():
+                held[edge.target] = moved
         elif found is None:
             found = edge.source, held[edge.source][0], edge.arrow
-            if not len(missing := numbers[~torch.isin(numbers, found[1])]):
+            if not is_missing.index_fill_(0, found[1].flatten(), False).any():
                 return found
-        elif torch.isin(held[edge.source], missing).any():
+        elif is_missing[held[edge.source]].any():
             return None
-    if found and quiver.output in held and torch.isin(held[quiver.output], missing).any():
+    if found and quiver.output in held and is_missing[held[quiver.output]].any():
         return None
     return found or (max(held), held[max(held)][0], None)
