@@ -10,7 +10,7 @@ from knowmat.quiver import scores
 from knowmat.trace.rules import fused_attention
 from tests.support import autograd_matrix
 
-RULES = ["chord", "paper", "tangent", "hybrid", "secant"]
+RULES = ["chord", "tangent", "hybrid", "secant"]
 PLACES = torch.arange(40)
 BEHIND = PLACES[:, None] - PLACES
 OPTIONS = {

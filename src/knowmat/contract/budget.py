@@ -6,6 +6,8 @@ from torch import Tensor
 from knowmat.core.errors import TooLarge
 from knowmat.core.memory import free_memory, readable, return_freed_memory
 from knowmat.quiver import Gather, Quiver, Scale
+from knowmat.quiver.attention import Attending
+from knowmat.quiver.biases import written_out
 
 _AMPLE = 1 << 30
 # Below this a row is so small that asking the system for its free memory is the larger cost.
@@ -76,4 +78,6 @@ def _frozen_bytes(quiver: Quiver) -> int:
     arrows = [edge.arrow for edge in quiver.edges]
     tensors = [arrow.factor for arrow in arrows if isinstance(arrow, Scale)]
     tensors += [arrow.index for arrow in arrows if isinstance(arrow, Gather)]
-    return sum(tensor.nbytes for tensor in (*tensors, *quiver.biases.values()))
+    tensors += [t for arrow in arrows if isinstance(arrow, Attending) for t in arrow.tensors]
+    tensors += [*quiver.known.values(), *written_out(quiver.biases).values()]
+    return sum(tensor.nbytes for tensor in tensors)

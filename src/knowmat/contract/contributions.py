@@ -50,8 +50,9 @@ class Contributions:
         """
         quiver, checked = self.quiver, {0, *vertices}
         needed = crossing(quiver, checked)
-        room = self.room_beside(sum(map(quiver.size, needed)) * self.x.element_size())
-        activations = quiver.activations(self.x, needed, is_own=True)
+        pushed = () if needed - {0} <= quiver.known.keys() else needed
+        room = self.room_beside(sum(map(quiver.size, pushed)) * self.x.element_size())
+        activations = quiver.own_activations(self.x, needed)
         step = block_rows(quiver, self.x, room // 2)
         for first in range(0, len(index), step):
             rows = slice(first, first + step)

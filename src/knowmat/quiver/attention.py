@@ -1,4 +1,4 @@
-"""Arrows for fused attention. They hold no matrix of weights, and compute it in blocks each time."""
+"""Arrows for fused attention. They hold no matrix of weights, and compute it block by block."""
 
 import math
 from dataclasses import dataclass
@@ -12,18 +12,13 @@ from knowmat.quiver.scores import Block, Scores
 
 @dataclass(frozen=True, eq=False)
 class Attending(Arrow):
-    """An arrow that ends in an attention's output.
-
-    Attributes:
-        known: what its target holds at the input that it was frozen at, if the pass showed that.
-    """
+    """An arrow that ends in an attention's output."""
 
     scores: Scores
-    known: Tensor | None
 
     @property
     def tensors(self) -> list[Tensor]:
-        held = self.scores.query, self.scores.key, self.scores.mask, self.known
+        held = self.scores.query, self.scores.key, self.scores.mask
         return [tensor for tensor in held if tensor is not None]
 
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from knowmat.quiver.arrow import Adjoint, Arrow, Scale, Shape
-from knowmat.quiver.attention import Attending, FrozenWeights
+from knowmat.quiver.attention import FrozenWeights
+from knowmat.quiver.biases import written_out
 from knowmat.quiver.moves import Gather, View, is_packed
 from knowmat.quiver.weights import Conv, MatMul
 
@@ -33,11 +34,15 @@ class Quiver:
 
     Vertex 0 is the input and the last vertex is the output. Edges lead from lower vertices to
     higher ones and are sorted by target. A bias broadcasts against its vertex's shape.
+
+    Attributes:
+        known: what some vertices hold at the input that this was frozen at, from the model's pass.
     """
 
     shapes: tuple[Shape, ...]
     edges: tuple[Edge, ...]
-    biases: dict[int, Tensor] = field(default_factory=dict)
+    biases: Mapping[int, Tensor] = field(default_factory=dict)
+    known: Mapping[int, Tensor] = field(default_factory=dict)
 
     @property
     def output(self) -> int:
@@ -76,10 +81,10 @@ class Quiver:
         A second mask or a factor makes them overflow, as in the model. They only ever meet a zero.
         """
         found: set[int] = set()
-        if self.biases:
-            lowest = torch.stack([bias.detach().amin() for bias in self.biases.values()])
+        if biases := written_out(self.biases):
+            lowest = torch.stack([bias.detach().amin() for bias in biases.values()])
             is_mask = lowest.isfinite() & (lowest < torch.finfo(lowest.dtype).min / 1024)
-            found.update(compress(self.biases, is_mask.tolist()))
+            found.update(compress(biases, is_mask.tolist()))
         for edge in self.edges if found else ():
             if edge.source in found and not isinstance(edge.arrow, MatMul | Conv | FrozenWeights):
                 found.add(edge.target)
@@ -93,28 +98,21 @@ class Quiver:
         edge = Edge(self.output, self.output + 1, arrow)
         return replace(self, shapes=(*self.shapes, arrow.target), edges=(*self.edges, edge))
 
-    def push(
-        self, v: Tensor, affine: int = 0, visit: Visitor | None = None, is_own: bool = False
-    ) -> Tensor:
+    def push(self, v: Tensor, affine: int = 0, visit: Visitor | None = None) -> Tensor:
         """(R, *input) -> (R, *output). The first `affine` rows also collect the biases.
 
-        `visit(vertex, stack)` sees each vertex, in order, once it is complete. If `is_own`, the one
-        row is the input that this was frozen at, so what an arrow knows of it is not computed.
+        `visit(vertex, stack)` sees each vertex, in order, once it is complete.
         """
         sums = Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
         for vertex, edges in enumerate(self.incoming):
-            known = _known(edges) if is_own else None
             for edge in edges:
                 uses = self.outgoing[edge.source]
-                if known is None:
-                    sums.carry(edge, pull=False, only_use=len(uses) == 1)
+                sums.carry(edge, pull=False, only_use=len(uses) == 1)
                 if uses[-1] is edge:
                     del sums.stacks[edge.source]
-            if known is not None:
-                sums.stacks[vertex] = known[None]
-            elif vertex not in sums.stacks:
+            if vertex not in sums.stacks:
                 sums.stacks[vertex] = v.new_zeros(len(v), *self.shapes[vertex])
-            if affine and known is None and vertex in self.biases:
+            if affine and vertex in self.biases:
                 sums.own(vertex)[:affine] += self.biases[vertex]
             if affine and vertex in self._masked:
                 sums.own(vertex)[:affine].nan_to_num_(torch.nan, 0.0, 0.0)
@@ -149,23 +147,23 @@ class Quiver:
                 sums.carry(edge, pull=True, only_use=len(self.incoming[vertex]) == 1)
             del sums.stacks[vertex]
 
-    def activations(
-        self, x: Tensor, vertices: Collection[int], is_own: bool = False
-    ) -> dict[int, Tensor]:
-        """What these vertices hold when the input is x. `is_own` is as in `push`."""
+    def activations(self, x: Tensor, vertices: Collection[int]) -> dict[int, Tensor]:
+        """What these vertices hold when the input is x."""
         found: dict[int, Tensor] = {}
 
         def keep(vertex: int, stack: Tensor) -> None:
             if vertex in vertices:
                 found[vertex] = stack[0]
 
-        self.push(x[None], affine=1, visit=keep, is_own=is_own)
+        self.push(x[None], affine=1, visit=keep)
         return found
 
-
-def _known(edges: list[Edge]) -> Tensor | None:
-    arrow = edges[0].arrow if len(edges) == 1 else None
-    return arrow.known if isinstance(arrow, Attending) else None
+    def own_activations(self, x: Tensor, vertices: Collection[int]) -> dict[int, Tensor]:
+        """`activations`, at the input that this was frozen at. What is `known` needs no push."""
+        known = {0: x, **self.known}
+        if all(vertex in known for vertex in vertices):
+            return {vertex: known[vertex] for vertex in vertices}
+        return self.activations(x, vertices)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-_WEIGHTS_AT_ONCE = 1 << 18
+_WEIGHTS_AT_ONCE = 1 << 19
 _MORE_ON_AN_ACCELERATOR = 64
 _FEWEST_LINES = 64  # With fewer, the matrix products are slow.
 

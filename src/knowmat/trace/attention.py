@@ -4,8 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from knowmat.quiver import Shape
 from knowmat.trace.rules.base import Role
+from knowmat.trace.rules.fused_attention import is_long
 from knowmat.trace.rules.gates import is_softmax
 from knowmat.trace.tape import Call, Value
 
@@ -65,6 +68,22 @@ def through_weights(found: list[Attention], roles: Mapping[Value, Role]) -> set[
             calls.add(call)
             waiting += call.varying
     return calls
+
+
+def around_long_attention(calls: list[Call], dtype: torch.dtype) -> set[Value]:
+    """The outputs of long attentions and the values that pass them by, if held in `dtype`.
+
+    They are the cuts that `heads` reads. To push them there would take as long as the model's pass.
+    """
+    long = {call for call in calls if call.stays_fused and is_long(call.args)}
+    found: set[Value] = set()
+    read_later: set[Value] = set()
+    for call in reversed(calls if long else ()):
+        read_later.difference_update(call.outputs)
+        if call in long:
+            found.update(read_later, call.outputs[:1])
+        read_later.update(call.varying)
+    return {value for value in found if value.held is not None and value.held.dtype == dtype}
 
 
 def _is_weights(value: Value, roles: Mapping[Value, Role]) -> bool:

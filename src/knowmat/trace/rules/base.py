@@ -1,5 +1,6 @@
 """The table of rules, and the pieces that rules are written with."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,9 @@ from torch import Tensor
 from knowmat.core.errors import UnsupportedOperation, warn
 from knowmat.quiver import Adjoint, Arrow, Scale, Shape, View
 from knowmat.trace.tape import Call, Frozen, Place, Term, Value
+
+LARGE = 1 << 18
+"""From this many numbers, saving a tensor's memory is worth a little more work."""
 
 
 @dataclass(frozen=True)
@@ -182,6 +186,11 @@ def applied(
             stack = arrow.push(stack)
         total = total + stack[0]
     return total
+
+
+def has_large_bias(out: Value, context: Context) -> bool:
+    """Whether a product's tangent should keep its bias as two factors."""
+    return context.tangent and not context.slopes_only and math.prod(out.shape) >= LARGE
 
 
 def tangent_to(terms: list[Term], out: Value, context: Context) -> Frozen:

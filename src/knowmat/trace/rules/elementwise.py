@@ -10,7 +10,9 @@ from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Scale
 from knowmat.trace.rules.base import (
     Context,
+    has_large_bias,
     rule,
+    scaled,
     spread,
     times,
     warn_of_straight_through,
@@ -59,6 +61,9 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
         return by_tangent(call, out, context)
     (source,) = call.varying
     z = context.numbers(source).expand(out.shape)
+    if is_square(call) and has_large_bias(out, context) and z.square().sum().isfinite():
+        path = scaled(out.shape, z) + scaled(out.shape, context.numbers(2.0))
+        return Frozen([(source, path)], less=(z, z))
     slope = partial(unit_slopes, call, out, context, source)
     if (sides := _sides(call, context)) is None:
         function = partial(with_argument, call, out, context, source)
@@ -66,6 +71,10 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     # Chord and tangent coincide. The derivative is free of rounding, and settles z = 0.
     arrow = Scale(out.shape, out.shape, slope(z), sides, z > 0)
     return Frozen([(source, [*spread(source.shape, out.shape), arrow])])
+
+
+def is_square(call: Call) -> bool:
+    return call.name == "pow" and call["exponent"] == 2
 
 
 def refuse_observer(call: Call) -> None:

@@ -33,17 +33,17 @@ def stays_fused(name: str, named: dict[str, Any], varies: Any, rule: str | None)
     if mask is not None and (varies(mask) or named["is_causal"] or not mask.is_floating_point()):
         return False
     if rule == "tangent":
-        return _is_long(named)
+        return is_long(named)
     if rule == "secant" and mask is not None and _rounds_scores_away(mask):
         return False
     is_hybrid = rule.endswith("hybrid")
-    if not _is_long(named):
+    if not is_long(named):
         return not is_hybrid and all(map(varies, (query, key, value)))
     # Whether a chord freezes the weights of constant values shows only once the rest is frozen.
     return (varies(query) or varies(key)) and (is_hybrid or rule == "secant" or varies(value))
 
 
-def _is_long(args: dict[str, Any]) -> bool:
+def is_long(args: dict[str, Any]) -> bool:
     return args["query"].shape[-2] * args["key"].shape[-2] >= LEAST_WEIGHTS
 
 
@@ -61,10 +61,9 @@ def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:
     matrices, keys, width = seen = value.shape[0] * value.shape[1], *value.shape[2:]
     target = matrices, math.prod(out.shape[:-1]) // matrices, width
     product: Arrow
-    if _is_long(call.args):
+    if is_long(call.args):
         scores = _scores(call, context.numbers(call["query"]), context.numbers(call["key"]))
-        known = context.numbers(out).reshape(target) if _is_known(call, context) else None
-        product = FrozenWeights(seen, target, scores, known)
+        product = FrozenWeights(seen, target, scores)
     else:
         weights = attention_weights(substituted(call.args, Value, context.numbers))
         product = MatMul(seen, target, weights.reshape(matrices, -1, keys), left=True)
@@ -75,8 +74,7 @@ def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:
 def attention_tangent(call: Call, out: Value, context: Context) -> Frozen:
     query, key, value = (context.numbers(call[name]) for name in _ARGUMENTS)
     (joined,) = (inner := _joining(call, context)).outputs
-    known = context.numbers(out) if _is_known(call, context) else None
-    arrow = AttentionTangent(joined.shape, out.shape, _scores(call, query, key), known, value)
+    arrow = AttentionTangent(joined.shape, out.shape, _scores(call, query, key), value)
     form = Frozen([(joined, [arrow])], inner=(inner,))
     if context.slopes_only:
         return form
@@ -93,14 +91,8 @@ def attention_secant(
     pairs = (ends(v) if v.varying else (context.numbers(v),) * 2 for v in given)
     query, key, value = map(torch.stack, pairs)
     (joined,) = (inner := _joining(call, context)).outputs
-    known = torch.sub(*ends(out)) if _is_known(call, context) else None
-    arrow = AttentionSecant(joined.shape, out.shape, _scores(call, query, key), known, value)
+    arrow = AttentionSecant(joined.shape, out.shape, _scores(call, query, key), value)
     return Frozen([(joined, [arrow])], inner=(inner,))
-
-
-def _is_known(call: Call, context: Context) -> bool:
-    """Whether the output is worth keeping, and is as precise as a push would give it."""
-    return _is_long(call.args) and call.outputs[0].dtype == context.dtype
 
 
 def _joining(call: Call, context: Context) -> Call:

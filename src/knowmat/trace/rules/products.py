@@ -12,6 +12,7 @@ from knowmat.trace.rules.base import (
     RULES,
     Context,
     applied,
+    has_large_bias,
     reshaped,
     rule,
     scaled,
@@ -57,6 +58,10 @@ def _plus(form: Frozen, summand: Frozen) -> Frozen:
 @rule("product", "mul")
 def _multiply(call: Call, out: Value, context: Context) -> Frozen:
     a, b = call["self"], call["other"]
+    if varies(a) and varies(b) and has_large_bias(out, context):
+        first, second = context.numbers(a), context.numbers(b)
+        both = [times(a, second, out.shape), times(b, first, out.shape)]
+        return Frozen(both, less=(first, second))
     terms = (
         lambda: times(a, _factor(b, context), out.shape),
         lambda: times(b, _factor(a, context), out.shape),
@@ -121,6 +126,8 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
 
 def recalled(value: Value, context: Context) -> Tensor:
     """A value's numbers, also where they were not kept: only affine steps lead back to some."""
+    if value.is_redone:
+        value.held = value.tensor
     if value.held is not None or (call := value.call) is None:
         return context.numbers(value)
     form = call.frozen or RULES[call.name][0](call, value, context)

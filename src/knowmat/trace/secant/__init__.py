@@ -10,6 +10,7 @@ from torch import Tensor
 
 from knowmat.trace import rules
 from knowmat.trace.assemble import Forms, needed_forms, reached_forms
+from knowmat.trace.attention import around_long_attention
 from knowmat.trace.rules.base import RULES, Context, times
 from knowmat.trace.rules.elementwise import STAIRCASES, elementwise
 from knowmat.trace.rules.fused_attention import attention_secant
@@ -41,6 +42,7 @@ class Secant:
         forms: of the values that lie between the input and the output.
         levels: the size of the constants in the passes, and of what nonlinear operations return.
             Rounding follows those, however small the changes are.
+        changes: of the values around long attentions.
         pools: as in `Passes`.
     """
 
@@ -50,7 +52,10 @@ class Secant:
         self._numbers = read_as_numbers(ours)
         self.roles = rules.roles(ours.calls)
         self.levels: dict[Value, Tensor] = {}
-        needed = needed_forms(ours.calls, ours.output, self._freeze)
+        self.changes: dict[Value, Tensor] = {}
+        self._around = around_long_attention(ours.calls, context.dtype)
+        self._remaining = list(ours.calls)
+        needed = needed_forms(ours.calls, ours.output, self._next_form)
         # A decision that comes out the same is a constant, and would hide the model's cuts.
         self.forms: Forms = reached_forms(needed, ours.input, ours.output)
         self.pools = self._passes.pools
@@ -58,6 +63,15 @@ class Secant:
         for _, _, form in needed:
             for call in form.inner:
                 call.outputs.clear()
+
+    def _next_form(self, call: Call, out: Value) -> Frozen:
+        """Freezing runs backwards and reads no later call's numbers, so these make room."""
+        while call in self._passes.calls and self._remaining[-1] is not call:
+            for value in self._remaining.pop().outputs:
+                self._passes.forget(value)
+        if out in self._around:
+            self.changes[out] = self._passes.change(out)
+        return self._freeze(call, out)
 
     def _form_of(self, value: Value) -> Frozen:
         assert value.call is not None
@@ -90,7 +104,7 @@ class Secant:
             if is_chosen and call.frozen is None:
                 return Frozen(with_jump(call, out, passes))
             return smooth.of_affine(call, out, passes)
-        if is_chosen or call.steps or any(value.held is None for value in call.varying):
+        if is_chosen or call.steps or not all(value.is_known for value in call.varying):
             return Frozen(between_tangents(call, out, passes))
         if call.stays_fused and out is call.outputs[0]:
             return attention_secant(call, out, passes.context, passes.ends)

@@ -47,13 +47,18 @@ class Passes:
                 join_routing(tape, context)
             self.calls, self._theirs = paired(ours, theirs)
         self._ours = {other: own for own, other in self._theirs.items()}
-        self._form_of = form_of
+        self._form_of, self._output = form_of, ours.output
         self.with_biases, self.context = context, replace(context, slopes_only=True)
         self.decides = any(is_discrete(out) for call in ours.calls for out in call.outputs)
         self.pools = False
 
     def numbers(self, value: Value) -> tuple[Tensor, Tensor]:
         return recalled(value, self.with_biases), recalled(self._theirs[value], self.with_biases)
+
+    def forget(self, value: Value) -> None:
+        """Free its numbers in both passes, unless they are the model's outputs or a decision."""
+        if value.varying and value is not self._output and not is_discrete(value):
+            value.held = self._theirs[value].held = None
 
     def ends(self, value: Value) -> tuple[Tensor, Tensor]:
         """`numbers`, but an entry that only one pass masks lies where the quiver takes it."""

@@ -10,7 +10,7 @@ from knowmat.quiver import Scale
 from knowmat.trace import rules
 from knowmat.trace.rules.base import reduced_axes, scaled, summed_to, times, varies
 from knowmat.trace.rules.derivative import unit_slopes
-from knowmat.trace.rules.elementwise import STAIRCASES, refuse_observer
+from knowmat.trace.rules.elementwise import STAIRCASES, is_square, refuse_observer
 from knowmat.trace.rules.norms import Standardising
 from knowmat.trace.rules.softmax import log_softmax_terms, softmax_terms
 from knowmat.trace.secant.passes import Passes, bounded, is_masked, may_be_masked
@@ -73,7 +73,7 @@ def of_activation(call: Call, out: Value, passes: Passes) -> list[Term]:
 
 def _in_closed_form(call: Call, out: Value, passes: Passes) -> Tensor | None:
     """The two steps of every norm that is spelled out, which need no division by a change."""
-    if call.name == "pow" and call["exponent"] == 2:
+    if is_square(call):
         at_x, at_b = passes.numbers(call["self"])
         return None if may_be_masked(at_x, at_b) else at_x + at_b
     if call.name == "rsqrt":
