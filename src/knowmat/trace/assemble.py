@@ -1,5 +1,6 @@
 """From the frozen forms of a tape's values to a quiver, and to where the layers lie in it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Edge, Identity, Quiver, Shape
+from knowmat.quiver.biases import Biases, Factors
 from knowmat.trace.attention import Attention
 from knowmat.trace.layers import Heads, Layers, Site
-from knowmat.trace.rules.base import Context
+from knowmat.trace.room import Gauge
+from knowmat.trace.rules.base import LARGE, Context
 from knowmat.trace.tape import Call, Frozen, Mark, Place, Tape, Value
 
 Forms = list[tuple[Call, Value, Frozen]]
@@ -21,11 +24,13 @@ def needed_forms(
 ) -> Forms:
     """The frozen form of each value that the output needs, in the order of the pass."""
     needed, forms = {output}, []
-    pending = list(calls)
+    pending, gauge = list(calls), Gauge()
     while pending:
         call = pending.pop()
         for value in reversed(call.outputs):
             if value.varying and value in needed:
+                if call.frozen is None:
+                    gauge.step(math.prod(value.shape) * value.dtype.itemsize, output.tensor.device)
                 form = freeze(call, value)
                 needed.update(source for source, _ in form.terms)
                 forms.append((call, value, form))
@@ -50,7 +55,7 @@ def quiver_of(
     """The quiver, each value's vertex, and the place where each vertex was made."""
     shapes: list[Shape] = [input.shape]
     edges: list[Edge] = []
-    biases: dict[int, Tensor] = {}
+    biases: dict[int, Tensor | Factors] = {}
     vertices = {input: 0}
     places: dict[int, Place] = {}
     marked = {mark.value for mark in marks}
@@ -94,13 +99,27 @@ def quiver_of(
             shared.discard(value)
         target = vertices[value] = new_vertex(value.shape)
         edges.extend(Edge(vertex, target, arrow, call.place) for vertex, arrow in last_steps)
-        if form.bias is not None:
-            biases[target] = form.bias.to(context.dtype)
-            if call.name != "addmm" and "bias" not in call.args:
-                # The output is finite. So outside a weight layer such a constant is a mask, or
-                # memory that was never filled, and only ever meets a zero.
-                biases[target] = biases[target].nan_to_num(0.0, 0.0, 0.0)
-    return Quiver(tuple(shapes), tuple(edges), biases), vertices, places
+        if form.less is not None:
+            biases[target] = form.less
+        elif form.bias is not None:
+            biases[target] = _bias(call, form.bias.to(context.dtype))
+    return Quiver(tuple(shapes), tuple(edges), Biases(biases)), vertices, places
+
+
+def _bias(call: Call, bias: Tensor) -> Tensor:
+    if call.name == "addmm" or "bias" in call.args:
+        return bias
+    if bias.numel() >= LARGE and bias.sum().isfinite():  # It is spared a copy.
+        return bias
+    # The output is finite. So outside a weight layer such a constant is a mask, or memory that was
+    # never filled, and only ever meets a zero.
+    return bias.nan_to_num(0.0, 0.0, 0.0)
+
+
+def with_known(quiver: Quiver, vertices: dict[Value, int], held: dict[Value, Tensor]) -> Quiver:
+    """`held` is what the quiver gives for some values. It has other numbers for masked units."""
+    usable = (value for value in held if value in vertices and held[value].sum().isfinite())
+    return replace(quiver, known={vertices[value]: held[value] for value in usable})
 
 
 def layers_of(

@@ -7,12 +7,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from knowmat.core.errors import InvalidInput, UnsupportedOperation, first_line
+from knowmat.core.errors import InvalidInput, TooLarge, UnsupportedOperation, first_line
 from knowmat.core.memory import without_collections
 from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.quiver import Identity
-from knowmat.trace.assemble import layers_of, quiver_of
+from knowmat.trace.assemble import layers_of, quiver_of, with_known
 from knowmat.trace.attention import attentions
 from knowmat.trace.record import record
 from knowmat.trace.result import Trace, check_finite, coarsest, working_dtype
@@ -49,6 +49,8 @@ def from_baseline(
     base = torch.empty_like(x).copy_(start.x.detach())  # Strides decide which operations run.
     try:
         theirs = run(start.model, base)  # First, so that what hooks keep belongs to the input.
+    except TooLarge:
+        raise
     except Exception as error:
         run(model, x)  # A fault that the input shares is not the baseline's.
         if isinstance(error, UnsupportedOperation):
@@ -74,6 +76,7 @@ def from_baseline(
         found = attentions(tape.calls, secant.roles)
         forms = secant.forms
         quiver, vertices, places = quiver_of(tape.input, tape.output, forms, context, tape.marks)
+        quiver = with_known(quiver, vertices, secant.changes)
         shape, first = tape.output.shape, context.numbers(theirs.output)
         quiver = replace(quiver.then(Identity(shape, shape)), biases={quiver.output + 1: first})
         change = given.to(dtype) - base.to(dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core import pytorch
-from knowmat.core.errors import UnsupportedOperation
+from knowmat.core.errors import TooLarge, UnsupportedOperation
 from knowmat.core.interrupts import leaves_as_found, undone
 from knowmat.core.outputs import Model
 from knowmat.trace.crossing import bring_to
@@ -18,7 +18,7 @@ from knowmat.trace.one_pass import OnePass, one_pass
 from knowmat.trace.outside import Outside
 from knowmat.trace.recorder import Recorder
 from knowmat.trace.script.scribe import Scribe
-from knowmat.trace.tape import Place, Tape
+from knowmat.trace.tape import Place, Tape, release
 
 _passed: deque[int] = deque(maxlen=4096)
 
@@ -72,9 +72,12 @@ def _settle(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
     before = unseen.numbers(unseen.kept.values())
     try:
         second = one_pass(model, moved(x), Recorder(rule))
+    except TooLarge:
+        raise
     except Exception:  # The model takes no such input.
         is_harmless = not (unrecorded or unseen.changes())
     else:
+        second.tape.release()
         again = second.unrecorded
         is_same = len(again) == len(unrecorded) and all(map(torch.equal, unrecorded, again))
         is_harmless = is_same and second.unseen.numbers(unseen.kept.values()) == before
@@ -83,7 +86,7 @@ def _settle(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
     # The sign may come from a hook, so hooks had to run. What they keep must belong to x.
     modules = (mark.call.module for mark in first.tape.marks)
     if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
-        one_pass(model, x, Recorder(rule))
+        one_pass(model, x, Recorder(rule)).tape.release()
 
 
 def _check_outside(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
@@ -99,6 +102,9 @@ def _check_outside(model: Model, x: Tensor, rule: str | None, first: OnePass) ->
         recorder.memory.unseen.outside = Outside(None if frozen else len(outside.reads), True)
         with suppress(Exception):  # It has read enough, or the model takes no such input.
             one_pass(model, given, recorder, hooks=False)
+        release(recorder.calls)
+        if isinstance(recorder.error, TooLarge):
+            raise recorder.error
         return recorder.memory.unseen.outside, first.tape.branched or recorder.branched
 
     # A small step keeps to the model's branch, and to the range of inputs that it accepts.

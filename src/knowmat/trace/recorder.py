@@ -17,6 +17,7 @@ from knowmat.trace.guards import Guard, escape_error, training_error
 from knowmat.trace.lookups import Lookups
 from knowmat.trace.memory import Memory
 from knowmat.trace.pairs import stored_pairs
+from knowmat.trace.room import Room
 from knowmat.trace.samples import Samples
 from knowmat.trace.script.scribe import Scribe
 from knowmat.trace.signature import IGNORE_SELF, Signature, signature_of
@@ -58,7 +59,7 @@ class Recorder(DispatchMode):
         self._rule, self._tangent = rule, rule == "tangent"
         self.follows_decisions = rule == "secant"
         self.differentiable = differentiable
-        self._hold = hold
+        self._hold, self._room = hold, Room(rule)
         self._paused = False
         self._spelling: list[str] = []
         self._froze: set[Call] = set()  # The calls whose spelling froze a value.
@@ -153,6 +154,7 @@ class Recorder(DispatchMode):
         call = spelled = None
         twins: list[Any] = []
         if varies:
+            self._room.before(name, named)
             if name == "_local_scalar_dense" and self.varies(read[0]):
                 raise escape_error("item")
             call = Call(name, {}, Place.here(name), signature.function, None, signature.pointwise)
@@ -203,6 +205,7 @@ class Recorder(DispatchMode):
                 if self.scribe is not None:
                     self.scribe.hold_mask(call, result)
             self.calls.append(call)
+            self._room.after(call, (fresh + written)[0])
         return result
 
     def _note_results(
