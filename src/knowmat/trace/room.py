@@ -132,7 +132,10 @@ def _kind(layer: nn.Module) -> object:
 
 def _can_be_redone(call: Call) -> bool:
     """By two cheap operations at most, as an activation and its product with a gate."""
-    if call.name not in _CHEAP or call.outputs[0].held is None or call.outputs[0].call is not call:
+    out = call.outputs[0]
+    if call.name not in _CHEAP or out.held is None or out.call is not call:
+        return False
+    if not out.dtype.is_floating_point:  # The secant rule tells integers by their numbers.
         return False
     earlier = [value.call.name for value in call.varying if value.is_redone and value.call]
     is_near = not earlier or (call.name == "mul" and "mul" not in earlier)
