@@ -5,6 +5,7 @@ A weight may lie on another device than the stack, which then travels there and 
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from knowmat.core.pytorch import matmul
 from knowmat.quiver.arrow import Arrow, Shape
 
 _WIDE_HEAD = 4096
+# For few lines, widening a whole weight into fresh memory takes longer than the product.
+_FEW_LINES, _WIDENED_AT_ONCE = 1024, 1 << 22
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +26,7 @@ class MatMul(Arrow):
     left: bool = False
 
     def push(self, v: Tensor) -> Tensor:
-        return self._times(self.weight.to(v.dtype), v.to(self.weight.device)).to(v.device)
+        return self._times(self.weight, v.to(self.weight.device)).to(v.device)
 
     def pull(self, g: Tensor) -> Tensor:
         weight = self.weight
@@ -32,7 +35,7 @@ class MatMul(Arrow):
             used = g.flatten(0, -2).abs().amax(0).nonzero()[:, 0]
             if 0 < 8 * len(used) < weight.shape[1]:
                 weight, g = weight[:, used], g[..., used]
-        return self._times(weight.to(g.dtype).mT, g.to(weight.device)).to(g.device)
+        return self._times(weight.mT, g.to(weight.device)).to(g.device)
 
     @property
     def _is_wide_head(self) -> bool:
@@ -45,15 +48,31 @@ class MatMul(Arrow):
             weight, v = weight.mT, v.mT
         # Rows join the free axis: broadcasting the weight over them would copy it R times.
         if weight.ndim == 2:
-            out = matmul(v.reshape(-1, v.shape[-1]), weight).unflatten(0, v.shape[:-1])
+            out = _widening_product(v.reshape(-1, v.shape[-1]), weight).unflatten(0, v.shape[:-1])
         else:
-            out = torch.bmm(v.transpose(0, 1).flatten(1, 2), weight)
+            out = torch.bmm(v.transpose(0, 1).flatten(1, 2), weight.to(v.dtype))
             out = out.unflatten(1, (len(v), -1)).transpose(0, 1)
         return out.mT if self.left else out
 
     @property
     def cost(self) -> int:
         return math.prod(self.target) * self.source[-2 if self.left else -1]
+
+
+def _widening_product(lines: Tensor, weight: Tensor) -> Tensor:
+    """`lines @ weight`, in the dtype of `lines`."""
+    is_worth_it = weight.numel() > _WIDENED_AT_ONCE and len(lines) <= _FEW_LINES
+    if weight.dtype == lines.dtype or not (is_worth_it and lines.is_cpu) or torch.is_grad_enabled():
+        return matmul(lines, weight.to(lines.dtype))
+    by_columns = weight.stride(1) > weight.stride(0)
+    stored = weight.T if by_columns else weight
+    step = max(1, _WIDENED_AT_ONCE // stored.shape[1])
+    room = lines.new_empty(step, stored.shape[1])
+    parts = (room[: len(part)].copy_(part) for part in stored.split(step))
+    if by_columns:
+        lines = lines.contiguous()
+        return torch.cat([matmul(lines, part.T) for part in parts], 1)
+    return reduce(Tensor.add_, map(matmul, lines.split(step, 1), parts))
 
 
 @dataclass(frozen=True, eq=False)
