@@ -239,3 +239,9 @@ def test_a_user_may_keep_anything_under_any_key(value, tmp_path):
     again = km.load(tmp_path / "m")
     assert again.rows([1]).equal(M.rows([1]))
     assert again.provenance == M.provenance
+
+
+def test_the_size_of_a_matrix_is_known_without_its_bias_column():
+    model = torch.nn.Linear(4, 3)
+    matrix = km.matrix(model, torch.randn(1, 4)).replaced(bias=lambda _: pytest.fail("computed"))
+    assert matrix_file.stored_size(matrix) == 3 * 8 + (3 + 3 + 4 + 3 * 4) * 4 + 8

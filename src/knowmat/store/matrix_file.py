@@ -195,21 +195,22 @@ def _layout(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Layout:
     (rows, columns), dtype = matrix.shape, matrix.logits.dtype
     inner = rows if head is None else head.shape[1]
     return {
-        **tensor_file.layout_of(_small_tensors(matrix, head)),
+        # The bias column is laid out as the logits are, and asking for it may cost a pass.
+        **tensor_file.layout_of(_small_tensors(matrix, head, matrix.logits)),
         "body": (torch.float16 if half else dtype, (inner, columns - 1)),
         **({"scale": (dtype, (inner,))} if half else {}),
         "residual": (torch.float64, ()),
     }
 
 
-def _small_tensors(matrix: KnowledgeMatrix, head: Tensor | None) -> dict[str, Tensor]:
+def _small_tensors(matrix: KnowledgeMatrix, head: Tensor | None, bias: Tensor) -> dict[str, Tensor]:
     classes = torch.tensor(matrix.classes, dtype=torch.int64)
-    own = {"classes": classes, "logits": matrix.logits, "bias": matrix.bias, "input": matrix.input}
+    own = {"classes": classes, "logits": matrix.logits, "bias": bias, "input": matrix.input}
     return own if head is None else own | {"head": head}
 
 
 def _blocks(matrix: KnowledgeMatrix, head: Tensor | None, half: bool) -> Iterator[Tensor]:
-    yield from _small_tensors(matrix, head).values()
+    yield from _small_tensors(matrix, head, matrix.bias).values()
     body = matrix.slope.body()
     if head is None and matrix.slope.head() is not None:
         body = (block[:, :-1] for block in matrix.blocks(effective=True))
