@@ -10,7 +10,7 @@ from tests.inside.models import language_model
 from tests.support import autograd_matrix, randomised
 
 pytestmark = pytest.mark.filterwarnings("error")
-COUNT = 30
+COUNT = 48
 
 
 class Counted(nn.Module):
@@ -18,7 +18,7 @@ class Counted(nn.Module):
 
     def __init__(self, ways=2):
         super().__init__()
-        self.layers, self.ways = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3)), ways
+        self.layers, self.ways = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3)), ways
         calls = self.calls = []
         self.count = lambda: calls.append(1)
 
@@ -50,7 +50,7 @@ def test_a_job_runs_the_model_less_often_than_it_has_samples(name):
 
 
 def test_texts():
-    model, ids = language_model("gpt2"), torch.randint(40, (9, 5))
+    model, ids = language_model("gpt2"), torch.randint(40, (20, 5))
     found = km.matrices(model, {"input_ids": ids}, [1, 2], at=-1)
     assert_close(
         found, torch.stack([km.matrix(model, i, [1, 2], at=-1).dense() for i in ids[:, None]])
@@ -76,3 +76,11 @@ def test_what_cannot_be_replayed_is_right_and_gets_no_warning(spectrum):
     model = (lambda x: counted(torch.fft.fft(x).real)) if spectrum else counted
     expected = torch.stack([autograd_matrix(model, x) for x in batch.split(1)])
     assert_close(km.matrices(model, batch), expected)
+
+
+def test_compute_prepares_once_for_all_its_tasks(tmp_path):
+    model, batch = case()
+    store = km.compute(model, batch, tmp_path, inside=True, progress=False)
+    assert len(model.calls) < COUNT / 2
+    expected = [autograd_matrix(model, x) for x in batch.split(1)]
+    assert_close([store[name].dense() for name in store], expected)

@@ -81,7 +81,9 @@ def test_a_resnet_in_every_way_that_it_is_pulled():
     assert relative(*(km.matrix(m, x, **options).dense() for m in (fast, model))) < 1e-3
 
 
-def test_linear_layers_and_a_wide_head():
+@pytest.mark.parametrize("onednn", [False, True])
+def test_linear_layers_and_a_wide_head(onednn, monkeypatch):
+    monkeypatch.setattr("knowmat.core.pytorch.PREFERS_ONEDNN", onednn)
     layers = nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256, bias=False), nn.ReLU()
     model = randomised(nn.Sequential(*layers, layers[0], nn.Linear(256, 4096)))
     found, x = assert_right(model, (3, 256), [7, 9000])

@@ -221,6 +221,6 @@ def test_more_branches_and_shapes_than_it_keeps():
         return x.tanh() * int(x.argmax())
 
     fast = km.prepare(model, torch.randn(6).double())
-    for length, _ in itertools.product([*range(2, 22), 6, 6], range(2)):
+    for length, _ in itertools.product([*range(2, 36), 6, 6], range(2)):
         x = torch.randn(length).double().index_fill(0, torch.randint(1, length, (1,)), 9)
         assert_close(km.matrix(fast, x, rule="tangent").dense(), autograd_matrix(model, x))

@@ -88,7 +88,7 @@ def _rows(frozen: Trace, chosen: list[int], effective: bool, grad: bool) -> Tens
 
 def _check_room(alone: Trace, rows: int) -> None:
     """Autograd keeps about every unit of every row."""
-    units = sum(map(alone.quiver.size, range(len(alone.quiver.shapes))))
+    units = sum(alone.quiver.sizes)
     needed = rows * units * alone.x.element_size() // 2
     if needed > 1 << 28 and needed > (free := free_memory(alone.x.device)):
         raise TooLarge(

@@ -145,7 +145,7 @@ def _samples_at_once(
     on_cpu = like.device.type == "cpu"
     if wants_samples_apart(like, rows * quiver.cost):
         return 1
-    units = sum(map(quiver.size, range(len(quiver.shapes))))
+    units = sum(quiver.sizes)
     units += rows * like.numel() if holds_rows else 0
     most = (_CPU_UNITS if on_cpu else _GPU_UNITS) // units
     if max_memory is not None:

@@ -89,7 +89,7 @@ def matrices(
             starts = starts_of(baseline, batch)
             return fill_batch(model, batch, *options, scaled=True, starts=starts).matrices
     samples, hold = samples_of(batch), hold if isinstance(hold, int | str) else list(hold)
-    model = for_job(model, len(samples), max_memory)
+    model = for_job(model, len(samples), max_memory, are_alike=at is None)
     for number, sample in enumerate(samples):
         options = classes, rule, backend, max_memory
         found = matrix(model, sample, *options, hold=hold, at=at, baseline=baseline)

@@ -7,7 +7,7 @@ from knowmat.core.arguments import check_options
 from knowmat.core.given import Inputs, Key, is_batch, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position, own_model
-from knowmat.trace.replay.prepared import Prepared
+from knowmat.trace.replay.prepared import PreparedModel
 
 
 @leaves_as_found
@@ -18,7 +18,7 @@ def prepare(
     *,
     hold: Iterable[Key] = (),
     at: Position | None = None,
-) -> Prepared:
+) -> PreparedModel:
     """Record and freeze `model` once, so that each later input costs only its arithmetic.
 
     Every function takes the result in the model's place. It gives the results of the model as it
@@ -30,7 +30,7 @@ def prepare(
         rule, hold, at: as in the calls of `matrix` that will follow.
     """
     check_options(model, None, rule, None)
-    prepared = Prepared(own_model(model))
+    prepared = PreparedModel(own_model(model))
     example = samples_of(example)[0] if is_batch(example) else example
     recorded(prepared, example, rule, hold, at, baseline=example if rule == "secant" else None)
     prepared.confirm()

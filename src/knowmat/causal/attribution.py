@@ -98,7 +98,7 @@ class Attribution:
             own = _baseline_of_each(baselines, varied)
             samples = zip(samples_of(varied + extra), targets, own, strict=True)
             job = copy.copy(self)
-            job._model = for_job(self._model, len(targets))
+            job._model = for_job(self._model, len(targets), are_alike=self._at is None)
             each = [job._alone(sample, len(varied), *rest) for sample, *rest in samples]
             found = tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         return found if isinstance(inputs, tuple) else found[0]

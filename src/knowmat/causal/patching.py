@@ -60,7 +60,8 @@ def patching(
     check_options(model, classes, rule or "secant", None)
     donors, patched = (samples_of(x) if is_batch(x) else [x] for x in (clean, corrupt))
     count = max(len(donors), len(patched))
-    one_pair = partial(_for_one_pair, for_job(model, count), layers, classes, rule, hold, at)
+    job = for_job(model, count, are_alike=at is None)
+    one_pair = partial(_for_one_pair, job, layers, classes, rule, hold, at)
     if count == 1:
         return one_pair(clean, corrupt)
     if min(len(donors), len(patched)) not in (1, count):

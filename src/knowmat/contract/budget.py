@@ -47,23 +47,15 @@ class Budget:
 
 
 def row_bytes(quiver: Quiver, itemsize: int) -> int:
-    """Peak memory for each row of a block: the waiting sums, and one arrow's temporaries."""
-    waiting, total, peak = {quiver.output}, quiver.size(quiver.output), 0
-    for vertex in range(quiver.output, 0, -1):
-        for edge in quiver.incoming[vertex]:
-            if edge.source not in waiting:
-                waiting.add(edge.source)
-                total += quiver.size(edge.source)
-            peak = max(peak, total + quiver.size(edge.source) + quiver.size(vertex))
-        total -= quiver.size(vertex) if vertex in waiting else 0
-    return max(peak, total) * itemsize
+    """Peak memory for each row of a block."""
+    return quiver.widest_pull * itemsize
 
 
 def block_rows(quiver: Quiver, like: Tensor, budget: int) -> int:
     """How many rows to carry at once."""
     rows = budget // row_bytes(quiver, like.element_size())
     if like.device.type == "cpu":
-        widest = max(map(quiver.size, range(len(quiver.shapes)))) * like.element_size()
+        widest = max(quiver.sizes) * like.element_size()
         rows = min(rows, max(4, _CPU_STACK_BYTES // widest))
     return max(1, rows)
 

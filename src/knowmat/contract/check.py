@@ -13,7 +13,7 @@ from torch import Tensor
 
 from knowmat.contract.last_constants import last_constants
 from knowmat.core.errors import Inexact, InvalidInput, warn
-from knowmat.quiver import Adjoint, Arrow, Conv, Operator, Quiver
+from knowmat.quiver import Adjoint, Arrow, Conv, Gather, Operator, Quiver, View
 from knowmat.trace.lost_paths import NO_PATH
 from knowmat.trace.result import Trace
 from knowmat.trace.tape import Place
@@ -99,8 +99,20 @@ class Check:
             (self.logits[:, index] - bias, probed),
             lambda row: self._seed(index[row]),
             lambda row: f"Row {int(index[row])}",
+            self.logits[:, index].abs() * math.sqrt(self._copies_of_output),
         )
         self._note_residuals(error, sums[1], noise)
+
+    @cached_property
+    def _copies_of_output(self) -> int:
+        """How many of the last vertices each hold a row's logit, as one of their units."""
+        quiver, count = self._quiver, 1
+        vertex = quiver.output
+        while vertex not in quiver.biases and len(edges := quiver.incoming[vertex]) == 1:
+            if not isinstance(edges[0].arrow, View | Gather):
+                break
+            vertex, count = edges[0].source, count + 1
+        return count
 
     def _warn_of_zeros(self) -> None:
         """Where the path is there but has no slope. Tracing has warned if there is none."""
@@ -214,15 +226,22 @@ class Check:
         expected: tuple[Tensor, Tensor | None],
         seed: Callable[[int], Tensor],
         name: Callable[[int], str],
+        least_spread: Tensor | float = 0,
     ) -> Tensor:
-        """Compare J·x, and J·probe if it was taken, with what they should be."""
+        """Compare J·x, and J·probe if it was taken, with what they should be.
+
+        Args:
+            least_spread: a part of each row's `_spread`, which takes passes to find in full.
+        """
         tests = len(sums) // 2
         errors = (sums[::2] - torch.stack([e for e in expected if e is not None])).abs()
         # The model may round more coarsely than the quiver, which alone takes part in the probe.
         own = self._trace.eps, torch.finfo(errors.dtype).eps
         eps = torch.stack([errors.new_full((1, 1), number) for number in own[:tests]])
         allowed = _ROW_ROUNDINGS * eps * sums[1::2] + torch.finfo(errors.dtype).tiny
-        passed = (errors <= allowed).flatten(0, 1).all(0)  # NaN does not pass.
+        certain = allowed.clone()
+        certain[0] += _UNIT_ROUNDINGS * own[0] * least_spread
+        passed = (errors <= certain).flatten(0, 1).all(0)  # NaN does not pass.
         doubtful = (~passed).nonzero()[:, 0].tolist()
         units = self._unit_sizes() if doubtful else {}
         for row in doubtful:

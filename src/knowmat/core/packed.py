@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from knowmat.core import pytorch
+
 _ONEDNN: Any = torch.ops.mkldnn
 _IS_USABLE = torch.backends.mkldnn.is_available() and (
     torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -34,6 +36,9 @@ def can_pack(weight: Tensor) -> bool:
 
 def product(weight: Tensor, rows: int) -> Callable[[Tensor | None, Tensor], Tensor]:
     """(bias, x) -> x @ weight + bias. The order suits about `rows` rows, and serves any number."""
+    if not pytorch.PREFERS_ONEDNN:  # MKL takes half as long again over a transposed weight.
+        plain = weight.contiguous()
+        return lambda bias, x: torch.mm(x, plain) if bias is None else torch.addmm(bias, x, plain)
     packed = _ONEDNN._reorder_linear_weight(weight.T.contiguous(), rows)
     linear = _ONEDNN._linear_pointwise.default
     return lambda bias, x: linear(x.contiguous(), packed, bias, "none", [], "")

@@ -22,9 +22,14 @@ with_function_modes: Callable[[], Any] = torch._C._EnableTorchFunction
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 negated_view = torch._neg_view  # Turns over the flag that `is_neg` reports.
 
-_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(
+_CPU_NAME = (
+    torch.cpu.get_capabilities()["cpu_name"] if hasattr(torch.cpu, "get_capabilities") else ""
+)
+# PyTorch's matrix product is MKL's, which is quickest on Intel's cores and uses half of AMD's.
+PREFERS_ONEDNN = not _CPU_NAME.startswith("Intel") and hasattr(
     torch.ops.mkldnn, "_linear_pointwise"
 )
+_HAS_ONEDNN = PREFERS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 class DispatchMode(TorchDispatchMode):
@@ -97,7 +102,7 @@ def run_composite(op: Op, *args: Any, **kwargs: Any) -> Any:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for matrices; through oneDNN if large, since MKL uses half an AMD core's width."""
+    """`a @ b` for matrices; through oneDNN if they are large, and that is quicker here."""
     plain = a.device.type == "cpu" and a.dtype == torch.float32 and not torch.is_grad_enabled()
     packed = b.is_contiguous() or b.T.is_contiguous()
     if plain and packed and _HAS_ONEDNN and len(a) * b.numel() > 1e7:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ Shape = tuple[int, ...]
 # Batching an operator's rows pays from this many, and while a batch has at most this many numbers.
 _FEWEST_ROWS = 8
 _BATCH = 1 << 20
+# NumPy applies such a mask sooner, though in one thread. These count rows times threads.
+_LARGE_MASK, _FEW_ROWS = 1 << 13, 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +70,16 @@ class Scale(Arrow):
 
     def pull(self, g: Tensor) -> Tensor:
         return g * self.factor
+
+    def apply_in_place(self, stack: Tensor) -> Tensor:
+        """PyTorch first turns a mask into numbers, which for few rows is most of the work."""
+        is_mask = self.factor.dtype is torch.bool and self.factor.numel() >= _LARGE_MASK
+        if not (is_mask and stack.is_cpu and len(stack) * torch.get_num_threads() <= _FEW_ROWS):
+            return stack.mul_(self.factor)
+        entries = stack.numpy()
+        with np.errstate(invalid="ignore"):
+            np.multiply(entries, self.factor.numpy(), out=entries)
+        return stack
 
 
 @dataclass(frozen=True, eq=False)

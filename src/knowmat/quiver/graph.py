@@ -90,8 +90,26 @@ class Quiver:
                 found.add(edge.target)
         return found
 
+    @cached_property
+    def sizes(self) -> list[int]:
+        return list(map(math.prod, self.shapes))
+
+    @cached_property
+    def widest_pull(self) -> int:
+        """The most numbers that one row has at once: the waiting sums, and an arrow's own."""
+        sizes = self.sizes
+        waiting, total, peak = {self.output}, sizes[-1], 0
+        for vertex in range(self.output, 0, -1):
+            for edge in self.incoming[vertex]:
+                if edge.source not in waiting:
+                    waiting.add(edge.source)
+                    total += sizes[edge.source]
+                peak = max(peak, total + sizes[edge.source] + sizes[vertex])
+            total -= sizes[vertex] if vertex in waiting else 0
+        return max(peak, total)
+
     def size(self, vertex: int) -> int:
-        return math.prod(self.shapes[vertex])
+        return self.sizes[vertex]
 
     def then(self, arrow: Arrow) -> "Quiver":
         """This map, followed by one more arrow."""
@@ -200,7 +218,7 @@ class Sums:
                 laid = arrow.laid_out(stack) if isinstance(arrow, View) else stack.contiguous()
                 stack = self.stacks[start] = laid
         if reusable and isinstance(arrow, Scale):
-            term = stack.mul_(arrow.factor)
+            term = arrow.apply_in_place(stack)
         else:
             term = arrow.pull(stack) if pull else arrow.push(stack)
         shared = term.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()

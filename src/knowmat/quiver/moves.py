@@ -117,16 +117,25 @@ class View(Arrow):
         whole = math.prod(self._unrepeated) == math.prod(self.source) and not self.overlaps
         return memory_order(self.strides) if whole else None
 
+    @cached_property
+    def _is_reshape(self) -> bool:
+        """The commonest view: the same numbers in the same order."""
+        ends = (self.order, self.source), (self._axes or (), self.target)
+        long_axes = ([axis for axis in order if shape[axis] > 1] for order, shape in ends)
+        return not (self.partial or self.repeated) and all(a == sorted(a) for a in long_axes)
+
     def laid_out(self, v: Tensor) -> Tensor:
         """The stack, in the layout from which `push` takes a window with no copy."""
         laid = v.permute(_stacked(self.order))
         return v if laid.is_contiguous() else laid.contiguous().permute(self._from_memory)
 
-    @property
+    @cached_property
     def _from_memory(self) -> list[int]:
         return _stacked(_inverse(self.order))
 
     def push(self, v: Tensor) -> Tensor:
+        if self._is_reshape:
+            return v.reshape(v.shape[0], *self.target)
         laid = v.permute(_stacked(self.order))
         if self._axes is None:
             return self._window(laid.contiguous(), self.target)
@@ -135,6 +144,8 @@ class View(Arrow):
         return laid.permute(_stacked(_inverse(self._axes))).expand(len(v), *self.target)
 
     def pull(self, g: Tensor) -> Tensor:
+        if self._is_reshape:
+            return g.reshape(g.shape[0], *self.source)
         if self._axes is None:
             zeros = g.new_zeros(self._memory_shape(g))
             return self.pull_onto(zeros.permute(self._from_memory), g)

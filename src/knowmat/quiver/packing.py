@@ -11,6 +11,7 @@ from knowmat.core import packed
 from knowmat.core.packed import Geometry
 from knowmat.core.pytorch import storage_key
 from knowmat.quiver.arrow import Arrow, Identity, Scale, Shape
+from knowmat.quiver.biases import Biases
 from knowmat.quiver.graph import Edge, Quiver
 from knowmat.quiver.moves import Gather
 from knowmat.quiver.weights import Conv, MatMul
@@ -71,7 +72,7 @@ class Packing:
             fold: a convolution's vertex may hold the result of the norm after it.
         """
         changed: dict[Edge, Arrow] = {}
-        biases = dict(quiver.biases)
+        biases = dict(quiver.biases.stored if isinstance(quiver.biases, Biases) else quiver.biases)
         for edge in quiver.edges:
             arrow = edge.arrow
             if type(arrow) is MatMul and not arrow.left and self.packs(arrow.weight):
@@ -82,7 +83,7 @@ class Packing:
                     assert isinstance(norm.arrow, Scale)
                     gain, changed[norm] = norm.arrow.factor, Identity(arrow.target, arrow.target)
                     if edge.target in biases:
-                        biases[edge.target] = biases[edge.target] * gain
+                        biases[edge.target] = quiver.biases[edge.target] * gain
                 changed[edge] = _PackedConv(**vars(arrow), packing=self, gain=gain)
             elif (
                 type(arrow) is Gather and "max_pool2d" in _operation(edge) and len(arrow.source) > 3
@@ -91,7 +92,7 @@ class Packing:
         edges = [
             replace(edge, arrow=changed[edge]) if edge in changed else edge for edge in quiver.edges
         ]
-        return Quiver(quiver.shapes, tuple(edges), biases)
+        return replace(quiver, edges=tuple(edges), biases=Biases(biases))
 
 
 def _operation(edge: Edge) -> str:

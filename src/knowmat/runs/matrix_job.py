@@ -10,6 +10,7 @@ from knowmat.api.batch_matrices import BatchMatrices
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.attempts import Failure, attempt
 from knowmat.core.memory import return_freed_memory, without_collections
+from knowmat.core.outputs import Model
 from knowmat.core.sample import Sample
 from knowmat.models import LoadedModel, Prepared
 from knowmat.runs.members import Members, plain_members
@@ -18,6 +19,7 @@ from knowmat.store.batch_file import write_batch
 from knowmat.store.index import FILES, Item, file_name
 from knowmat.store.inside_file import inside_size
 from knowmat.store.matrix_file import is_same, write_matrices
+from knowmat.trace.replay.prepared import for_job
 
 _FEWEST_HALVED = 16
 
@@ -38,6 +40,8 @@ class MatrixJob:
         run: the checksum of the store's manifest.
         samples: by position among the inputs.
         batch_shape: inputs of this shape are computed together; any other, one by one.
+        passes: about how many each worker will make. 0 if they are a small part of the work.
+        are_alike: as in `for_job`.
     """
 
     folder: Path
@@ -47,6 +51,9 @@ class MatrixJob:
     batch_shape: torch.Size | None
     per_task: int
     per_file: int
+    passes: int = 0
+    are_alike: bool = True
+    _prepared: dict[int, Model] = field(default_factory=dict, init=False, compare=False)
 
     def __call__(self, model: LoadedModel, positions: Sequence[int]) -> Written:
         return_freed_memory()
@@ -79,6 +86,13 @@ class MatrixJob:
         for members in Members.joined(batch):
             yield from self._together(model, members, written)
 
+    def _fast(self, model: LoadedModel) -> Model:
+        """The module, which each worker prepares once."""
+        if (key := id(model.module)) not in self._prepared:
+            options = self.passes, self.recipe.max_memory, self.are_alike
+            self._prepared[key] = for_job(model.module, *options)
+        return self._prepared[key]
+
     def _read(self, model: LoadedModel, position: int) -> tuple[Item, Prepared]:
         sample = self.samples[position]
         return Item(sample.name, position, sample.digest()), model.prepare(sample, several=True)
@@ -88,7 +102,7 @@ class MatrixJob:
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         """A batch that fails is halved, so that one bad input does not slow all the others."""
         count = len(members)
-        done = attempt(self.recipe.together, model, members.x)
+        done = attempt(self.recipe.together, model, members.x, self._fast(model))
         if not isinstance(done, Failure):
             if self.recipe.stores_as_computed:
                 self._write_batch(model, members, done, written)
@@ -116,7 +130,7 @@ class MatrixJob:
 
     def _alone(self, model: LoadedModel, item: Item, sample: Prepared) -> KnowledgeMatrix:
         recipe = self.recipe.for_sample(model, self.samples[item.position], sample.inputs)
-        return recipe.to_store(recipe.trace(model, sample))
+        return recipe.to_store(recipe.trace(model, sample, self._fast(model)))
 
     def _singly(
         self, model: LoadedModel, item: Item, sample: Prepared, written: Written

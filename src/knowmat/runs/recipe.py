@@ -23,7 +23,7 @@ from knowmat.core.errors import InvalidInput, StoreError, TooLarge
 from knowmat.core.given import Inputs, Key
 from knowmat.core.hashing import digest_tensors
 from knowmat.core.memory import readable
-from knowmat.core.outputs import Position
+from knowmat.core.outputs import Model, Position
 from knowmat.core.records import About, Columns, Grouping, Readout
 from knowmat.core.sample import Sample
 from knowmat.core.text import json_values
@@ -100,9 +100,11 @@ class Recipe:
         baseline = self.baseline and self.baseline.for_sample(model, sample, inputs)
         return replace(self, baseline=baseline)
 
-    def trace(self, model: LoadedModel, sample: Prepared) -> KnowledgeMatrix:
-        """The sample's whole matrix, with no row computed yet."""
-        matrix = self._matrix(model, sample.inputs, self.classes)
+    def trace(
+        self, model: LoadedModel, sample: Prepared, fast: Model | None = None
+    ) -> KnowledgeMatrix:
+        """The sample's whole matrix, with no row computed yet. `fast` stands in for the module."""
+        matrix = self._matrix(model, sample.inputs, self.classes, fast)
         if (size := self._matrix_size(matrix)) > MAX_MATRIX_BYTES:
             rows, columns = matrix.shape
             raise TooLarge(
@@ -120,10 +122,14 @@ class Recipe:
         is_shared = self.baseline is None or self.baseline.is_shared
         return is_shared and self.group is None and not self.half
 
-    def together(self, model: LoadedModel, batch: Tensor) -> BatchMatrices:
+    def together(
+        self, model: LoadedModel, batch: Tensor, fast: Model | None = None
+    ) -> BatchMatrices:
         """The whole matrices of samples of one shape, in one vectorised pass."""
         options = self.classes, self.rule, self.backend, self.max_memory
-        return batch_matrices(model.module, batch, *options, self._baseline(model))
+        return batch_matrices(
+            model.module if fast is None else fast, batch, *options, self._baseline(model)
+        )
 
     def abouts(self, model: LoadedModel, batch: BatchMatrices) -> list[About]:
         """What each matrix of `together` records, apart from what its sample knows."""
@@ -150,10 +156,13 @@ class Recipe:
         maps = matrix.inside.maps(torch.arange(matrix.shape[0]))
         return stored.replaced(inside=SavedInside(maps, matrix.inside.biases()))
 
-    def _matrix(self, model: LoadedModel, x: Inputs, classes: Any) -> KnowledgeMatrix:
+    def _matrix(
+        self, model: LoadedModel, x: Inputs, classes: Any, fast: Model | None = None
+    ) -> KnowledgeMatrix:
         max_memory = check_options(model.module, classes, self.rule, self.max_memory)
         options = self.rule, self.hold, self.at, self.backend
-        recording = recorded(model.module, x, *options, self._baseline(model))
+        module = model.module if fast is None else fast
+        recording = recorded(module, x, *options, self._baseline(model))
         names = class_names_of(model.module, classes)
         return recording.matrix(classes, names, self.backend, max_memory, self.inputs)
 

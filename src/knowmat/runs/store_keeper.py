@@ -33,6 +33,7 @@ from knowmat.store import format_1
 from knowmat.store.index import FILES, Index, Item
 from knowmat.store.manifest import format_of
 from knowmat.store.matrix_file import free_disk
+from knowmat.trace.replay.prepared import MOST_PREPARED_ROWS
 
 
 class StoreKeeper(Keeper):
@@ -135,7 +136,13 @@ class StoreKeeper(Keeper):
             resume.keep_probe(self.folder, cost.matrix)
         run, samples = self.manifest.identity, {at: self.samples[at] for at in todo}
         sizes = cost.batch_shape, cost.per_task, cost.per_file
-        return MatrixJob(self.folder, run, self.recipe, samples, *sizes)
+        passes = len(todo) // (self.options.workers or 1)
+        if cost.batch_shape is not None and not self.recipe.inside:
+            passes //= cost.per_task
+        elif cost.matrix.shape[0] > MOST_PREPARED_ROWS:
+            passes = 0
+        are_alike = cost.sample.arguments is None
+        return MatrixJob(self.folder, run, self.recipe, samples, *sizes, passes, are_alike)
 
     def setup(self) -> Setup:
         """How the process that carries out the tasks gets the model."""

@@ -213,8 +213,7 @@ class Tape:
 
         def own(value: Value) -> Value:
             if (found := values.get(value)) is None:
-                kind = value.shape, value.dtype, value.varying, value.decided
-                found = values[value] = Value(*kind, value.call and calls[value.call], value.held)
+                found = values[value] = replace(value, call=value.call and calls[value.call])
             return found
 
         for call in self.calls:

@@ -1,5 +1,6 @@
-"""`Prepared`: a model that is recorded once for each kind of input, and then replayed."""
+"""`PreparedModel`: a model that is recorded once for each kind of input, and then replayed."""
 
+import math
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -29,7 +30,9 @@ from knowmat.trace.script.scribe import Scribe
 from knowmat.trace.tape import Tape
 
 # Beyond these, the kind that was used longest ago is dropped, and further branches are not kept.
-_MOST_KINDS, _MOST_BRANCHES = 16, 4
+_MOST_KINDS, _MOST_BRANCHES = 32, 4
+# What making a replay takes from a job's credit, and what a replayed and a recorded input add.
+_PRICE, _REPLAYED, _RECORDED = 16, 4, 1
 # Preparing costs about as much as it saves in half as many passes.
 _LEAST_PASSES = 8
 # For more rows of one sample, the pass is a small part of the work.
@@ -54,15 +57,19 @@ class _Kind:
     obstacle: str | None = None
 
 
-class Prepared(StandIn):
+class PreparedModel(StandIn):
     """A model as it was when it was prepared. Made by `prepare`.
 
     Calling it runs the model itself, unless that has changed.
     """
 
-    def __init__(self, model: Model, is_for_job: bool = False) -> None:
-        """One that a job makes for itself never raises where the model would not."""
-        self.model, self._is_for_job = model, is_for_job
+    def __init__(self, model: Model, credit: float = math.inf) -> None:
+        """One that a job makes for itself has a finite `credit`, and accepts a changed model.
+
+        It makes a replay only while that is not negative. So a job whose inputs keep needing new
+        ones loses little.
+        """
+        self.model, self._credit, self._is_for_job = model, credit, credit < math.inf
         self._kinds: dict[Hashable, _Kind] = {}
         self._original, self._weights = Original(model), Weights()
         self._lock = threading.RLock()
@@ -74,7 +81,7 @@ class Prepared(StandIn):
                     raise changed_error()
         return self.model(*args, **kwargs)
 
-    def __deepcopy__(self, memo: object) -> "Prepared":
+    def __deepcopy__(self, memo: object) -> "PreparedModel":
         return self
 
     def __reduce__(self) -> NoReturn:
@@ -153,14 +160,16 @@ class Prepared(StandIn):
             return None
         for replay in kind.replays:
             if (numbers := replay.numbers(function, x)) is not None:
-                kind.lead += 1
+                kind.lead, self._credit = kind.lead + 1, self._credit + _REPLAYED
                 if replay.is_example(inputs_of(function, x)) or not replay.is_due():
                     return replay.template, numbers
                 return self._compared(kind, replay, numbers, function, x)
-        kind.lead -= 1
-        if self._is_for_job and kind.lead < -_MOST_BRANCHES:
+        kind.lead, self._credit = kind.lead - bool(kind.replays), self._credit + _RECORDED
+        has_room = len(kind.replays) < _MOST_BRANCHES and self._credit >= 0
+        if self._is_for_job and kind.lead < -2 * _MOST_BRANCHES:
             self._give_up(kind, "its inputs take many different branches")
-        elif len(kind.replays) < _MOST_BRANCHES and not self._original.has_changed():
+        elif has_room and not self._original.has_changed():
+            self._credit -= _PRICE
             scribe = Scribe(inputs_of(function, x)[1:])
             if form is None:
                 scribe.give_up("an argument is neither a dense tensor nor a plain setting")
@@ -226,17 +235,24 @@ class Prepared(StandIn):
                 )
 
 
-def for_job(model: Model, passes: int, max_memory: int | None = None) -> Model:
-    """The model, prepared if that pays over this many passes. A budget has no room for copies."""
-    pays = passes >= _LEAST_PASSES and max_memory is None
-    return Prepared(model, is_for_job=True) if pays and not isinstance(model, Prepared) else model
+def for_job(
+    model: Model, passes: int, max_memory: int | None = None, are_alike: bool = True
+) -> Model:
+    """The model, prepared if that pays over this many passes. A budget has no room for copies.
+
+    Args:
+        are_alike: the inputs have one shape, and are read at one position.
+    """
+    if passes < _LEAST_PASSES or max_memory is not None or isinstance(model, PreparedModel):
+        return model
+    return PreparedModel(model, 0 if are_alike else -_PRICE)
 
 
 def traced(
     model: Model, x: Tensor, rule: str, batched: bool = False, start: Start | None = None
 ) -> Trace:
     """`trace`, for a model that may be prepared."""
-    if not isinstance(model, Prepared):
+    if not isinstance(model, PreparedModel):
         return trace(model, x, rule, batched=batched, start=start)
     start = start and replace(start, model=model.model)
     return model.trace(model.model, x, rule, batched, start)
@@ -244,7 +260,7 @@ def traced(
 
 def traced_given(model: Model, *arguments: Any) -> tuple[Trace, list[Part]]:
     """`trace_given`, for a model that may be prepared."""
-    tracer = model.trace if isinstance(model, Prepared) else trace
+    tracer = model.trace if isinstance(model, PreparedModel) else trace
     return trace_given(model_behind(model), *arguments, tracer=tracer)
 
 

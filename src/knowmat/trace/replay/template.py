@@ -53,7 +53,8 @@ class Template:
         ]
         values = list(dict.fromkeys(values))
         self.eps = max(torch.finfo(v.dtype).eps for v in values if v.dtype.is_floating_point)
-        self._held = [v for v in dict.fromkeys([tape.output, *values]) if v in script.held]
+        kept = (value for value in values if value in script.held and not value.is_redone)
+        self._held = list(dict.fromkeys([tape.output, *kept]))
         self._changing = [v for v in values if v.varying or v in script.held]
         self._masked = list(script.masks)
         self._forms = {call: call.frozen for call in script.biases if call.frozen}
