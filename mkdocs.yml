@@ -58,6 +58,7 @@ nav:
       - inside.md
       - models.md
       - several-inputs.md
+      - prepare.md
       - datasets.md
       - geometry.md
       - counterfactuals.md

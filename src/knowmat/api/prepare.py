@@ -18,7 +18,7 @@ def prepare(
     *,
     hold: Iterable[Key] = (),
     at: Position | None = None,
-) -> PreparedModel:
+) -> Model:
     """Record and freeze `model` once, so that each later input costs only its arithmetic.
 
     Every function takes the result in the model's place. It gives the results of the model as it
