@@ -127,7 +127,8 @@ def _gains_by_patches(conv: Conv) -> bool:
     sides = zip(conv.stride, conv.weight.shape[2:], conv.dilation, strict=True)
     is_plain = all(stride <= kernel and dilation == 1 for stride, kernel, dilation in sides)
     is_narrow = conv.groups == 1 and conv.source[1] <= _FEW_CHANNELS
-    return is_plain and is_narrow and not conv.transposed and max(conv.stride) > 1
+    is_large = max(conv.stride) > 1 and max(conv.weight.shape[2:]) > 3  # Or padding costs too much.
+    return is_plain and is_narrow and is_large and not conv.transposed
 
 
 def _in_patches(weight: Tensor, axes: tuple[Axis, ...]) -> tuple[Tensor, tuple[Axis, ...]]:

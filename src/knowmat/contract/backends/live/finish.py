@@ -7,7 +7,7 @@ from numba import int64
 from torch import Tensor
 
 from knowmat.contract.backends.live.kernels import Array, Place
-from knowmat.contract.backends.live.threads import Threads, kernel
+from knowmat.contract.backends.live.threads import Threads, kernel, touch
 from knowmat.contract.backends.live.tile import STRIP, UNITS, dense_tile, floats, keep, take
 
 # The columns that all rows are made from in turn. They must stay in the second cache.
@@ -19,6 +19,7 @@ def expand_in_place(head: Tensor, out: Tensor) -> None:
     rows, depth = head.shape
     strips = out.shape[1] // STRIP
     panels = F.pad(head, (0, 0, 0, -rows % UNITS)).view(-1, UNITS, depth).mT.contiguous()
+    touch(out[depth:])
     with Threads() as threads:
         place = out.data_ptr(), 4 * out.stride(0)
         threads.run(_expand, head.numel() * out.shape[1], panels.numpy(), rows, strips, *place)

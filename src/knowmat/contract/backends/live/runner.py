@@ -6,13 +6,14 @@ from torch import Tensor
 from knowmat.contract.backends.interface import Seeds
 from knowmat.contract.backends.live import kernels
 from knowmat.contract.backends.live.stencil import stencil
-from knowmat.contract.backends.live.threads import Threads, aligned
+from knowmat.contract.backends.live.threads import Threads, aligned, touch
 from knowmat.contract.backends.live.tile import GRAIN, WIDEST
 from knowmat.contract.live_plan import arena as blocks
 from knowmat.contract.live_plan.steps import Array, Program, StencilStep, Step, SumStep
 
 
 def run(program: Program, seeds: Seeds, out: Tensor, budget: int) -> None:
+    touch(out)
     with Threads() as threads:
         blocks.run(program, _Kernels(threads), seeds, out, budget)
 

@@ -16,6 +16,8 @@ from knowmat.contract.live_plan.steps import Array, Units
 _DEPTH = 64
 # A step that writes more would leave no cache with its lines, so it need not read them in first.
 _BYPASS_BYTES = 1 << 25
+# A cell of fewer multiply-adds is over before it has repaid looking at the next.
+_WORTH_FETCHING = 1 << 15
 
 
 @kernel
@@ -71,9 +73,9 @@ def stencil(
             bypass = int64(is_large and passes == 1)
 
             previous, wants = cell, 0
-            if unit + count < stop:
-                while starts[cell + 1] <= unit + count:
-                    cell += 1
+            while unit + count < stop and starts[cell + 1] <= unit + count:
+                cell += 1
+            if cell != previous and count * depth * width >= _WORTH_FETCHING:
                 outer = cell // positions
                 for tap in range(tap_count):
                     position = taps[cell - outer * positions, tap]
@@ -121,7 +123,7 @@ def stencil(
     keep((pairs, no_lines, own_lines))
 
 
-@njit(inline="always")
+@njit(_nrt=False)  # Counting references to the arrays would take longer than the work.
 def _span(starts: Array, lines: Array, cell: int, spans: Array, place: int) -> int:
     """Put the range of a cell's non-zero lines in `spans`, and return 1; or 0 if they lie apart."""
     first, end = starts[cell], starts[cell + 1]

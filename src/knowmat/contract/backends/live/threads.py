@@ -1,5 +1,6 @@
 """Compiles a kernel, and runs it on as many threads as PyTorch is set to use."""
 
+import mmap
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -49,6 +50,14 @@ def aligned(count: int) -> np.ndarray:
     raw = np.empty(count + 16, np.float32)
     skip = (-raw.ctypes.data % 64) // 4
     return raw[skip : skip + count]
+
+
+def touch(rows: torch.Tensor) -> None:
+    """Have the system supply the pages of rows that are yet to be written, each thread its own.
+
+    Threads that share out columns all reach a new page together, and each would clear it.
+    """
+    rows[..., :: mmap.PAGESIZE // rows.element_size()].zero_()
 
 
 class Threads(ThreadPoolExecutor):
