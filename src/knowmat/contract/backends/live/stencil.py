@@ -123,7 +123,8 @@ def stencil(
     keep((pairs, no_lines, own_lines))
 
 
-@njit(_nrt=False)  # Counting references to the arrays would take longer than the work.
+# Counting references to the arrays would take longer than the work.
+@njit(_nrt=False)  # type: ignore[call-overload]
 def _span(starts: Array, lines: Array, cell: int, spans: Array, place: int) -> int:
     """Put the range of a cell's non-zero lines in `spans`, and return 1; or 0 if they lie apart."""
     first, end = starts[cell], starts[cell + 1]
