@@ -76,6 +76,8 @@ def test_a_resnet_in_every_way_that_it_is_pulled():
     names = "conv1", "layer1.0.conv1", "layer1.0.bn1", "layer3"
     for ours, theirs in zip(*(m.through(*names).values() for m in (found, fresh)), strict=True):
         assert relative(ours, theirs) < 1e-4
+    for backend in ("few_rows", "live"):
+        assert relative(km.matrix(fast, x, [0, 5], backend=backend).dense(), fresh.dense()) < 1e-4
     assert relative(km.matrix(fast, x).dense(), km.matrix(model, x).dense()) < 1e-4
     options = {"classes": [0, 5], "baseline": x.flip(2)}
     assert relative(*(km.matrix(m, x, **options).dense() for m in (fast, model))) < 1e-3

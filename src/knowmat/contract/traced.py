@@ -21,6 +21,7 @@ from knowmat.quiver import Gather, Quiver, View
 from knowmat.trace.result import Trace
 
 _BLOCK_BYTES = 1 << 28
+_PREPARED_REPEATS = 100  # A model is prepared for many calls, which repay loading kernels.
 
 
 class Traced:
@@ -57,6 +58,8 @@ class Traced:
             self.quiver = quiver
             self._budget = Budget(quiver, trace.x, max_memory)
             self._plan = Plan(quiver, trace.x, self.fingerprint, trace.packing)
+            if trace.fingerprint is not None and repeats == 1:
+                repeats = _PREPARED_REPEATS
             self._chooser = Chooser(backend, self._plan, self._budget, repeats)
             self.check = Check(trace, quiver, logits)
 

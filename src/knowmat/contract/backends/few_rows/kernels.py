@@ -23,14 +23,16 @@ def blend(
     addend: int,
     gain: Array,
     mask: Array,
+    is_by_cell: bool,
     factor: Array,
     bits: Array,
     totals: Array,
 ) -> None:
     """out = source · gain · mask · factor + addend, for sheets of one shape.
 
-    `gain` is by channel. `mask` and `factor` are (images, channels, positions) or empty, and
-    `addend` may be 0. `bits` gets the non-zero units, and `totals` the sums of each chunk of cells.
+    `gain` is by channel. `mask` and `factor` are (images, channels, positions) or empty, but a
+    mask that `is_by_cell` has its channels last. `addend` may be 0. `bits` gets the non-zero units,
+    and `totals` the sums of each chunk of cells.
     """
     images, chunks = totals.shape[:2]
     width, cell_bytes = len(gain), out.rows * out.row_bytes
@@ -41,7 +43,11 @@ def blend(
         for number in range(total * piece // pieces, total * (piece + 1) // pieces):
             image, first = number // chunks, number % chunks * CHUNK
             count = min(CHUNK, out.positions - first)
-            for c in range(out.channels):
+            for p in range(count if is_by_cell else 0):
+                on, line = mask[image, uint64(first + p)], scales[p]
+                for c in range(out.channels):
+                    line[c] = gain[c] * np.float32(on[c])
+            for c in range(0 if is_by_cell else out.channels):
                 scale = gain[c]
                 if len(mask):
                     for p in range(count):

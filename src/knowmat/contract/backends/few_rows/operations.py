@@ -23,15 +23,17 @@ def blend(
 ) -> None:
     """out = source · gain · factor + plus, which also finds the bits and totals of `out`."""
     images, _, positions, rows = out.memory[1:5]
-    mask, numbers = _NO_MASK, _NO_FACTOR
+    mask, is_by_cell, numbers = _NO_MASK, False, _NO_FACTOR
     if factor is not None and factor.dtype is torch.bool:
-        mask = _by_plane(factor.expand(out.shape))
+        cells = factor.expand(out.shape).flatten(2).mT
+        is_by_cell = cells.is_contiguous()
+        mask = cells.numpy() if is_by_cell else _by_plane(factor.expand(out.shape))
     elif factor is not None:
         numbers = _by_plane(factor.float().expand(out.shape))
     out.bits = np.zeros((images * positions, -(-out.width // 64) * 4), np.uint16)
     out.totals = np.zeros((images, -(-positions // CHUNK), rows, out.width), np.float32)
     sheets = out.memory, source.memory.address, 0 if plus is None else plus.memory.address
-    operands = gain, mask, numbers, out.bits, out.totals
+    operands = gain, mask, is_by_cell, numbers, out.bits, out.totals
     pool.run(kernels.blend, 10 * out.values.size, *sheets, *operands)
 
 
