@@ -158,7 +158,7 @@ def _arrival(quiver: Quiver, product: Heads, device: torch.device) -> _Arrival |
     read = _axis_read(reader, labels.ndim)
     axis = axes[0] if axes else labels.ndim - 1 if read is None else read
     size, stride = labels.shape[axis], math.prod(labels.shape[axis + 1 :])
-    features = places // stride % size
+    features = (places if stride == 1 else places // stride) % size
     starts = places - features * stride  # Where each unit's row has its first feature.
     count, matrices = labels.numel() // size, len(places)
     is_flattened = count == 1 and arrives.any(0).sum() > 1

@@ -1,6 +1,7 @@
 """Arrows for fused attention. They hold no matrix of weights, and compute it block by block."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -39,8 +40,8 @@ class FrozenWeights(Attending):
     def pull(self, g: Tensor) -> Tensor:
         given = _side_by_side(g, self.scores.query)
         out = g.new_zeros(*self.scores.key.shape[:-1], given.shape[-1])
-        for block in self.scores.blocks():
-            block.at_keys(out).add_(self.scores.weights(block).mT @ block.at_queries(given))
+        for block, own in _used(self.scores.blocks(), given):
+            _add_product(block.at_keys(out), self.scores.weights(block).mT, own)
         return out.view(*self.source[:-1], len(g), -1).movedim(-2, 0)
 
     @property
@@ -79,13 +80,12 @@ class FusedAttention(Attending):
         query, key, value = factors = self._factors()
         out = g.new_zeros(len(g), *self.source)
         queries, keys, values = _parts(out, factors)
-        for block in self.scores.blocks(len(g)):
+        for block, own in _used(self.scores.blocks(len(g)), g):
             weights, slopes = self._weights(block)
-            own = block.at_queries(g)
-            block.at_keys(values).add_(weights.mT @ own)
+            _add_product(block.at_keys(values), weights.mT, own)
             change = _through_softmax((own * self.scores.scale) @ block.at_keys(value).mT, slopes)
             block.put(queries, change @ block.at_keys(key))
-            block.at_keys(keys).add_(change.mT @ block.at_queries(query))
+            _add_product(block.at_keys(keys), change.mT, block.at_queries(query))
         return out
 
     @property
@@ -139,12 +139,27 @@ class AttentionSecant(FusedAttention):
         scores = self.scores.masked(block, self.scores.unmasked(block))
         weights, highest = self.scores.softmax(scores), scores.amax(-1, keepdim=True)
         log_totals = highest - weights.amax(-1, keepdim=True).log_()
-        half = scores[0].sub_(scores[1]).sub_(log_totals[0] - log_totals[1]).mul_(0.5)
+        gap = scores[0].sub_(scores[1])
+        half = torch.add((log_totals[1] - log_totals[0]) / 2, gap, alpha=0.5, out=gap)
         mean = weights[0].lerp_(weights[1], 0.5)
         slopes = torch.tanh(half, out=scores[1]).div_(half).nan_to_num_(1.0).mul_(mean)
         if self.scores.mask is not None:  # A line that is masked whole has no scores to follow.
             slopes *= highest[0] >= torch.finfo(scores.dtype).min / 1024
         return mean, slopes
+
+
+def _used(blocks: Iterator[Block], g: Tensor) -> Iterator[tuple[Block, Tensor]]:
+    """Each with its part of g, unless that is zero, as most of a last layer's is."""
+    parts = ((block, block.at_queries(g)) for block in blocks)
+    return ((block, own) for block, own in parts if not own.is_cpu or own.count_nonzero())
+
+
+def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
+    if math.prod(total.shape[:-2]) > 1:
+        total += first @ second
+    else:
+        total, first, second = (t.view(t.shape[-2:]) for t in (total, first, second))
+        total.addmm_(first, second)
 
 
 def _side_by_side(stack: Tensor, like: Tensor) -> Tensor:
