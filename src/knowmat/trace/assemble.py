@@ -24,12 +24,12 @@ def needed_forms(
 ) -> Forms:
     """The frozen form of each value that the output needs, in the order of the pass."""
     needed, forms = {output}, []
-    pending, gauge = list(calls), Gauge()
+    pending, gauge = list(calls), Gauge(copies=8)
     while pending:
         call = pending.pop()
         for value in reversed(call.outputs):
             if value.varying and value in needed:
-                if call.frozen is None:
+                if call.frozen is None and any(source.is_known for source in call.varying):
                     gauge.step(math.prod(value.shape) * value.dtype.itemsize, output.tensor.device)
                 form = freeze(call, value)
                 needed.update(source for source, _ in form.terms)

@@ -17,15 +17,19 @@ from knowmat.trace.tape import Call
 # In bytes. Smaller values are not counted, and a smaller tape keeps all that it has computed.
 _LARGE_VALUE, _LARGE_TAPE = 1 << 18, 1 << 27
 _ASK_EVERY, _TRIM_EVERY = 1 << 26, 1 << 28
-_TEMPORARIES = 4  # How many tensors of its own size a step may need at once.
 _CHEAP = {"mul", "pow", "silu", "gelu"}
 _FACTORS = {"bmm": ("self", "mat2"), "baddbmm": ("batch1", "batch2")}
 
 
 class Gauge:
-    """Watches the free memory during work that is done step by step."""
+    """Watches the free memory during work that is done step by step.
 
-    def __init__(self) -> None:
+    Args:
+        copies: how many tensors as large as its result a step may need at once.
+    """
+
+    def __init__(self, copies: int) -> None:
+        self._copies = copies
         self._unasked = -3 * _ASK_EVERY  # Small work never asks.
         self._trimmed_at: int | None = None
 
@@ -35,7 +39,7 @@ class Gauge:
         if self._unasked < _ASK_EVERY:
             return
         self._unasked = 0
-        require(_TEMPORARIES * size + _ASK_EVERY, device)
+        require(self._copies * size + _ASK_EVERY, device)
         if device.type == "cpu":
             self._trim()
 
@@ -53,7 +57,7 @@ class Room:
     """Follows the recording of one tape, which will be frozen by `rule`."""
 
     def __init__(self, rule: str | None) -> None:
-        self._gauge = Gauge()
+        self._gauge = Gauge(copies=2)
         self._held: set[int] = set()
         self._bytes = 0
         self._added = 0.5 if rule == "tangent" else 0  # Slopes and biases take this much or more.
