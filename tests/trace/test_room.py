@@ -127,6 +127,14 @@ def test_scores_that_cannot_fit_are_never_computed(monkeypatch):
         km.matrix(lambda x: (x @ x.mT).softmax(-1) @ x, torch.randn(1, 1 << 20, 2), classes=[0])
 
 
+def test_a_row_that_cannot_fit_is_refused(monkeypatch):
+    M = km.matrix(lambda x: x.expand(100, 50).sum(0), torch.randn(1, 50), classes=[0])
+    monkeypatch.setattr("knowmat.contract.budget._HUGE_ROW", 0)
+    monkeypatch.setattr(room, "free_memory", lambda _: 10_000)
+    with pytest.raises(km.TooLarge, match="10 kB of memory is free"):
+        M.dense()
+
+
 @pytest.mark.parametrize("while_freezing", [False, True])
 def test_memory_that_runs_out_is_noticed(while_freezing, monkeypatch):
     free = [1 << 30 if while_freezing else 0]

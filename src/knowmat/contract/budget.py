@@ -8,10 +8,12 @@ from knowmat.core.memory import free_memory, readable, return_freed_memory
 from knowmat.quiver import Gather, Quiver, Scale
 from knowmat.quiver.attention import Attending
 from knowmat.quiver.biases import written_out
+from knowmat.trace.room import require
 
 _AMPLE = 1 << 30
 # Below this a row is so small that asking the system for its free memory is the larger cost.
 _TINY_ROW = 1 << 20
+_HUGE_ROW = 1 << 26  # From here on, even one row may not fit.
 # On a CPU, larger stacks fall out of the cache and cost page faults, for no gain.
 _CPU_STACK_BYTES = 1 << 24
 
@@ -36,6 +38,8 @@ class Budget:
         if self.limit is not None:
             self.trim_heap()
             return self.limit
+        if self._row >= _HUGE_ROW:
+            require(self._row, self._device)
         if self._device.type != "cpu":
             return free_memory(self._device) // 2
         ample = max(_AMPLE, 128 * self._row)
