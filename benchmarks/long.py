@@ -8,6 +8,7 @@ In both, the model computes only the last position's logits, and its weights hav
 
 import argparse
 import multiprocessing
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -92,9 +93,10 @@ def half(options: argparse.Namespace) -> None:
     def ours() -> Tensor:
         return km.matrix(model, x, classes=[0]).dense()
 
+    warnings.filterwarnings("ignore", "There is a performance drop")
     rivals = dict(few_rows.rivals(model, x, 1))
-    best = {who: min(few_rows.seconds(run) for _ in range(2)) for who, run in rivals.items()}
-    who, first = min(best, key=best.get), few_rows.seconds(ours)
+    model(x)
+    first, who = few_rows.seconds(ours), min(rivals, key=lambda who: few_rows.seconds(rivals[who]))
     turns = [(few_rows.seconds(ours), few_rows.seconds(rivals[who])) for _ in range(options.turns)]
     own, theirs = map(median, zip(*turns, strict=True))
     ratios = sorted(mine / peer for mine, peer in turns)
