@@ -53,6 +53,7 @@ def trace_given(
         unused = [key for key in unused if key not in changed]
         if not unused and not first.needs_float64:
             break
+        del frozen
         dtype = torch.float64 if first.needs_float64 else dtype
         for key in unused:
             given.keep_constant(key)
