@@ -3,9 +3,11 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 from torch.testing import assert_close
 
 import knowmat as km
+from knowmat.trace.replay.template import Template
 from tests.inside.models import language_model
 from tests.support import autograd_matrix, randomised
 
@@ -57,11 +59,15 @@ def test_texts():
     )
 
 
-def test_hooks_see_every_sample():
+@pytest.mark.parametrize("is_global", [False, True])
+def test_hooks_see_every_sample(is_global):
     (model, batch), seen = case(), []
-    model.layers[1].register_forward_hook(lambda _, __, out: seen.append(out))
-    km.matrices(model, batch)
-    assert_close(torch.cat(seen[:1] + seen[-COUNT + 1 :]), model.layers[:2](batch))
+    relu = model.layers[1]
+    register = register_module_forward_hook if is_global else relu.register_forward_hook
+    with register(lambda module, _, out: seen.append(out) if module is relu else None):
+        km.matrices(model, batch)
+    seen = list(seen)
+    assert_close(torch.cat(seen), model.layers[:2](batch))
 
 
 def test_a_budget_has_no_room_for_copies():
@@ -84,3 +90,39 @@ def test_compute_prepares_once_for_all_its_tasks(tmp_path):
     assert len(model.calls) < COUNT / 2
     expected = [autograd_matrix(model, x) for x in batch.split(1)]
     assert_close([store[name].dense() for name in store], expected)
+
+
+def test_weights_that_are_too_large_are_not_copied(monkeypatch):
+    monkeypatch.setattr("knowmat.trace.replay.jobs.free_memory", lambda _: 10_000)
+    model, batch = case()
+    km.matrices(model, batch)
+    assert len(model.calls) == COUNT
+
+
+def test_inputs_that_all_branch_otherwise_cost_few_replays(monkeypatch):
+    runs, real = [], Template.run
+    monkeypatch.setattr(Template, "run", lambda *given: runs.append(given[0]) or real(*given))
+    batch = torch.arange(1.0, 61).double()[:, None]
+    km.matrices(lambda x: x * int(x.long()), batch)
+    assert len(set(runs)) == 1 and len(runs) <= 10
+
+
+def peeking(x):
+    """It reads its input with no sign, and branches so that each sample has a pass."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        factor = 2 if x[0, 0] > 50 else 1
+    return x * factor if x.sum() > -99 else x
+
+
+@pytest.mark.parametrize("name", ["matrices", "a tuple", "heat maps", "compute"])
+def test_a_job_starts_again_if_a_replay_turns_out_wrong(name, tmp_path, monkeypatch):
+    batch = torch.rand(COUNT, 3).double()
+    batch[8:24, 0] += 100
+    if name == "compute":
+        monkeypatch.setattr("knowmat.runs.cost.BUNDLE_COUNT", 4)
+        store = km.compute(peeking, batch, tmp_path, inside=True, progress=False)
+        found = torch.stack([store[name].dense() for name in store])
+        name = "matrices"
+    else:
+        found = JOBS[name](peeking, batch)
+    assert_close(found, torch.cat([JOBS[name](peeking, part) for part in batch.split(1)]))

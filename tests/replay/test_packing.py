@@ -100,3 +100,30 @@ def test_one_kernel_under_two_norms():
 
     model = Net(run, nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.BatchNorm2d(4))
     assert_right(randomised(model, (4, 5, 5)), (4, 5, 5))
+
+
+def test_what_a_quantiser_reads_is_not_folded():
+    def run(x, conv, norm):
+        return norm(conv(x)).mul(2**22).round().remainder(2).mean((2, 3)) + x.mean((2, 3))
+
+    model = randomised(Net(run, nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)), (4, 8, 8))
+    example, x = torch.randn(2, 4, 8, 8).split(1)
+    found = km.matrix(km.prepare(model, example), x)
+    assert found.logits.equal(model(x)[0]) and is_replayed(found) and not stopped
+
+
+def test_folding_stops_where_it_changes_the_output(monkeypatch):
+    def run(x, conv, norm):
+        return norm(conv(x)).mul(1e5).sin().mean((2, 3))
+
+    monkeypatch.undo()
+    model = randomised(Net(run, nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4)), (4, 8, 8))
+    example, x = torch.randn(2, 4, 8, 8).split(1)
+    found = km.matrix(km.prepare(model, example), x)
+    assert found.logits.equal(model(x)[0]) and is_replayed(found)
+
+
+def test_with_little_memory_nothing_is_packed(monkeypatch):
+    model = randomised(nn.Conv2d(4, 4, 3))
+    monkeypatch.setattr("knowmat.trace.replay.weights.free_memory", lambda _: 1000)
+    assert assert_right(model, (4, 5, 5))[0].slope.trace.packing is None

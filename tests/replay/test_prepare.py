@@ -78,7 +78,7 @@ def test_a_language_model_with_other_tokens(rule, attention):
 def test_the_last_position_follows_each_mask():
     model = language_model("gpt2")
     fast = km.prepare(model, text(1), at=-1)
-    for padding in (2, 1, 0, 2):
+    for padding in (2, 1, 0, 3, 4, 5, 5):
         x = text(padding)
         found = km.matrix(fast, x, at=-1)
         assert_close(found.logits, model(**x).logits[0, 5 - padding])

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
 import knowmat as km
+from knowmat.trace.custom import custom_rules
 from tests.support import autograd_matrix, is_replayed, randomised
 
 WEIGHT = torch.randn(6, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
@@ -47,6 +48,18 @@ def stamped(x):
     return out @ WEIGHT
 
 
+def written_by_list(x):
+    out = x.clone()
+    out[:, [far(x).long()]] = 0
+    return out
+
+
+def grouped(x):
+    weights = torch.arange(128.0).view(2, 8, 8) / 100
+    ends = torch.stack([1 + far(x), far(x) * 0 + 6]).int()
+    return F.grouped_mm(x.float().T.repeat(1, 8), weights, offs=ends).sum(1).double()
+
+
 DECIDING = {
     "if": lambda x: x @ WEIGHT if far(x) else x.relu(),
     "while": looped,
@@ -69,6 +82,13 @@ DECIDING = {
     "packed sequence": packed,
     "an error that is caught": caught,
     "computed index": lambda x: x @ WEIGHT[far(x).long().view(1)].T,
+    "index in a list": lambda x: x[:, [far(x).long(), 3]],
+    "write by a list": written_by_list,
+    "typed tensor": lambda x: x[:, torch.LongTensor([far(x).long()])],
+    "sparse indices": lambda x: (
+        x * torch.sparse_coo_tensor([[far(x).long()]], [2.0], (6,)).to_dense()
+    ),
+    "groups of rows": grouped,
     "computed factor": lambda x: x * (far(x).double() + 1).exp(),
     "written decision": stamped,
     "scripted": torch.jit.script(nn.Sequential(nn.Linear(6, 6), nn.ReLU()).double()),
@@ -95,11 +115,14 @@ class Forked(nn.Module):
         self.usual, self.rare, self.temperature = nn.Linear(6, 3), nn.Linear(6, 3), 1.0
         self.register_buffer("shift", torch.ones(6))
         self.plain, self.array = torch.ones(6), torch.ones(6).numpy()
-        self.drop = nn.Dropout()
+        self.drop, self.rare_gain, self.rare_shift, self.calls = nn.Dropout(), torch.ones(3), 0, 0
 
     def forward(self, x):
         h = self.drop(x * self.plain * torch.from_numpy(self.array) + self.shift).relu()
-        return (self.rare if far(x) else self.usual)(h) / self.temperature
+        self.calls += 1
+        if far(x):
+            return self.rare(h) * self.rare_gain + self.rare_shift
+        return self.usual(h) / self.temperature
 
 
 CHANGES = {
@@ -108,6 +131,9 @@ CHANGES = {
     "rebound": lambda m: setattr(m.usual.weight, "data", m.usual.weight.data * 2),
     "replaced": lambda m: setattr(m, "usual", nn.Linear(6, 3).double()),
     "the other branch": lambda m: m.rare.weight.data.mul_(2),
+    "a tensor there": lambda m: m.rare_gain.add_(1),
+    "a setting there": lambda m: setattr(m, "rare_shift", 1),
+    "a hook there": lambda m: m.rare.register_forward_hook(lambda _, __, out: out * 2),
     "buffer": lambda m: m.shift.add_(1),
     "attribute": lambda m: m.plain.add_(1),
     "array": lambda m: m.array.fill(2),
@@ -138,6 +164,7 @@ def test_a_change_that_is_undone_is_no_change():
     fast, state = km.prepare(model, x), {k: t.clone() for k, t in model.state_dict().items()}
     model.rare.weight.data.zero_()
     model.load_state_dict(state)
+    model(x)  # What the pass itself sets, such as a counter, is no change either.
     assert_close(km.matrix(fast, x + 100).dense(), autograd_matrix(model, x + 100))
 
 
@@ -147,6 +174,12 @@ def unseen_decision(x):
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         out.fill_(1 + far(x))
     return x * out
+
+
+@torch.jit.script
+def times_first(x, counts):
+    listed: list[int] = counts.tolist()
+    return x * listed[0]
 
 
 def unseen_result(x):
@@ -160,6 +193,7 @@ def unseen_result(x):
     [
         (unseen_decision, "no operation has filled"),
         (unseen_result, "cannot be recorded"),
+        (lambda x: times_first(x, (1 + far(x)).view(1)), "TorchScript"),
         (lambda x: torch.fft.rfft(x).abs(), "complex"),
     ],
 )
@@ -200,9 +234,9 @@ def test_the_comparison_catches_what_leaves_no_sign():
     fast = km.prepare(peeking, x)
     for _ in range(3):
         km.matrix(fast, x + 1)
-    with pytest.raises(km.UnsupportedOperation, match="may be wrong"), pytest.warns(RuntimeWarning):
-        km.matrix(fast, x + 100)
-    assert_close(km.matrix(fast, x + 100).logits, 2 * (x[0] + 100))
+    for later in (x + 100, x):
+        with pytest.raises(km.UnsupportedOperation, match="may be wrong"):
+            km.matrix(fast, later)
 
 
 def test_a_second_input_is_compared_before_any_is_served():
@@ -224,3 +258,57 @@ def test_more_branches_and_shapes_than_it_keeps():
     for length, _ in itertools.product([*range(2, 36), 6, 6], range(2)):
         x = torch.randn(length).double().index_fill(0, torch.randint(1, length, (1,)), 9)
         assert_close(km.matrix(fast, x, rule="tangent").dense(), autograd_matrix(model, x))
+
+
+def test_a_change_to_one_of_several_models_or_in_half_precision():
+    nets, x = (
+        {way: nn.Linear(6, 2).bfloat16() for way in (False, True)},
+        torch.ones(1, 6).bfloat16(),
+    )
+    gain = 1.0
+    fast = km.prepare(lambda x: nets[bool(far(x))](x) * gain, x)
+    gain = 1.05
+    with pytest.raises(km.InvalidInput, match="changed since"):
+        km.matrix(fast, x, rule="tangent")
+    gain = 1.0
+    assert is_replayed(km.matrix(fast, x, rule="tangent"))
+    nets[True].weight.data.zero_()
+    with pytest.raises(km.InvalidInput, match="changed since"):
+        km.matrix(fast, x * 100)
+
+
+def test_a_variable_with_no_value_yet():
+    x = torch.ones(2)
+    fast = km.prepare(lambda x: x * (later if far(x[None]) else 2), x)
+    later = 3
+    assert km.matrix(fast, x).logits.tolist() == [2, 2]
+
+
+def test_integers_that_may_or_may_not_be_a_mask():
+    table = nn.Embedding(20, 2).double()
+
+    def model(ids):
+        return (table(ids) + table(ids.cumsum(1) + ids)).sum(1)
+
+    with warnings.catch_warnings(action="ignore"):
+        fast, ids = km.prepare(model, torch.tensor([[0, 0, 0]])), torch.tensor([[3, 0, 2]])
+        assert_close(km.matrix(fast, ids).dense(), km.matrix(model, ids).dense())
+
+
+@torch.library.custom_op("replayed::steps", mutates_args=())
+def steps(z: torch.Tensor) -> torch.Tensor:
+    return z.floor()
+
+
+def test_rules_of_your_own(monkeypatch):
+    def model(x):
+        return steps(x @ WEIGHT) + x
+
+    monkeypatch.setitem(custom_rules, "replayed::steps", lambda freeze, z: freeze(z.floor()))
+    example, x = torch.randn(2, 6).double().split(1)
+    fast = km.prepare(model, example)
+    for _ in range(2):
+        found = km.matrix(fast, x)
+        assert is_replayed(found)
+        assert_close(found.dense(), km.matrix(model, x).dense())
+        km.register_rule(steps)(lambda freeze, z: z * freeze(z.floor() / z))

@@ -19,7 +19,8 @@ from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model
 from knowmat.trace.baseline import Start
 from knowmat.trace.batching import in_passes
-from knowmat.trace.replay.prepared import MOST_PREPARED_ROWS, for_job, traced
+from knowmat.trace.replay.jobs import MOST_PREPARED_ROWS, for_job, must_redo
+from knowmat.trace.replay.replayer import traced
 from knowmat.trace.result import Trace
 
 # The units of all samples in one pass: enough to hide Python's share, and no more than caches like.
@@ -69,13 +70,7 @@ def fill_batch(
             None if starts is None else Start(model, starts[samples % len(starts), pairs % each])
         )
         with at_member(int(pairs[0]) % each, each):  # A batch that fails is run one by one.
-            return traced(
-                runs,
-                batch[samples],
-                rule,
-                batched=True,
-                start=start,
-            )
+            return traced(runs, batch[samples], rule, batched=True, start=start)
 
     pairs = torch.arange(count * each)
     alone = run(pairs[:1])
@@ -120,12 +115,19 @@ def fill_batch(
         fingerprints[:] = [slope.fingerprint]
 
     step = _samples_at_once(alone, len(pairs), len(chosen), max_memory, each > 1)
+    jobs: list[Model] = []
 
     def repeated(passes: int) -> Callable[[Tensor], Trace]:
-        return partial(run, runs=for_job(model, passes, max_memory))
+        jobs.append(for_job(model, passes, max_memory))
+        return partial(run, runs=jobs[-1])
 
     pays = step > 1 or len(chosen) <= MOST_PREPARED_ROWS
     in_passes(pairs, step, alone, run, fill, repeated if pays else None)
+    for job in jobs:
+        if job is not model and must_redo(job):
+            return fill_batch(
+                job, batch, classes, rule, backend, max_memory, scaled, targets, starts
+            )
     return Batch(out, logits, residuals, picked, not_germ, fingerprints[-1])
 
 

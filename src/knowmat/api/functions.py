@@ -17,7 +17,7 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position, own_model
 from knowmat.trace.features import penultimate
-from knowmat.trace.replay.prepared import for_job
+from knowmat.trace.replay.jobs import as_job
 
 
 @leaves_as_found
@@ -89,20 +89,23 @@ def matrices(
             starts = starts_of(baseline, batch)
             return fill_batch(model, batch, *options, scaled=True, starts=starts).matrices
     samples, hold = samples_of(batch), hold if isinstance(hold, int | str) else list(hold)
-    model = for_job(model, len(samples), max_memory, are_alike=at is None)
-    for number, sample in enumerate(samples):
-        options = classes, rule, backend, max_memory
-        found = matrix(model, sample, *options, hold=hold, at=at, baseline=baseline)
-        if number == 0:
-            layout = found.shape, found.columns
-            out = allocate((len(samples), *found.shape), found.logits, "Pass fewer samples.")
-        elif (found.shape, found.columns) != layout:
-            raise InvalidInput(
-                f"Sample {number} has other rows or columns than sample 0, so their matrices do "
-                "not stack. Use knowmat.matrix."
-            )
-        out[number] = found.dense()
-    return out
+
+    def one_by_one(model: Model) -> Tensor:
+        for number, sample in enumerate(samples):
+            options = classes, rule, backend, max_memory
+            found = matrix(model, sample, *options, hold=hold, at=at, baseline=baseline)
+            if number == 0:
+                layout = found.shape, found.columns
+                out = allocate((len(samples), *found.shape), found.logits, "Pass fewer samples.")
+            elif (found.shape, found.columns) != layout:
+                raise InvalidInput(
+                    f"Sample {number} has other rows or columns than sample 0, so their matrices "
+                    "do not stack. Use knowmat.matrix."
+                )
+            out[number] = found.dense()
+        return out
+
+    return as_job(one_by_one, model, len(samples), max_memory, are_alike=at is None)
 
 
 @leaves_as_found

@@ -27,7 +27,7 @@ from knowmat.core.lengths import check_lengths
 from knowmat.core.outputs import Model, Position, model_behind
 from knowmat.core.records import About, Columns, Origin, Readout
 from knowmat.trace.baseline import Start
-from knowmat.trace.replay.prepared import traced, traced_given
+from knowmat.trace.replay.replayer import traced, traced_given
 from knowmat.trace.result import Trace
 
 

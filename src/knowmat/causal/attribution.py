@@ -1,6 +1,5 @@
 """`Attribution`: one row for each sample of a batch, in Captum's convention."""
 
-import copy
 import math
 from typing import Any
 
@@ -20,7 +19,7 @@ from knowmat.core.given import Given, samples_of
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Position, model_behind
 from knowmat.core.padding import padding_of
-from knowmat.trace.replay.prepared import for_job
+from knowmat.trace.replay.jobs import as_job
 
 
 class Attribution:
@@ -96,10 +95,13 @@ class Attribution:
             found: tuple[Tensor, ...] = (self._together(varied[0], targets, rule, starts),)
         else:
             own = _baseline_of_each(baselines, varied)
-            samples = zip(samples_of(varied + extra), targets, own, strict=True)
-            job = copy.copy(self)
-            job._model = for_job(self._model, len(targets), are_alike=self._at is None)
-            each = [job._alone(sample, len(varied), *rest) for sample, *rest in samples]
+            samples = list(zip(samples_of(varied + extra), targets, own, strict=True))
+
+            def one_by_one(model: Model) -> list[list[Tensor]]:
+                job = Attribution(model, self._rule, heatmap=self._heatmap, at=self._at)
+                return [job._alone(sample, len(varied), *rest) for sample, *rest in samples]
+
+            each = as_job(one_by_one, self._model, len(samples), are_alike=self._at is None)
             found = tuple(torch.cat(parts) for parts in zip(*each, strict=True))
         return found if isinstance(inputs, tuple) else found[0]
 

@@ -1,7 +1,6 @@
 """`patching`: activation patching, estimated for every unit from two passes and one pull."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, Position
 from knowmat.inside.layers import LayerReader
 from knowmat.inside.sweep import all_rows
-from knowmat.trace.replay.prepared import for_job
+from knowmat.trace.replay.jobs import as_job
 
 _WAYS_OUT = "Pass fewer samples, classes or layers."
 
@@ -60,18 +59,25 @@ def patching(
     check_options(model, classes, rule or "secant", None)
     donors, patched = (samples_of(x) if is_batch(x) else [x] for x in (clean, corrupt))
     count = max(len(donors), len(patched))
-    job = for_job(model, count, are_alike=at is None)
-    one_pair = partial(_for_one_pair, job, layers, classes, rule, hold, at)
+    options = layers, classes, rule, hold, at
     if count == 1:
-        return one_pair(clean, corrupt)
+        return _for_one_pair(model, *options, clean, corrupt)
     if min(len(donors), len(patched)) not in (1, count):
         raise InvalidInput(
             f"clean has {len(donors)} samples and corrupt has {len(patched)}. Pass equally many, "
             "or a single one of either."
         )
+    pairs = [(donors[n % len(donors)], patched[n % len(patched)]) for n in range(count)]
+
+    def each(model: Model) -> dict[str, Tensor]:
+        return _stacked((_for_one_pair(model, *options, *pair) for pair in pairs), count)
+
+    return as_job(each, model, count, are_alike=at is None)
+
+
+def _stacked(pairs: Iterable[dict[str, Tensor]], count: int) -> dict[str, Tensor]:
     results: dict[str, Tensor] = {}
-    for number in range(count):
-        found = one_pair(donors[number % len(donors)], patched[number % len(patched)])
+    for number, found in enumerate(pairs):
         found = {name: e[:, 0] if e.shape[1:2] == (1,) else e for name, e in found.items()}
         shapes = {name: (len(e), count, *e.shape[1:]) for name, e in found.items()}
         results = results or {n: allocate(shapes[n], found[n], _WAYS_OUT).zero_() for n in found}

@@ -285,6 +285,10 @@ def storage_bytes(tensor: Tensor) -> Tensor:
     return flat.set_(tensor.untyped_storage())
 
 
+def has_function_modes() -> bool:
+    return torch._C._len_torch_function_stack() > 0
+
+
 def has_global_hooks() -> bool:
     """Whether a forward hook is registered for all modules."""
     module = torch.nn.modules.module

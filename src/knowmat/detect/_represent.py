@@ -22,7 +22,7 @@ from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.memory import allocate
 from knowmat.core.outputs import Model, own_model
 from knowmat.models.pixels import require_eval
-from knowmat.trace.replay.prepared import for_job
+from knowmat.trace.replay.jobs import as_job
 
 REPRESENTATIONS = ("penultimate", "activations", "matrix", "germ", "biases", "logits", "no_slopes")
 
@@ -68,20 +68,25 @@ def represent(
         "logits": logit_statistics,
         "no_slopes": statistics_without_slopes,
     }
-    out, first = None, 0
     each = list(batches(x, batch_size))
+
+    def features_by(model: Model) -> Tensor:
+        out, first = None, 0
+        for batch in each:
+            rows = makers[representation](model, batch)
+            if out is None:
+                like = x.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
+                ways_out = "Use fewer inputs, or the penultimate representation."
+                out = allocate((len(x), rows[0].numel()), like, ways_out)
+            out[first : first + len(rows)] = rows.detach().flatten(1)
+            first += len(rows)
+        assert out is not None
+        return out
+
     passes = {"matrix": len(each), "germ": max(len(each), len(parts(x))), "biases": len(x)}
-    model = for_job(model, passes[representation]) if representation in passes else own_model(model)
-    for batch in each:
-        rows = makers[representation](model, batch)
-        if out is None:
-            like = x.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
-            ways_out = "Use fewer inputs, or the penultimate representation."
-            out = allocate((len(x), rows[0].numel()), like, ways_out)
-        out[first : first + len(rows)] = rows.detach().flatten(1)
-        first += len(rows)
-    assert out is not None
-    return out
+    if representation not in passes:
+        return features_by(own_model(model))
+    return as_job(features_by, model, passes[representation])
 
 
 class _LeadByLayer:

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -58,9 +59,13 @@ def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
     except _DAMAGE as error:
         raise unreadable(path, error) from None
     is_plain = layout == "raw" and len(shape) <= 3
-    read = partial(_FileEntry, path, key) if is_plain else partial(partial, _read, path, key)
+
+    def read(index: int) -> Callable[[], Content]:
+        given = path, key, index, layout
+        return _FileEntry(*given) if is_plain else partial(_read, *given)
+
     return [
-        Sample(f"{name}[{index}]", read(index, layout), label, classes=classes)
+        Sample(f"{name}[{index}]", read(index), label, classes=classes)
         for index, label in enumerate(labels)
     ]
 
@@ -73,8 +78,9 @@ def from_memory(array: Tensor | np.ndarray, layout: str | None) -> list[Sample]:
     # A view of a tensor is pickled with the whole storage, and a view of an array is not.
     rows = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     is_plain = rows.ndim in (2, 3) and layout in (None, "raw") and rows.dtype != np.uint8
-    read = _PlainEntry if is_plain else partial(partial, _read_entry)
-    return [Sample(str(index), read(row, layout, index)) for index, row in enumerate(rows)]
+    entries = ((row, layout, index) for index, row in enumerate(rows))
+    reads = (_PlainEntry(*entry) if is_plain else partial(_read_entry, *entry) for entry in entries)
+    return [Sample(str(index), read) for index, read in enumerate(reads)]
 
 
 @dataclass(slots=True, eq=False)

@@ -19,7 +19,7 @@ from knowmat.store.batch_file import write_batch
 from knowmat.store.index import FILES, Item, file_name
 from knowmat.store.inside_file import inside_size
 from knowmat.store.matrix_file import is_same, write_matrices
-from knowmat.trace.replay.prepared import for_job
+from knowmat.trace.replay.jobs import for_job, must_redo
 
 _FEWEST_HALVED = 16
 
@@ -30,6 +30,14 @@ class Written:
 
     files: dict[str, list[Item]] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class _Worker:
+    """What one process keeps between tasks: the module, prepared if that pays, and its tasks."""
+
+    model: Model
+    done: list[Sequence[int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -53,12 +61,21 @@ class MatrixJob:
     per_file: int
     passes: int = 0
     are_alike: bool = True
-    _prepared: dict[int, Model] = field(default_factory=dict, init=False, compare=False)
+    _workers: dict[int, _Worker] = field(default_factory=dict, init=False, compare=False)
 
     def __call__(self, model: LoadedModel, positions: Sequence[int]) -> Written:
         return_freed_memory()
         written = Written()
         self._bundle(self._matrices(model, positions, written), written)
+        worker = self._worker(model)
+        if worker.model is not model.module and must_redo(worker.model):
+            # Its earlier tasks are in doubt too. Their files are written over.
+            worker.model, earlier, written = model.module, Written(), Written()
+            for own in worker.done:
+                self._bundle(self._matrices(model, own, earlier), earlier)
+            self._bundle(self._matrices(model, positions, written), written)
+            written.files |= earlier.files
+        worker.done.append(positions)
         return written
 
     def _matrices(
@@ -86,12 +103,11 @@ class MatrixJob:
         for members in Members.joined(batch):
             yield from self._together(model, members, written)
 
-    def _fast(self, model: LoadedModel) -> Model:
-        """The module, which each worker prepares once."""
-        if (key := id(model.module)) not in self._prepared:
+    def _worker(self, model: LoadedModel) -> _Worker:
+        if (key := id(model.module)) not in self._workers:
             options = self.passes, self.recipe.max_memory, self.are_alike
-            self._prepared[key] = for_job(model.module, *options)
-        return self._prepared[key]
+            self._workers[key] = _Worker(for_job(model.module, *options))
+        return self._workers[key]
 
     def _read(self, model: LoadedModel, position: int) -> tuple[Item, Prepared]:
         sample = self.samples[position]
@@ -102,7 +118,7 @@ class MatrixJob:
     ) -> Iterator[tuple[Item, KnowledgeMatrix]]:
         """A batch that fails is halved, so that one bad input does not slow all the others."""
         count = len(members)
-        done = attempt(self.recipe.together, model, members.x, self._fast(model))
+        done = attempt(self.recipe.together, model, members.x, self._worker(model).model)
         if not isinstance(done, Failure):
             if self.recipe.stores_as_computed:
                 self._write_batch(model, members, done, written)
@@ -130,7 +146,7 @@ class MatrixJob:
 
     def _alone(self, model: LoadedModel, item: Item, sample: Prepared) -> KnowledgeMatrix:
         recipe = self.recipe.for_sample(model, self.samples[item.position], sample.inputs)
-        return recipe.to_store(recipe.trace(model, sample, self._fast(model)))
+        return recipe.to_store(recipe.trace(model, sample, self._worker(model).model))
 
     def _singly(
         self, model: LoadedModel, item: Item, sample: Prepared, written: Written

@@ -33,7 +33,7 @@ from knowmat.store import format_1
 from knowmat.store.index import FILES, Index, Item
 from knowmat.store.manifest import format_of
 from knowmat.store.matrix_file import free_disk
-from knowmat.trace.replay.prepared import MOST_PREPARED_ROWS
+from knowmat.trace.replay.jobs import MOST_PREPARED_ROWS
 
 
 class StoreKeeper(Keeper):

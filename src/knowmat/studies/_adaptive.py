@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from torch import Tensor
 from knowmat.analysis.gaussians import Gaussians
 from knowmat.analysis.germ import dot, germ_at, parts, statistics
 from knowmat.analysis.image_detail import TINY
+from knowmat.core.outputs import Model
 from knowmat.models.pixels import PixelModel, per_sample
-from knowmat.trace.replay.prepared import for_job
+from knowmat.trace.replay.jobs import as_job
 
 _RATE = 0.05
 _DECAYS = (0.7, 0.9)
@@ -34,7 +36,8 @@ class Adaptive:
     def __call__(self, model: Any, pixels: Tensor, labels: Tensor) -> Tensor:
         pieces = parts(pixels)
         pairs = zip(pieces, labels.split(len(pieces[0])), strict=True)
-        return torch.cat([self._descend(model, *pair) for pair in pairs])
+        descents = (partial(self._descend, model, *pair) for pair in pairs)
+        return torch.cat([as_job(work, model.model, self.steps + 1) for work in descents])
 
     def score(self, features: Tensor) -> Tensor:
         """The detector's score of (N, p) features, with its gradient."""
@@ -42,11 +45,10 @@ class Adaptive:
         offsets = features[:, None] - means
         return (torch.einsum("nki,kij,nkj->nk", offsets, precisions, offsets).amin(1) + TINY).sqrt()
 
-    def _descend(self, model: PixelModel, pixels: Tensor, labels: Tensor) -> Tensor:
+    def _descend(self, model: PixelModel, pixels: Tensor, labels: Tensor, network: Model) -> Tensor:
         best, lowest = pixels, torch.full((len(pixels),), math.inf, dtype=torch.float64)
         change = torch.zeros_like(pixels, requires_grad=True)
         optimiser = torch.optim.Adam([change], lr=_RATE, betas=_DECAYS)
-        network = for_job(model.model, self.steps + 1)
         for _ in range(self.steps + 1):
             point = (pixels + self.eps * change.tanh()).clamp(0, 1)
             given = model.normalise(point)

@@ -64,6 +64,7 @@ class Watched(Protocol):
     """What the guard needs of the recorder."""
 
     branched: bool
+    literals: int
     error: KnowmatError | None
     memory: Memory
 
@@ -91,6 +92,8 @@ class Guard(TorchFunctionMode):
                 recorder.python_reads(args[0])
         if name in _PRINTING or name in _DECISIONS:
             recorder.branched |= name in _DECISIONS and recorder.depends(args[0])
+            if name in _DECISIONS:  # PyTorch's own calls of these may run with no dispatch mode.
+                recorder.python_reads(args[0])
             with recorder.paused():
                 return func(*args, **kwargs)
         if name == "__deepcopy__" and recorder.memory.varies(args[0]):
@@ -117,7 +120,14 @@ class Guard(TorchFunctionMode):
                 return func(*args, **kwargs)
             finally:
                 use_cudnn(enabled)
-        return func(*args, **kwargs)
+        literals = recorder.literals
+        result = func(*args, **kwargs)
+        if recorder.literals != literals:  # A list may have become a tensor, as in `x[:, [i, 0]]`.
+            is_index = name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple)
+            items = [*args[1], *args[2:]] if is_index else [*args, *kwargs.values()]
+            for tensor in leaves([item for item in items if not isinstance(item, Tensor)], Tensor):
+                recorder.python_reads(tensor)
+        return result
 
     def _leaving(self, name: str, data: list[Any]) -> None:
         for tensor in leaves(data, Tensor):

@@ -98,12 +98,16 @@ class Joined(nn.Module):
 
     @property
     def form(self) -> Hashable | None:
-        """All but the tensors' numbers. None if an argument may hold numbers that do not show."""
+        """All but the tensors' numbers, and where a padded text ends if it is read there.
+
+        None if an argument may hold numbers that do not show."""
         forms = [(key, form_of(leaf)) for key, leaf in self._given.leaves.items()]
         if any(form is None for _, form in forms):
             return None
         columns = tuple(self._given.tensors), tuple(self._changed)
-        return self._given.structure, tuple(forms), columns, self._at
+        real = None if self._padding is None else self._padding.real
+        ends = None if real is None else tuple(real.cumsum(1).argmax(1).tolist())
+        return self._given.structure, tuple(forms), columns, self._at, ends
 
     def with_integers_rolled(self) -> "Joined":
         rolled = {key: self._given.tensors[key].roll(1) for key in self.integers}

@@ -1,6 +1,6 @@
 """Notes on the tape of what goes into each module and what comes out."""
 
-from collections.abc import Container, Mapping, MutableMapping
+from collections.abc import Container, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Marker:
         self.kept: Value | None = None
         self._memory, self._keep, self._aliased = memory, keep, aliased
         self.saved: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._owners: dict[int, nn.Module] = {}
         self._entered: dict[ModuleCall, tuple[int, tuple[Any, ...]]] = {}
 
     def save(self, module: nn.Module) -> None:
@@ -40,7 +41,13 @@ class Marker:
         if id(own) not in self.saved:
             for table in (own, own.get("_buffers"), own.get("_parameters")):
                 if isinstance(table, dict):
-                    self.saved[id(table)] = table, dict(table)
+                    self.saved[id(table)], self._owners[id(table)] = (table, dict(table)), module
+
+    def assigned(self) -> Iterator[tuple[nn.Module, str]]:
+        """The attributes that have been set since they were saved."""
+        for key, (table, before) in self.saved.items():
+            names = (n for n, item in table.items() if n not in before or before[n] is not item)
+            yield from ((self._owners[key], name) for name in names)
 
     def entering(self, call: ModuleCall, arguments: tuple[Any, ...]) -> None:
         if isinstance(call.module, ScriptModule):

@@ -66,9 +66,9 @@ def one_pass(
 
     def undo() -> None:
         watch.stop()
-        _restore_attributes(marker)
         if recorder.scribe is not None:
-            recorder.scribe.finish()
+            recorder.scribe.finish(marker.assigned())
+        _restore_attributes(marker)
         memory.restore()
         pytorch.use_cudnn(cudnn)
 

@@ -33,6 +33,7 @@ class Recorder(DispatchMode):
 
     Attributes:
         error: the first refusal, kept in case the model's own code catches it.
+        literals: how many tensors the pass has made from Python's data.
         failure: the message of an operation that failed.
         samples: follows the samples of a batch, if the pass is to show whether they stay apart.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
@@ -55,6 +56,7 @@ class Recorder(DispatchMode):
         self.straight_through: set[Call] = set()
         self.error: KnowmatError | None = None
         self.failure: str | None = None
+        self.literals = 0
         self.lookups: Lookups | None = None
         self._rule, self._tangent = rule, rule == "tangent"
         self.follows_decisions = rule == "secant"
@@ -123,6 +125,7 @@ class Recorder(DispatchMode):
         signature, memory = signature_of(op), self.memory
         name = signature.name
         if signature.is_view:
+            self.literals += name == "lift_fresh"
             memory.meet(args[0], name)
             views = self._run(op, args, kwargs)
             memory.note_views(args[0], views)

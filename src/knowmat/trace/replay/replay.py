@@ -9,7 +9,7 @@ from knowmat.core.outputs import Model
 from knowmat.trace.joined import Joined
 from knowmat.trace.record import moved
 from knowmat.trace.replay.original import are_close
-from knowmat.trace.replay.template import Numbers, Template
+from knowmat.trace.replay.template import Held, Template
 
 # Comparisons come at the 1st, 4th and 16th other input, and then at each multiple of this.
 _PERIOD = 64
@@ -35,20 +35,20 @@ class Replay:
         self.is_confirmed = False
         self._uses, self._largest = 0, 0.0
 
-    def numbers(self, function: Model, x: Tensor) -> Numbers | None:
+    def run(self, function: Model, x: Tensor) -> Held | None:
         """None unless the model would run the same steps there, and give a finite output."""
         recorded = self._function
         try:
             if isinstance(function, Joined) and not function.picks_as(recorded):  # type: ignore[arg-type]
                 return None
-            numbers = self.template.numbers(inputs_of(function, x))
+            held = self.template.run(inputs_of(function, x))
         except Exception:  # If the input is at fault, the model's own pass will say how.
             return None
-        if not numbers[0].isfinite().all():
+        if not held[0].isfinite().all():
             return None
         if isinstance(function, Joined) and isinstance(recorded, Joined):
             function.passes[:1] = recorded.passes[:1]
-        return numbers
+        return held
 
     def other_input(self) -> tuple[Model, Tensor]:
         """Real numbers are moved, and integers that have columns change places."""
@@ -64,14 +64,14 @@ class Replay:
         self._uses += 1
         return not self.is_confirmed or self._uses in (4, 16) or self._uses % _PERIOD == 0
 
-    def agrees(self, numbers: Numbers, output: Tensor) -> bool:
+    def agrees(self, held: Held, output: Tensor) -> bool:
         """The largest output so far is the measure, since a lone one may pass through zero."""
         self._largest = max(self._largest, float(output.abs().max()))
-        return are_close(numbers[0], output, self.template.eps, self._largest)
+        return are_close(held[0], output, self.template.eps, self._largest)
 
-    def agreeing(self, function: Model, x: Tensor, output: Tensor) -> Numbers | None:
+    def agreeing(self, function: Model, x: Tensor, output: Tensor) -> Held | None:
         """Fused steps round otherwise, which a quantiser can magnify. The plain ones must agree."""
-        while (numbers := self.numbers(function, x)) is None or not self.agrees(numbers, output):
+        while (held := self.run(function, x)) is None or not self.agrees(held, output):
             if not self.template.stop_fusing():
                 return None
-        return numbers
+        return held

@@ -20,7 +20,7 @@ from knowmat.trace.script.scribe import Script
 from knowmat.trace.tape import Tape, Value, leaves
 
 T = TypeVar("T")
-Numbers = list[Tensor]
+Held = list[Tensor]
 """What a tape holds at one input. The model's output comes first."""
 
 
@@ -79,7 +79,7 @@ class Template:
     def __del__(self) -> None:
         self._tape.release()
 
-    def numbers(self, inputs: Sequence[Tensor]) -> Numbers:
+    def run(self, inputs: Sequence[Tensor]) -> Held:
         with exact(self._device):
             return self._program.run(inputs)
 
@@ -88,25 +88,25 @@ class Template:
         was_fused, self._program = self._program is not self._plain, self._plain
         return was_fused
 
-    def frozen(self, numbers: Numbers, given: Tensor, again: Callable[..., Trace]) -> Trace:
+    def frozen(self, held: Held, given: Tensor, again: Callable[..., Trace]) -> Trace:
         freezer = self._freezer
         assert freezer is not None
-        return self._with(numbers, lambda: freezer.frozen(given, again))
+        return self._with(held, lambda: freezer.frozen(given, again))
 
-    def tape(self, numbers: Numbers) -> Tape:
+    def tape(self, held: Held) -> Tape:
         """A tape of its own, for the secant rule, which rewrites the two that it is given."""
-        return self._with(numbers, self._tape.copy)
+        return self._with(held, self._tape.copy)
 
-    def _with(self, numbers: Numbers, use: Callable[[], T]) -> T:
+    def _with(self, held: Held, use: Callable[[], T]) -> T:
         def work() -> T:
-            self._bind(numbers)
+            self._bind(held)
             return use()
 
         with self._lock, without_collections():
             return undone(work, self._unbind)
 
-    def _bind(self, numbers: Numbers) -> None:
-        given = iter(numbers)
+    def _bind(self, held: Held) -> None:
+        given = iter(held)
         for value, tensor in zip(self._held, given, strict=False):
             value.held = tensor
         for call, mask in zip(self._masked, given, strict=False):

@@ -10,15 +10,23 @@ from torch import Tensor
 
 from knowmat.core.packed import Geometry
 from knowmat.quiver.packing import Packing
+from knowmat.trace.rules import STEPS
+from knowmat.trace.rules.elementwise import STAIRCASES
 from knowmat.trace.rules.pooling import per_axis
+from knowmat.trace.script.program import needed_steps
 from knowmat.trace.script.steps import Step
 from knowmat.trace.tape import Value
 
 _NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"}
+_CHOICES = {*STEPS, "floor_divide", "remainder", "fmod", "frac", "topk", "sort", "max", "min"}
 
 
 def fused(steps: Sequence[Step], wanted: Sequence[Value], packing: Packing) -> list[Step]:
-    """Steps that give the same values but for rounding, and with images in channels-last order."""
+    """Steps that give the same values but for rounding, and with images in channels-last order.
+
+    A quantiser or a choice would turn other rounding into another result, so what they read stays.
+    """
+    exact = set(needed_steps(steps, [v for step in steps if _jumps(step) for v in step.reads]))
     readers: dict[Value | None, list[Step | None]] = defaultdict(list)
     for step in steps:
         for value in step.reads:
@@ -34,6 +42,8 @@ def fused(steps: Sequence[Step], wanted: Sequence[Value], packing: Packing) -> l
         return first[0] if is_alone else None
 
     for step in steps:
+        if step in exact:
+            continue
         if step.name == "convolution" and _has_packed_weights(step, "weight", "input", packing):
             chain = [step]
             for fits in (_is_constant_norm, _is_plain_sum, lambda s: s.name == "relu"):
@@ -46,6 +56,15 @@ def fused(steps: Sequence[Step], wanted: Sequence[Value], packing: Packing) -> l
         elif step.name == "on":  # What a ReLU returns is positive or zero, and a cast is quicker.
             changed[step] = replace(step, run=Tensor.bool)
     return [new for step in steps if (new := changed.get(step, step)) is not None]
+
+
+def _jumps(step: Step) -> bool:
+    """Whether its result can jump as real numbers change a little."""
+    if not any(value.dtype.is_floating_point for value in step.reads) or step.name == "on":
+        return False
+    first = next((out for out in step.outputs if out is not None), None)
+    is_choice = step.name in _CHOICES or first is None or not first.dtype.is_floating_point
+    return is_choice or step.name in STAIRCASES
 
 
 def _has_packed_weights(step: Step, weight: str, source: str, packing: Packing) -> bool:

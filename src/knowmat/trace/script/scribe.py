@@ -5,7 +5,7 @@ all that comes from any input. Whatever Python read of that becomes a condition 
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -26,6 +26,9 @@ from knowmat.trace.unseen import UNFILLED
 # What is done after these operations follows such an argument, with no read that shows.
 _READ_UNSEEN = {"_grouped_mm": "offs", "_pack_padded_sequence": "lengths"}
 
+Assigned = set[tuple[nn.Module, str]]
+"""The attributes of modules that a pass sets, such as a counter or a cache."""
+
 
 @dataclass(eq=False)
 class Script:
@@ -45,6 +48,7 @@ class Script:
     held: dict[Value, Value] = field(default_factory=dict)
     masks: dict[Call, Value] = field(default_factory=dict)
     biases: dict[Call, Value] = field(default_factory=dict)
+    assigned: Assigned = field(default_factory=set)
     obstacle: str | None = None
 
 
@@ -59,6 +63,7 @@ class Scribe:
         self.script, self._beside = Script(), beside
         self._views: list[Call] = []
         self._memory = Memory(self._views, differentiable=False)
+        self._is_scripted = self._has_integers = False
         self._unfilled: set[int | None] = set()
         self._strangers: list[weakref.ref[Tensor]] = []  # Tensors that no operation made.
 
@@ -67,11 +72,15 @@ class Scribe:
             if not _is_plain(tensor):
                 self.give_up("an input is sparse or complex")
             else:
+                self._has_integers |= not tensor.is_floating_point()
                 self.script.inputs.append(self._written(tensor, True))
 
-    def finish(self) -> None:
+    def finish(self, assigned: Iterable[tuple[nn.Module, str]]) -> None:
         """It may be called twice."""
         self._memory.restore()
+        self.script.assigned.update(assigned)
+        if self._is_scripted and self._has_integers:
+            self.give_up("TorchScript can read its masks and indices with no sign")
         if any(stranger() is None for stranger in self._strangers):
             self.give_up("part of the pass runs where it cannot be recorded")
 
@@ -188,6 +197,8 @@ class Scribe:
         if not (returned or written):
             step.run, step.is_condition = partial(expect, result, step.run), True
         step.outputs = outputs
+        self._is_scripted |= pytorch.has_function_modes()  # A call from Python has passed them all.
+        self._has_integers |= bool(returned) and not returned[0].is_floating_point()
         self.script.steps.append(step)
 
     def _read(self, tensor: Tensor) -> Value:
