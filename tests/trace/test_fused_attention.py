@@ -107,3 +107,20 @@ def test_a_batch_in_blocks_of_any_size(rule, weights_at_once, as_if_long):
     expected = torch.stack([km.matrix(model, one[None], **options).dense() for one in x])
     as_if_long(weights_at_once)
     assert_close(km.matrices(model, x, **options), expected)
+
+
+@pytest.mark.parametrize("rule", ["tangent", "hybrid"])
+def test_a_line_that_the_lowest_number_masks_whole(rule):
+    """Its scores are rounded away, so finite differences are the oracle, and autograd is not."""
+    weights, mask = torch.randn(3, 8, 8).double() / 2, torch.zeros(6, 6).double()
+    mask[0] = torch.finfo(torch.float64).min
+
+    def model(x):
+        q, k, v = ((x @ weight).view(1, 6, 2, 4).transpose(1, 2) for weight in weights)
+        return F.scaled_dot_product_attention(q, k, v, mask).mean(2).flatten()
+
+    x = torch.randn(1, 6, 8).double()
+    M = km.matrix(model, x, rule=rule)
+    torch.testing.assert_close(M @ torch.ones(49).double(), model(x))
+    differences = (model(x * (1 + 1e-6)) - model(x * (1 - 1e-6))) / 2e-6
+    torch.testing.assert_close(M.dense()[:, :-1].sum(1), differences)

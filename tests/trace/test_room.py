@@ -14,7 +14,7 @@ from knowmat.quiver import Quiver, Scale
 from knowmat.quiver.biases import written_out
 from knowmat.trace import room
 from knowmat.trace.record import record
-from tests.support import autograd_matrix
+from tests.support import autograd_matrix, is_replayed
 
 RULES = ["chord", "paper", "tangent", "hybrid", "secant"]
 
@@ -54,7 +54,7 @@ def matrix(model, x, rule, **options):
 def as_if_large(monkeypatch):
     def switch():
         monkeypatch.setattr(room, "_LARGE_VALUE", 0)
-        monkeypatch.setattr(room, "_LARGE_TAPE", 0)
+        monkeypatch.setattr(room, "LARGE_TAPE", 0)
         monkeypatch.setattr("knowmat.trace.rules.base.LARGE", 0)
         monkeypatch.setattr("knowmat.trace.assemble.LARGE", 0)
         monkeypatch.setattr("knowmat.trace.rules.fused_attention.LEAST_WEIGHTS", 0)
@@ -81,6 +81,26 @@ def test_saving_memory_changes_no_result(rule, in_place, as_if_large):
         assert_close(*sums)
     if rule == "tangent" and not in_place:
         assert_close(own_dense, autograd_matrix(model, x)[list(M.classes)])
+
+
+@pytest.mark.parametrize("rule", ["chord", "tangent", "hybrid", "secant"])
+def test_a_large_tape_is_replayed(rule, as_if_large, monkeypatch):
+    model, (example, x) = stack(2), torch.randn(2, 1, 6, 8).double()
+    expected = matrix(model, x, rule)
+    as_if_large()
+    fast = km.prepare(model, example, rule)
+    found = matrix(fast, x, rule)
+    assert is_replayed(found)
+    assert_close([found.dense(), found.heads()], [expected.dense(), expected.heads()])
+    monkeypatch.setattr(room, "free_memory", lambda _: 1000)
+    assert not is_replayed(matrix(fast, x, rule))
+
+
+def test_a_wide_linear_layer_takes_no_memory_to_freeze(monkeypatch):
+    model = nn.Sequential(nn.Tanh(), nn.Linear(1, 1 << 12))
+    monkeypatch.setattr(room, "_ASK_EVERY", 1 << 18)
+    monkeypatch.setattr(room, "free_memory", lambda _: 12 << 20)  # The layer gives 4 MiB.
+    assert km.matrix(model, torch.randn(1, 256, 1), [0]).dense().shape == (1, 257)
 
 
 def test_a_large_tape_keeps_no_cheap_results(as_if_large):

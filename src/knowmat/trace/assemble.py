@@ -12,8 +12,9 @@ from knowmat.quiver import Edge, Identity, Quiver, Shape
 from knowmat.quiver.biases import Biases, Factors
 from knowmat.trace.attention import Attention
 from knowmat.trace.layers import Heads, Layers, Site
-from knowmat.trace.room import Gauge
-from knowmat.trace.rules.base import LARGE, Context
+from knowmat.trace.room import MemoryWatch
+from knowmat.trace.rules import reads_values
+from knowmat.trace.rules.base import LARGE, Context, varies
 from knowmat.trace.tape import Call, Frozen, Mark, Place, Tape, Value
 
 Forms = list[tuple[Call, Value, Frozen]]
@@ -24,13 +25,13 @@ def needed_forms(
 ) -> Forms:
     """The frozen form of each value that the output needs, in the order of the pass."""
     needed, forms = {output}, []
-    pending, gauge = list(calls), Gauge(copies=8)
+    pending, watch = list(calls), MemoryWatch(copies=8)
     while pending:
         call = pending.pop()
         for value in reversed(call.outputs):
             if value.varying and value in needed:
-                if call.frozen is None and any(source.is_known for source in call.varying):
-                    gauge.step(math.prod(value.shape) * value.dtype.itemsize, output.tensor.device)
+                if call.frozen is None and reads_values(call.name, call.args, varies):
+                    watch.step(math.prod(value.shape) * value.dtype.itemsize, output.tensor.device)
                 form = freeze(call, value)
                 needed.update(source for source, _ in form.terms)
                 forms.append((call, value, form))
@@ -99,8 +100,8 @@ def quiver_of(
             shared.discard(value)
         target = vertices[value] = new_vertex(value.shape)
         edges.extend(Edge(vertex, target, arrow, call.place) for vertex, arrow in last_steps)
-        if form.less is not None:
-            biases[target] = form.less
+        if form.taken_off is not None:
+            biases[target] = form.taken_off
         elif form.bias is not None:
             biases[target] = _bias(call, form.bias.to(context.dtype))
     return Quiver(tuple(shapes), tuple(edges), Biases(biases)), vertices, places
@@ -117,7 +118,7 @@ def _bias(call: Call, bias: Tensor) -> Tensor:
 
 
 def with_known(quiver: Quiver, vertices: dict[Value, int], held: dict[Value, Tensor]) -> Quiver:
-    """`held` is what the quiver gives for some values. It has other numbers for masked units."""
+    """The quiver, knowing the pass's numbers for some values, unless a mask made them infinite."""
     usable = (value for value in held if value in vertices and held[value].sum().isfinite())
     return replace(quiver, known={vertices[value]: held[value] for value in usable})
 

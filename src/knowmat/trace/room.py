@@ -15,13 +15,19 @@ from knowmat.trace.modules import ModuleCall
 from knowmat.trace.tape import Call
 
 # In bytes. Smaller values are not counted, and a smaller tape keeps all that it has computed.
-_LARGE_VALUE, _LARGE_TAPE = 1 << 18, 1 << 27
+_LARGE_VALUE, LARGE_TAPE = 1 << 18, 1 << 27
 _ASK_EVERY, _TRIM_EVERY = 1 << 26, 1 << 28
 _CHEAP = {"mul", "pow", "silu", "gelu"}
 _FACTORS = {"bmm": ("self", "mat2"), "baddbmm": ("batch1", "batch2")}
+_SPELLED_OUT = (
+    ' Attention that is spelled out keeps its weights, unlike attn_implementation="sdpa".'
+)
+_IN_A_STACK = (
+    f"{_SPELLED_OUT} This counts all the equal layers in a list: delete any that the model skips."
+)
 
 
-class Gauge:
+class MemoryWatch:
     """Watches the free memory during work that is done step by step.
 
     Args:
@@ -57,7 +63,7 @@ class Room:
     """Follows the recording of one tape, which will be frozen by `rule`."""
 
     def __init__(self, rule: str | None) -> None:
-        self._gauge = Gauge(copies=2)
+        self._watch = MemoryWatch(copies=2)
         self._held: set[int] = set()
         self._bytes = 0
         self._added = 0.5 if rule == "tangent" else 0  # Slopes and biases take this much or more.
@@ -69,7 +75,7 @@ class Room:
             first, second = (named[key] for key in _FACTORS[name])
             size = math.prod(first.shape[:-1]) * second.shape[-1] * first.element_size()
             if size >= _ASK_EVERY:
-                require(2 * size, first.device)
+                require(2 * size, first.device, _SPELLED_OUT)
 
     def after(self, call: Call, result: Tensor) -> None:
         """Note a recorded call, and its first result."""
@@ -77,15 +83,15 @@ class Room:
             return
         if call.place is not None:
             self._look_ahead(call.place.call, result.device)
-        if self._bytes >= _LARGE_TAPE and _can_be_redone(call):
-            call.outputs[0].is_redone = True
+        if self._bytes >= LARGE_TAPE and _can_be_recomputed(call):
+            call.outputs[0].is_recomputed = True
         for value in (*call.values, *call.outputs):
-            if value.is_redone:
+            if value.is_recomputed:
                 value.held = None
             elif value.varying and value.held is not None and id(value) not in self._held:
                 self._held.add(id(value))
                 self._bytes += value.held.nbytes
-        self._gauge.step(result.nbytes, result.device)
+        self._watch.step(result.nbytes, result.device)
 
     def _look_ahead(self, running: ModuleCall | None, device: torch.device) -> None:
         """After two equal layers of a stack, take it that the others of their kind will follow."""
@@ -94,15 +100,15 @@ class Room:
             if starts and starts[-1][0] is running:
                 return
             starts.append((running, self._bytes))
-            if len(starts) > 2 and self._bytes >= _LARGE_TAPE:
+            if len(starts) > 2 and self._bytes >= LARGE_TAPE:
                 layers, (first, second, third) = zip(*starts[-3:], strict=True)
                 if second - first == third - second > 0 and (count := _layers_left(layers)):
                     ahead = count * (third - second)
-                    require(ahead + self._added * (self._bytes + ahead), device)
+                    require(ahead + self._added * (self._bytes + ahead), device, _IN_A_STACK)
             running = running.parent
 
 
-def require(needed: float, device: torch.device) -> None:
+def require(needed: float, device: torch.device, advice: str = "") -> None:
     """Refuse unless so many bytes are free."""
     if free_memory(device) >= needed:
         return
@@ -110,10 +116,9 @@ def require(needed: float, device: torch.device) -> None:
     return_freed_memory()
     if (free := free_memory(device)) < needed:
         raise TooLarge(
-            f"The model's pass at this input needs at least {readable(needed)} more, and "
+            f"The model's pass at this input needs about {readable(needed)} more, and "
             f"{readable(free)} of memory is free. Use a shorter or smaller input, or fewer samples "
-            'at a time. The rule "chord" needs the least. Attention that is spelled out keeps all '
-            'its weights, so load a transformer with attn_implementation="sdpa".'
+            f'at a time. The rule "chord" needs the least.{advice}'
         )
 
 
@@ -134,13 +139,13 @@ def _kind(layer: nn.Module) -> object:
     return type(layer), isinstance(layer, nn.Module) and [p.shape for p in layer.parameters()]
 
 
-def _can_be_redone(call: Call) -> bool:
+def _can_be_recomputed(call: Call) -> bool:
     """By two cheap operations at most, as an activation and its product with a gate."""
     out = call.outputs[0]
     if call.name not in _CHEAP or out.held is None or out.call is not call:
         return False
     if not out.dtype.is_floating_point:  # The secant rule tells integers by their numbers.
         return False
-    earlier = [value.call.name for value in call.varying if value.is_redone and value.call]
+    earlier = [value.call.name for value in call.varying if value.is_recomputed and value.call]
     is_near = not earlier or (call.name == "mul" and "mul" not in earlier)
-    return is_near and all(value.is_known for value in call.values)
+    return is_near and all(value.has_numbers for value in call.values)

@@ -27,7 +27,7 @@ class Value:
         decided: it is a constant that the input chose, such as a comparison or an index. Under
             the secant rule such a value is varying too.
         held: its numbers. Kept for constants, and where a rule needs them.
-        is_redone: its numbers are not kept, since its call gives them again at little cost.
+        is_recomputed: its numbers are not kept, since its call gives them again at little cost.
     """
 
     shape: Shape
@@ -36,15 +36,15 @@ class Value:
     decided: bool = False
     call: "Call | None" = None
     held: Tensor | None = None
-    is_redone: bool = False
+    is_recomputed: bool = False
 
     @property
-    def is_known(self) -> bool:
-        return self.held is not None or self.is_redone
+    def has_numbers(self) -> bool:
+        return self.held is not None or self.is_recomputed
 
     @property
     def tensor(self) -> Tensor:
-        if self.held is None and self.is_redone and self.call is not None:
+        if self.held is None and self.is_recomputed and self.call is not None:
             return self.call.run(lambda value: value.tensor)[0].to(self.dtype)
         assert self.held is not None, "a rule declared affine asked for an activation"
         return self.held
@@ -62,7 +62,7 @@ class Frozen:
         curved: the linear part is not the operation's derivative.
         steepness: the largest chord slope at an input near zero.
         inner: already frozen calls, for intermediate values that `terms` start from.
-        less: in place of `bias`, two tensors whose product is taken off.
+        taken_off: in place of `bias`, two tensors whose product is taken off.
     """
 
     terms: list[Term]
@@ -70,7 +70,7 @@ class Frozen:
     curved: bool = False
     steepness: float = 0.0
     inner: tuple["Call", ...] = ()
-    less: tuple[Tensor, Tensor] | None = None
+    taken_off: tuple[Tensor, Tensor] | None = None
 
 
 @dataclass(frozen=True, slots=True)

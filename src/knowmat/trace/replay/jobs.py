@@ -25,6 +25,7 @@ _ROOM = 1 << 31
 # Making a replay has to be earned by this many recordings, or a quarter as many replayed inputs.
 _PRICE, _WORTH_OF_A_REPLAY = 16, 4
 _MOST_MISSES = 8
+_LARGEST_TAPE = 1 << 28
 
 
 class _ForJob(Replayer):
@@ -57,6 +58,9 @@ class _ForJob(Replayer):
         has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
         if has_hooks or pytorch.has_global_hooks():
             return "a replay would not run its hooks"
+        kept = {value for call in tape.calls for value in call.outputs if value.held is not None}
+        if sum(value.tensor.nbytes for value in kept) > _LARGEST_TAPE:
+            return "its arithmetic takes far longer than recording does"
         if COPIES * sum(map(len, tape.weights)) > min(_ROOM, free_memory(x.device) // 4):
             return "its weights are too large to copy"
         return None

@@ -56,6 +56,7 @@ class PreparedModel(Replayer):
         for replay in (replay for kind in self._kinds.values() for replay in kind.replays):
             function, x = replay.other_input()
             if (held := replay.run(function, x)) is not None:
+                del held[1:]  # The model's own pass needs that memory.
                 output = output_of(function, x)
                 replay.is_confirmed = output is not None and replay.agrees(held, output)
 

@@ -153,7 +153,11 @@ class Replayer(StandIn):
                 kind.lead, self.served = kind.lead + 1, self.served + 1
                 if replay.is_example(inputs_of(function, x)) or not replay.is_due():
                     return Replayed(replay.template, held)
-                return self._compared(kind, replay, held, function, x)
+                del held[1:]  # The model's own pass needs that memory.
+                if not self._passes(kind, replay, held, function, x):
+                    return None
+                held = replay.run(function, x)
+                return None if held is None else Replayed(replay.template, held)
         kind.lead -= bool(kind.replays)
         return None
 
@@ -180,24 +184,20 @@ class Replayer(StandIn):
         kind.replays.append(replay)
         return Replayed(template, held)
 
-    def _compared(
-        self, kind: Kind, replay: Replay, held: Held, function: Model, x: Tensor
-    ) -> Replayed | None:
-        """The replay's numbers, once the model's own pass has been held against them."""
+    def _passes(self, kind: Kind, replay: Replay, held: Held, function: Model, x: Tensor) -> bool:
+        """Whether the replay may serve this input, once it is held against the model's own pass."""
         output = output_of(function, x)
-        if output is not None and replay.agrees(held, output):
-            replay.is_confirmed = True
-            return Replayed(replay.template, held)
-        if self._original.has_changed():
-            return Replayed(replay.template, held) if self._outlives_change(kind, replay) else None
-        if output is None:  # The model refuses this input, and will say why.
-            return None
-        if (plain := replay.agreeing(function, x, output)) is not None:
-            replay.is_confirmed = True
-            return Replayed(replay.template, plain)
-        self.has_failed |= replay.is_confirmed
-        self._give_up(kind, "its output follows more than the operations that it runs")
-        return None
+        if output is None or not replay.agrees(held, output):
+            if self._original.has_changed():
+                return self._outlives_change(kind, replay)
+            if output is None:  # The model refuses this input, and will say why.
+                return False
+            if replay.agreeing(function, x, output) is None:
+                self.has_failed |= replay.is_confirmed
+                self._give_up(kind, "its output follows more than the operations that it runs")
+                return False
+        replay.is_confirmed = True
+        return True
 
 
 def traced(

@@ -1,5 +1,6 @@
 """One recorded pass, which takes the numbers of any input that leads through the same steps."""
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 
 from knowmat.core.interrupts import undone
-from knowmat.core.memory import without_collections
+from knowmat.core.memory import return_freed_memory, without_collections
 from knowmat.core.pytorch import exact
+from knowmat.trace import room
 from knowmat.trace.freeze import Freezer
 from knowmat.trace.replay.weights import Weights
 from knowmat.trace.result import Trace
@@ -53,7 +55,7 @@ class Template:
         ]
         values = list(dict.fromkeys(values))
         self.eps = max(torch.finfo(v.dtype).eps for v in values if v.dtype.is_floating_point)
-        kept = (value for value in values if value in script.held and not value.is_redone)
+        kept = (value for value in values if value in script.held and not value.is_recomputed)
         self._held = list(dict.fromkeys([tape.output, *kept]))
         self._changing = [v for v in values if v.varying or v in script.held]
         self._masked = list(script.masks)
@@ -61,6 +63,7 @@ class Template:
         wanted = [script.held[value] for value in self._held]
         wanted += [*script.masks.values(), *(script.biases[call] for call in self._forms)]
         steps = needed_steps(script.steps, wanted)
+        self._bytes = sum(math.prod(v.shape) * v.dtype.itemsize for v in set(wanted))
         self._unbind()
         for value in (*values, *leaves([step.args for step in steps], Value)):
             if value.held is not None:
@@ -80,6 +83,9 @@ class Template:
         self._tape.release()
 
     def run(self, inputs: Sequence[Tensor]) -> Held:
+        if self._bytes >= room.LARGE_TAPE:
+            return_freed_memory()  # A recording's holes in the heap would not be used again.
+            room.require(self._bytes, self._device)
         with exact(self._device):
             return self._program.run(inputs)
 

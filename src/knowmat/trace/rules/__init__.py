@@ -42,7 +42,7 @@ def freeze(call: Call, out: Value, context: Context) -> Frozen:
         return (attention_tangent if context.tangent else frozen_attention)(call, out, context)
     if call.name in RULES:
         return RULES[call.name][0](call, out, context)
-    if not all(value.is_known for value in call.varying):
+    if not all(value.has_numbers for value in call.varying):
         # It was spelled out, and the spelling gives no twin for this output.
         raise refusal(call.place, " where its statistics are used")
     if call.pointwise and len(call.varying) == 1:

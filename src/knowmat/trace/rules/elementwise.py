@@ -63,7 +63,7 @@ def elementwise(call: Call, out: Value, context: Context) -> Frozen:
     z = context.numbers(source).expand(out.shape)
     if is_square(call) and has_large_bias(out, context) and z.square().sum().isfinite():
         path = scaled(out.shape, z) + scaled(out.shape, context.numbers(2.0))
-        return Frozen([(source, path)], less=(z, z))
+        return Frozen([(source, path)], taken_off=(z, z))
     slope = partial(unit_slopes, call, out, context, source)
     if (sides := _sides(call, context)) is None:
         function = partial(with_argument, call, out, context, source)

@@ -19,7 +19,7 @@ from knowmat.trace.rules.movement import placed
 from knowmat.trace.tape import Call, Frozen, Term, Value, substituted
 
 _ARGUMENTS = ("query", "key", "value")
-_LARGE = 1e3
+_MASK_LEVEL = 1e3
 LEAST_WEIGHTS = 512 * 512  # For one head. Below this, holding them is quicker for many rows.
 
 
@@ -50,7 +50,9 @@ def is_long(args: dict[str, Any]) -> bool:
 def _rounds_scores_away(mask: Tensor) -> bool:
     """Whether it covers a whole line by a large number. Only the spelling shows that rounding."""
     highest = mask.amax(-1).float() if mask.dtype != torch.float64 else mask.amax(-1)
-    return bool(((highest < -_LARGE) & (highest > torch.finfo(highest.dtype).min / 1024)).any())
+    return bool(
+        ((highest < -_MASK_LEVEL) & (highest > torch.finfo(highest.dtype).min / 1024)).any()
+    )
 
 
 def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:

@@ -61,7 +61,7 @@ def _multiply(call: Call, out: Value, context: Context) -> Frozen:
     if varies(a) and varies(b) and has_large_bias(out, context):
         first, second = context.numbers(a), context.numbers(b)
         both = [times(a, second, out.shape), times(b, first, out.shape)]
-        return Frozen(both, less=(first, second))
+        return Frozen(both, taken_off=(first, second))
     terms = (
         lambda: times(a, _factor(b, context), out.shape),
         lambda: times(b, _factor(a, context), out.shape),
@@ -126,7 +126,7 @@ def _matrix_product(call: Call, out: Value, context: Context) -> Frozen:
 
 def recalled(value: Value, context: Context) -> Tensor:
     """A value's numbers, also where they were not kept: only affine steps lead back to some."""
-    if value.is_redone:
+    if value.is_recomputed:
         value.held = value.tensor
     if value.held is not None or (call := value.call) is None:
         return context.numbers(value)

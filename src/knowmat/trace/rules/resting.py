@@ -57,7 +57,7 @@ def resting(value: Value, context: Context, elementwise: Freezer) -> Tensor | No
 
 def _start(call: Call, out: Value, context: Context) -> Tensor | None:
     """Where the chord of an activation or a softmax starts, unless that is zero or unknown."""
-    if len(call.varying) != 1 or not (source := call.varying[0]).is_known:
+    if len(call.varying) != 1 or not (source := call.varying[0]).has_numbers:
         return None
     z = context.numbers(source)
     if call.name in SOFTMAXES:

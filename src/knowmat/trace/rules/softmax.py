@@ -30,7 +30,7 @@ def _softmax(call: Call, out: Value, context: Context) -> Frozen:
     if context.paper and not context.tangent:
         units = Units(torch.zeros_like, lambda _: p * (1 - p), context.numbers(source), p)
         return replace(frozen_units(call, source, units, context), curved=True)
-    weights = p if context.tangent else _chord_weights(call, p, context)
+    weights = _tangent_weights(call, p) if context.tangent else _chord_weights(call, p, context)
     form = tangent_to(softmax_terms(call, weights), out, context)
     return replace(form, curved=not context.tangent)
 
@@ -67,6 +67,12 @@ def _mean(call: Call, weights: Tensor) -> list[Arrow]:
     total = weights.sum(axes, keepdim=True)
     shares = weights / total.where(total > 0, 1)
     return scaled(shape, shares) + summed(shape, axes) + spread(kept(shape, axes), shape)
+
+
+def _tangent_weights(call: Call, p: Tensor) -> Tensor:
+    """A line that the lowest finite number masks whole has lost its logits, and so is constant."""
+    z, axes = call["self"].tensor, _axes(call)
+    return p * (z.amax(axes, keepdim=True) >= torch.finfo(z.dtype).min / 1024) if axes else p
 
 
 def _chord_weights(call: Call, p: Tensor, context: Context) -> Tensor:

@@ -104,7 +104,7 @@ class Secant:
             if is_chosen and call.frozen is None:
                 return Frozen(with_jump(call, out, passes))
             return smooth.of_affine(call, out, passes)
-        if is_chosen or call.steps or not all(value.is_known for value in call.varying):
+        if is_chosen or call.steps or not all(value.has_numbers for value in call.varying):
             return Frozen(between_tangents(call, out, passes))
         if call.stays_fused and out is call.outputs[0]:
             return attention_secant(call, out, passes.context, passes.ends)
