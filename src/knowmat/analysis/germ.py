@@ -50,7 +50,11 @@ def germ_statistics(model: Model, x: Tensor) -> Tensor:
 
 def parts(x: Tensor) -> tuple[Tensor, ...]:
     """The batch in parts whose germs take little memory."""
-    return x.split(max(1, _VALUES_AT_ONCE // x[0].numel()))
+    return x.split(part_size(x))
+
+
+def part_size(x: Tensor) -> int:
+    return max(1, _VALUES_AT_ONCE // x[0].numel())
 
 
 def statistics(x: Tensor, logits: Tensor, slopes: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from knowmat.analysis.arguments import check_plain_rule
 from knowmat.analysis.germ import (
     germ_statistics,
     logit_statistics,
-    parts,
+    part_size,
     statistics_without_slopes,
 )
 from knowmat.api.functions import features, matrices, matrix
@@ -68,11 +68,11 @@ def represent(
         "logits": logit_statistics,
         "no_slopes": statistics_without_slopes,
     }
-    each = list(batches(x, batch_size))
+    next(batches(x, batch_size))  # Refuses a bad x or size.
 
     def features_by(model: Model) -> Tensor:
         out, first = None, 0
-        for batch in each:
+        for batch in batches(x, batch_size):
             rows = makers[representation](model, batch)
             if out is None:
                 like = x.new_empty(0, dtype=torch.promote_types(rows.dtype, torch.float32))
@@ -83,10 +83,10 @@ def represent(
         assert out is not None
         return out
 
-    passes = {"matrix": len(each), "germ": max(len(each), len(parts(x))), "biases": len(x)}
-    if representation not in passes:
+    at_once = {"matrix": batch_size, "germ": min(batch_size, part_size(x)), "biases": 1}
+    if representation not in at_once:
         return features_by(own_model(model))
-    return as_job(features_by, model, passes[representation])
+    return as_job(features_by, model, len(x) // at_once[representation])
 
 
 class _LeadByLayer:
