@@ -90,7 +90,7 @@ def test_a_background_is_the_mean_of_its_matrices_and_runs_in_batches(mixes):
     if not mixes:
         model = lambda x: passes.append(len(x)) or inner(x)  # noqa: E731
     passes.clear()
-    matrix = km.matrix(model, x, baseline=background)
+    matrix = km.matrix(model, x, baseline=background, max_memory=10**9)  # No pass is replayed.
     assert_close(matrix.dense(), expected)
     assert_close(matrix.baseline, background)
     assert_close(matrix.bias, expected[:, -1])
