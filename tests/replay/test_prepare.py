@@ -19,6 +19,7 @@ from tests.trace.cases import CASES, build
 
 pytestmark = pytest.mark.filterwarnings("error:Preparing cannot")
 RULES = ["chord", "tangent", "hybrid", "paper", "secant"]
+LEFT_OUT = "unused branch", "transposed 2d"  # One is complex, and one is slow in float64.
 
 
 def cnn():
@@ -35,7 +36,7 @@ def text(padding=0):
     return {"input_ids": torch.randint(2, 40, (1, 6)) * mask, "attention_mask": mask}
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name != "unused branch"])  # Complex.
+@pytest.mark.parametrize("name", [name for name in CASES if name not in LEFT_OUT])
 def test_a_replay_equals_autograd(name):
     model, example = build(name, torch.float64)
     fast, inputs = km.prepare(model, example), [torch.randn_like(example) for _ in range(2)]

@@ -49,6 +49,7 @@ class Outside:
     reads: list[_Read] = field(default_factory=list)
     _storages: dict[int | None, int | None] = field(default_factory=dict)
     _frozen: list[Tensor] = field(default_factory=list)
+    _alive: list[Tensor] = field(default_factory=list)
     _has_trainable: bool = False
     _literals: int = 0
 
@@ -73,6 +74,8 @@ class Outside:
                 where = key, self._storages[key], tensor.data_ptr(), _span(tensor)
                 digest = _digest(tensor, self.is_thorough)
                 self.reads.append(_Read(*where, digest, Place.here(name)))
+                if self.is_thorough:  # Another pass must not get this address for other numbers.
+                    self._alive.append(storage_bytes(tensor))
         if self.most is not None and len(self.reads) >= self.most:
             raise Enough
 
