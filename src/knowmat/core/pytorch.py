@@ -279,6 +279,11 @@ def widest(tensor: Tensor) -> torch.dtype:
     return tensor.dtype if tensor.device.type == "mps" else torch.float64
 
 
+def mask_size(like: Tensor) -> float:
+    """A number of its dtype that is larger than this was put there by a mask."""
+    return torch.finfo(like.dtype).max / 1024
+
+
 def storage_bytes(tensor: Tensor) -> Tensor:
     """All the bytes of the tensor's storage, whichever part of it the tensor views."""
     flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from knowmat.core.pytorch import mask_size
 from knowmat.quiver.arrow import Arrow
 from knowmat.quiver.scores import Block, Scores
 
@@ -144,7 +145,7 @@ class AttentionSecant(FusedAttention):
         mean = weights[0].lerp_(weights[1], 0.5)
         slopes = torch.tanh(half, out=scores[1]).div_(half).nan_to_num_(1.0).mul_(mean)
         if self.scores.mask is not None:  # A line that is masked whole has no scores to follow.
-            slopes *= highest[0] >= torch.finfo(scores.dtype).min / 1024
+            slopes *= highest[0] >= -mask_size(scores)
         return mean, slopes
 
 

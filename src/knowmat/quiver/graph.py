@@ -9,6 +9,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from knowmat.core.pytorch import mask_size
 from knowmat.quiver.arrow import Adjoint, Arrow, Scale, Shape
 from knowmat.quiver.attention import FrozenWeights
 from knowmat.quiver.biases import written_out
@@ -26,6 +27,11 @@ class Edge:
     target: int
     arrow: Arrow
     place: object = None
+
+    @property
+    def operation(self) -> str:
+        """That operation's name, or nothing."""
+        return getattr(self.place, "operation", "")
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +89,7 @@ class Quiver:
         found: set[int] = set()
         if biases := written_out(self.biases):
             lowest = torch.stack([bias.detach().amin() for bias in biases.values()])
-            is_mask = lowest.isfinite() & (lowest < torch.finfo(lowest.dtype).min / 1024)
+            is_mask = lowest.isfinite() & (lowest < -mask_size(lowest))
             found.update(compress(biases, is_mask.tolist()))
         for edge in self.edges if found else ():
             if edge.source in found and not isinstance(edge.arrow, MatMul | Conv | FrozenWeights):

@@ -20,7 +20,7 @@ _REDUCTIONS = {"scatter_reduce", "index_reduce", "segment_reduce"}
 
 def picks(edge: Edge) -> bool:
     """Whether it takes entries by a tensor of indices."""
-    return isinstance(edge.arrow, Gather) and _operation(edge) in _PICKS
+    return isinstance(edge.arrow, Gather) and edge.operation in _PICKS
 
 
 def jumps(places: Tensor) -> bool:
@@ -38,18 +38,14 @@ def collects(edge: Edge) -> bool:
         return is_square and bool((arrow.weight == 0).any())
     if isinstance(arrow, FrozenWeights):
         return arrow.source[0] == 1 and arrow.source == arrow.target and arrow.has_zeros()
-    is_sum = isinstance(arrow, Operator) and _operation(edge) in _SUMS
-    return is_sum or _operation(edge) in _REDUCTIONS
+    is_sum = isinstance(arrow, Operator) and edge.operation in _SUMS
+    return is_sum or edge.operation in _REDUCTIONS
 
 
 def is_halfway(quiver: Quiver, vertex: int) -> bool:
     """Whether the vertex lies between two arrows of one reduction."""
     incoming = quiver.incoming[vertex]
-    if not incoming or _operation(incoming[0]) not in _REDUCTIONS:
+    if not incoming or incoming[0].operation not in _REDUCTIONS:
         return False
     readers = quiver.incoming[quiver.last_reader.get(vertex, 0)]
     return any(edge.place is incoming[0].place for edge in readers)
-
-
-def _operation(edge: Edge) -> str:
-    return getattr(edge.place, "operation", "")

@@ -85,18 +85,12 @@ class Packing:
                     if edge.target in biases:
                         biases[edge.target] = quiver.biases[edge.target] * gain
                 changed[edge] = _PackedConv(**vars(arrow), packing=self, gain=gain)
-            elif (
-                type(arrow) is Gather and "max_pool2d" in _operation(edge) and len(arrow.source) > 3
-            ):
+            elif type(arrow) is Gather and "max_pool2d" in edge.operation and len(arrow.source) > 3:
                 changed[edge] = _Pool(arrow.source, arrow.target, arrow.index, arrow.windows)
         edges = [
             replace(edge, arrow=changed[edge]) if edge in changed else edge for edge in quiver.edges
         ]
         return replace(quiver, edges=tuple(edges), biases=Biases(biases))
-
-
-def _operation(edge: Edge) -> str:
-    return getattr(edge.place, "operation", "")
 
 
 def _norm_after(quiver: Quiver, edge: Edge) -> Edge | None:
@@ -105,7 +99,7 @@ def _norm_after(quiver: Quiver, edge: Edge) -> Edge | None:
     if len(readers) != 1 or len(quiver.incoming[edge.target]) > 1:
         return None
     scale = readers[0].arrow
-    if "batch_norm" not in _operation(readers[0]) or not isinstance(scale, Scale):
+    if "batch_norm" not in readers[0].operation or not isinstance(scale, Scale):
         return None
     return readers[0] if scale.factor.shape == (edge.arrow.target[1], 1, 1) else None
 

@@ -84,8 +84,7 @@ def _settle(model: Model, x: Tensor, rule: str | None, first: OnePass) -> None:
     if not is_harmless:
         raise _out_of_sight(unseen.place)
     # The sign may come from a hook, so hooks had to run. What they keep must belong to x.
-    modules = (mark.call.module for mark in first.tape.marks)
-    if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
+    if first.tape.has_hooks:
         one_pass(model, x, Recorder(rule)).tape.release()
 
 

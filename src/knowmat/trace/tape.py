@@ -194,6 +194,12 @@ class Tape:
     marks: list[Mark]
     hidden: set[ModuleCall] = field(default_factory=set)
 
+    @property
+    def has_hooks(self) -> bool:
+        """Whether a module that ran has forward hooks of its own."""
+        modules = (mark.call.module for mark in self.marks)
+        return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+
     def keep_needed(self) -> None:
         """Drop the calls that the output does not depend on."""
         needed, kept, dropped = {self.output}, [], []

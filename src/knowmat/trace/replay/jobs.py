@@ -54,9 +54,7 @@ class _ForJob(Replayer):
         return not self._original.has_changed()
 
     def _obstacle_in(self, tape: Tape, x: Tensor) -> str | None:
-        modules = (mark.call.module for mark in tape.marks)
-        has_hooks = any(module._forward_hooks or module._forward_pre_hooks for module in modules)
-        if has_hooks or pytorch.has_global_hooks():
+        if tape.has_hooks or pytorch.has_global_hooks():
             return "a replay would not run its hooks"
         kept = {value for call in tape.calls for value in call.outputs if value.held is not None}
         if sum(value.tensor.nbytes for value in kept) > _LARGEST_TAPE:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from knowmat.core.pytorch import mask_size
 from knowmat.quiver import Arrow, AttentionSecant, AttentionTangent, FrozenWeights, MatMul, Scores
 from knowmat.trace.rules.base import Context, reshaped
 from knowmat.trace.rules.fused import ATTENTIONS, attention_weights
@@ -50,9 +51,7 @@ def is_long(args: dict[str, Any]) -> bool:
 def _rounds_scores_away(mask: Tensor) -> bool:
     """Whether it covers a whole line by a large number. Only the spelling shows that rounding."""
     highest = mask.amax(-1).float() if mask.dtype != torch.float64 else mask.amax(-1)
-    return bool(
-        ((highest < -_MASK_LEVEL) & (highest > torch.finfo(highest.dtype).min / 1024)).any()
-    )
+    return bool(((highest < -_MASK_LEVEL) & (highest > -mask_size(highest))).any())
 
 
 def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:

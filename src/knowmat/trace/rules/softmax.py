@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core.errors import warn
+from knowmat.core.pytorch import mask_size
 from knowmat.quiver import Arrow
 from knowmat.trace.rules.base import (
     Context,
@@ -72,7 +73,7 @@ def _mean(call: Call, weights: Tensor) -> list[Arrow]:
 def _tangent_weights(call: Call, p: Tensor) -> Tensor:
     """A line that the lowest finite number masks whole has lost its logits, and so is constant."""
     z, axes = call["self"].tensor, _axes(call)
-    return p * (z.amax(axes, keepdim=True) >= torch.finfo(z.dtype).min / 1024) if axes else p
+    return p * (z.amax(axes, keepdim=True) >= -mask_size(z)) if axes else p
 
 
 def _chord_weights(call: Call, p: Tensor, context: Context) -> Tensor:

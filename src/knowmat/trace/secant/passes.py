@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
+from knowmat.core.pytorch import mask_size
 from knowmat.trace import rules
 from knowmat.trace.rules.base import Context, applied
 from knowmat.trace.rules.products import recalled
@@ -131,11 +132,11 @@ class Passes:
 
 def is_masked(numbers: Tensor) -> Tensor:
     """NaN, infinity, or about the largest finite number."""
-    return ~(numbers.abs() < torch.finfo(numbers.dtype).max / 1024)
+    return ~(numbers.abs() < mask_size(numbers))
 
 
 def may_be_masked(*tensors: Tensor) -> bool:
-    return not all(abs(float(t.sum())) < torch.finfo(t.dtype).max / 1024 for t in tensors)
+    return not all(abs(float(t.sum())) < mask_size(t) for t in tensors)
 
 
 def bounded(change: Tensor) -> Tensor:
