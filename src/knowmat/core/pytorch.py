@@ -308,3 +308,14 @@ def is_in_autograd_function() -> bool:
 def wide_device(device: torch.device) -> torch.device:
     """Where float64 can be had."""
     return torch.device("cpu") if device.type == "mps" else device
+
+
+def attention_backward(
+    given: list[Tensor], is_causal: bool, scale: float
+) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    """From a gradient of the CPU's fused attention to those of its query, key and value."""
+    aten, given = torch.ops.aten, [t if t.stride(-1) == 1 else t.contiguous() for t in given]
+    saved = aten._scaled_dot_product_flash_attention_for_cpu(*given, 0.0, is_causal, scale=scale)
+    return lambda g: aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        g.contiguous(), *given, *saved, 0.0, is_causal, scale=scale
+    )

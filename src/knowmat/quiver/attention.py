@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from knowmat.core.pytorch import mask_size
+from knowmat.core.pytorch import attention_backward, mask_size
 from knowmat.quiver.arrow import Arrow
 from knowmat.quiver.scores import Block, Scores
 
@@ -109,13 +109,15 @@ class FusedAttention(Attending):
 class AttentionTangent(FusedAttention):
     """The derivative."""
 
-    def along_scores(self) -> Tensor:
-        """How the output moves as all scores grow in proportion, which a query or a key does."""
-        out, scores = self.value.new_zeros(self.target), self.scores
-        for block in scores.blocks():
-            plain = scores.unmasked(block)
-            weights = scores.softmax(scores.masked(block, plain.clone()))
-            block.put(out, _through_softmax(plain, weights) @ block.at_keys(self.value))
+    def pull(self, g: Tensor) -> Tensor:
+        """PyTorch's kernel is quicker on the CPU. With a mask, blocks skip the unseen keys."""
+        if not g.is_cpu or self.scores.mask is not None:
+            return super().pull(g)
+        backward = attention_backward(self._factors(), self.scores.is_causal, self.scores.scale)
+        out = g.new_empty(len(g), *self.source)
+        for row, own in enumerate(g):
+            for part, pulled in zip(_parts(out, self._factors()), backward(own), strict=True):
+                part[row] = pulled
         return out
 
     def _factors(self) -> list[Tensor]:

@@ -86,7 +86,8 @@ def quiver_of(
                 f"The rule for {call.place} gives shape {last_steps[0][1].target}, but the "
                 f"operation returned {value.shape}. Make the rule return what the operation does."
             )
-        copies = len(form.terms) == 1 and not form.terms[0][1] and form.bias is None
+        has_bias = form.bias is not None or form.taken_off is not None
+        copies = len(form.terms) == 1 and not form.terms[0][1] and not has_bias
         if copies:
             (original, _), (vertex, _) = form.terms[0], last_steps[0]
             if original in shared or readers[original] > 1:

@@ -6,14 +6,21 @@ which long sequences have no room for.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from knowmat.core.pytorch import mask_size
-from knowmat.quiver import Arrow, AttentionSecant, AttentionTangent, FrozenWeights, MatMul, Scores
+from knowmat.quiver import (
+    Arrow,
+    AttentionSecant,
+    AttentionTangent,
+    FrozenWeights,
+    MatMul,
+    Scores,
+    Shape,
+)
 from knowmat.trace.rules.base import Context, reshaped
 from knowmat.trace.rules.fused import ATTENTIONS, attention_weights
 from knowmat.trace.rules.movement import placed
@@ -74,31 +81,36 @@ def frozen_attention(call: Call, out: Value, context: Context) -> Frozen:
 
 def attention_tangent(call: Call, out: Value, context: Context) -> Frozen:
     query, key, value = (context.numbers(call[name]) for name in _ARGUMENTS)
-    (joined,) = (inner := _joining(call, context)).outputs
+    given = [call[name] for name in _ARGUMENTS]
+    scoring = [place for place in (0, 1) if given[place].varying]
+    shifts: tuple[Call, ...] = ()
+    if scoring and not context.slopes_only:
+        # The values' term gives the whole output. The query's and the key's are equal, as each
+        # scales all scores alike, so taking one of the two off as often cancels them.
+        first, factor = given[scoring[0]], (query, key)[scoring[0]]
+        shift = Frozen([(first, [])], taken_off=(factor, factor.new_tensor(len(scoring))))
+        shifts = (_inner_call("sub", shift, first.shape, context),)
+        (given[scoring[0]],) = shifts[0].outputs
+    (joined,) = (inner := _joining(given, context)).outputs
     arrow = AttentionTangent(joined.shape, out.shape, _scores(call, query, key), value)
-    form = Frozen([(joined, [arrow])], inner=(inner,))
-    if context.slopes_only:
-        return form
-    # The values' term gives the whole output, so the bias takes off those of the query and the key.
-    bias = arrow.along_scores().mul_(-sum(call[name].varying for name in ("query", "key")))
-    return replace(form, bias=bias if call["value"].varying else bias.add_(context.numbers(out)))
+    bias = None if call["value"].varying or context.slopes_only else context.numbers(out)
+    return Frozen([(joined, [arrow])], bias, inner=(*shifts, inner))
 
 
 def attention_secant(
     call: Call, out: Value, context: Context, ends: Callable[[Value], tuple[Tensor, Tensor]]
 ) -> Frozen:
     """`ends` gives a value's numbers in the two passes."""
-    given = (call[name] for name in _ARGUMENTS)
+    given = [call[name] for name in _ARGUMENTS]
     pairs = (ends(v) if v.varying else (context.numbers(v),) * 2 for v in given)
     query, key, value = map(torch.stack, pairs)
-    (joined,) = (inner := _joining(call, context)).outputs
+    (joined,) = (inner := _joining(given, context)).outputs
     arrow = AttentionSecant(joined.shape, out.shape, _scores(call, query, key), value)
     return Frozen([(joined, [arrow])], inner=(inner,))
 
 
-def _joining(call: Call, context: Context) -> Call:
+def _joining(given: list[Value], context: Context) -> Call:
     """A call that puts the query, the key and the value one after another, flat."""
-    given = [call[name] for name in _ARGUMENTS]
     sizes = [math.prod(value.shape) for value in given]
     shape, first = (sum(sizes),), 0
     terms: list[Term] = []
@@ -106,7 +118,11 @@ def _joining(call: Call, context: Context) -> Call:
         if value.varying:
             terms.append((value, reshaped(value.shape, (size,)) + placed((size,), shape, [first])))
         first += size
-    inner = Call("cat", {}, None, frozen=Frozen(terms))
+    return _inner_call("cat", Frozen(terms), shape, context)
+
+
+def _inner_call(name: str, form: Frozen, shape: Shape, context: Context) -> Call:
+    inner = Call(name, {}, None, frozen=form)
     inner.outputs.append(Value(shape, context.dtype, True, call=inner))
     return inner
 
