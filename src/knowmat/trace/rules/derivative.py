@@ -83,7 +83,7 @@ def unit_slopes(call: Call, out: Value, context: Context, source: Value, z: Tens
         return torch.zeros_like(z)
     function = _differentiable(partial(with_argument, call, out, context, source))
     with _refusing(call):
-        return vjp_of(function, z)(torch.ones_like(z))
+        return vjp_of(function, z)(z.new_ones(()).expand_as(z))
 
 
 def with_argument(call: Call, out: Value, context: Context, source: Value, z: Tensor) -> Tensor:
