@@ -56,6 +56,7 @@ nav:
       - baselines.md
       - tables.md
       - inside.md
+      - circuits.md
       - models.md
       - several-inputs.md
       - prepare.md

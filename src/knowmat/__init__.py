@@ -30,29 +30,34 @@ if TYPE_CHECKING:
     from knowmat.api.matrix import KnowledgeMatrix
     from knowmat.api.prepare import prepare
     from knowmat.causal.attribution import Attribution
+    from knowmat.causal.circuits.function import circuit
+    from knowmat.causal.circuits.result import Circuit
+    from knowmat.causal.editing.function import intervene
     from knowmat.causal.faithfulness import faithfulness
+    from knowmat.causal.loading import load
     from knowmat.causal.patching import patching
     from knowmat.claims.audit import audit
     from knowmat.explain.function import explain
     from knowmat.runs.compute import compute
     from knowmat.store.folder import open_store
-    from knowmat.store.matrix_file import load
     from knowmat.trace.custom import register_rule
 
 __all__ = [
-    "Attribution", "Centroids", "Inexact", "InvalidInput", "KnowledgeMatrix", "KnowmatError",
-    "StoreError", "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks", "audit",
-    "class_region", "compute", "counterfactual", "crossings", "detect", "displacement",
-    "equivariance_defect", "explain", "faithfulness", "features", "hamming", "load", "matrices",
-    "matrix", "open_store", "patching", "penalty", "prepare", "register_rule", "similarity",
-    "stats", "studies", "symmetry",
+    "Attribution", "Centroids", "Circuit", "Inexact", "InvalidInput", "KnowledgeMatrix",
+    "KnowmatError", "StoreError", "TooLarge", "TrainingMode", "UnsupportedOperation", "attacks",
+    "audit", "circuit", "class_region", "compute", "counterfactual", "crossings", "detect",
+    "displacement", "equivariance_defect", "explain", "faithfulness", "features", "hamming",
+    "intervene", "load", "matrices", "matrix", "open_store", "patching", "penalty", "prepare",
+    "register_rule", "similarity", "stats", "studies", "symmetry",
 ]  # fmt: skip
 
 _HOMES = {
     "Attribution": "causal.attribution",
     "Centroids": "analysis.regions",
+    "Circuit": "causal.circuits.result",
     "KnowledgeMatrix": "api.matrix",
     "audit": "claims.audit",
+    "circuit": "causal.circuits.function",
     "class_region": "analysis.regions",
     "compute": "runs.compute",
     "counterfactual": "analysis.counterfactual",
@@ -63,7 +68,8 @@ _HOMES = {
     "faithfulness": "causal.faithfulness",
     "features": "api.functions",
     "hamming": "analysis.pattern",
-    "load": "store.matrix_file",
+    "intervene": "causal.editing.function",
+    "load": "causal.loading",
     "matrices": "api.functions",
     "matrix": "api.functions",
     "open_store": "store.folder",

@@ -92,6 +92,27 @@ def test_a_transformer(options):
     assert_as_on_the_cpu(lambda m, x: km.matrix(m, x, **options).heatmap(), model, x)
 
 
+def test_a_circuit_and_an_intervention():
+    def found(model, x):
+        C = km.circuit(
+            model,
+            x,
+            x.flip(3),
+            nodes=["blocks.*.attn[*]", "blocks.0.mlp.act[*]"],
+            most_units=3,
+            **QUIET,
+        )
+        edited = km.intervene(model, "blocks.0.attn[1]", "blocks.1.mlp.act[2]", source=x)
+        numbers = [
+            *C.largest(9)["effect"],
+            C.faithfulness(C.edges.sort_values(["sender", "receiver", "port"])[::2]),
+        ]
+        return torch.cat([torch.tensor(numbers).float(), edited(x).flatten().detach().cpu()])
+
+    model = randomised(timm.create_model("test_vit", img_size=32, depth=2, num_classes=3))
+    assert_as_on_the_cpu(found, model, torch.randn(2, 3, 32, 32))
+
+
 def test_token_ids():
     model = randomised(nn.Sequential(nn.Embedding(9, 4), nn.Tanh(), nn.Flatten(), nn.Linear(12, 2)))
     assert_as_on_the_cpu(whole, model, torch.tensor([[1, 8, 1]]))

@@ -19,7 +19,7 @@ from knowmat.core.about import __version__
 from knowmat.core.errors import KnowmatError
 from knowmat.core.progress import say
 
-_COMMANDS = ("demo", "explain", "compute", "show", "compare", "counterfactual", "audit")
+_COMMANDS = ("demo", "explain", "circuit", "compute", "show", "compare", "counterfactual", "audit")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -16,8 +16,8 @@ def check_input(x: object, single: bool, batched: bool = False) -> Tensor:
     if isinstance(x, tuple | Mapping):
         raise InvalidInput(
             f"The input is a {type(x).__name__}, not a tensor. Only matrix, matrices, compute, "
-            "patching, faithfulness and explain take several inputs. Here, pass the one that "
-            "varies, and fix the others with a lambda."
+            "patching, faithfulness, circuit and explain take several inputs. Here, pass the one "
+            "that varies, and fix the others with a lambda."
         )
     if not isinstance(x, Tensor):
         raise InvalidInput(

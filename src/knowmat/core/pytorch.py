@@ -117,6 +117,18 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def outside_own_modes() -> Iterator[None]:
+    """Leave knowmat's modes for a while, so that another pass can be recorded."""
+    c: Any = torch._C
+    with ExitStack() as back:
+        while isinstance(innermost_mode(), DispatchMode):
+            back.callback(c._push_on_torch_dispatch_stack, c._pop_torch_dispatch_stack(None))
+        while type(torch.overrides._get_current_function_mode()).__module__.startswith("knowmat."):
+            back.callback(c._push_on_torch_function_stack, c._pop_torch_function_stack())
+        yield
+
+
 def tensor_key(tensor: Tensor) -> int:
     """The same while the tensor lives, also where Python and C++ hand it back and forth."""
     return tensor._cdata

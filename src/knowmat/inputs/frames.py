@@ -51,6 +51,20 @@ def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
     return from_csv(data, path, name, reading)
 
 
+def rows_by_sheet(path: Path) -> list[list[Row]]:
+    """The cells of a workbook as texts, or those of a Parquet file below its header."""
+    import pandas
+
+    with _opening(path):
+        check_size(path.stat().st_size, path)
+        if path.suffix.lower() in _PARQUET:
+            frame = pandas.read_parquet(path).astype(object).fillna("")
+            rows = [list(frame.columns), *frame.to_numpy().tolist()]
+            return [[(line, list(map(_text, row))) for line, row in enumerate(rows, 1)]]
+        with pandas.ExcelFile(path) as book:
+            return [_sheet_rows(book, title) for title in book.sheet_names]
+
+
 def is_frame(value: Any) -> bool:
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 

@@ -17,10 +17,16 @@ def with_layers(traced: Traced, patterns: Iterable[str]) -> Traced:
 
 
 def with_aliases(traced: Traced, aliased: frozenset[int]) -> Traced:
-    """It is refused if the aliases change what the model computes."""
     whole = traced.trace
     with traced.computing():
         again = whole.again(aliased=aliased)
+    check_aliases(whole, again)
+    return Traced(again, traced.classes, traced.backend, traced.max_memory)
+
+
+def check_aliases(whole: Trace, again: Trace) -> None:
+    """Refuse a recording whose aliases change what the model computes."""
+    aliased = again.aliased
     ours, theirs = ([t.output.shape, *(s.shape for s in t.layers.sites)] for t in (whole, again))
     if ours != theirs or (again.output - whole.output).abs().max() > _allowed(whole):
         names = [whole.layers.name_of(s.call) for s in whole.layers.sites if s.mark in aliased]
@@ -30,7 +36,6 @@ def with_aliases(traced: Traced, aliased: frozenset[int]) -> Traced:
             f"reshape it in place: name the module's input, as in '{names[0]}:input'. If the "
             "model has changed since this matrix was made, call knowmat.matrix again."
         )
-    return Traced(again, traced.classes, traced.backend, traced.max_memory)
 
 
 def ending_at(traced: Traced, mark: int) -> Traced:

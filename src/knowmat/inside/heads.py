@@ -16,8 +16,7 @@ from knowmat.core.errors import UnsupportedOperation
 from knowmat.quiver import Arrow, Conv, MatMul, Quiver, Shape
 from knowmat.quiver.moves import moved_labels
 from knowmat.quiver.positions import compact
-from knowmat.trace.layers import Heads, numbered
-from knowmat.trace.result import Trace
+from knowmat.trace.layers import Heads, Layers, numbered
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +31,11 @@ class HeadMap:
 
     shape: Shape
     cells: dict[int, Tensor]
+
+    def heads(self, vertex: int) -> Tensor:
+        """The head of each unit, as a stack of matrices that is broadcast along the width."""
+        cells = self.cells[vertex]
+        return (compact(cells[None])[0] // self.shape[1]).expand(cells.shape)
 
     def summed(self, vertex: int, units: Tensor) -> Tensor:
         """(rows, *the vertex's shape) -> (rows, heads, query positions)."""
@@ -58,9 +62,8 @@ class _Arrival:
     shape: Shape
 
 
-def head_maps(trace: Trace) -> dict[str, HeadMap]:
+def head_maps(quiver: Quiver, layers: Layers, device: torch.device) -> dict[str, HeadMap]:
     """By name, in order. A module's products that meet in one tensor are one attention."""
-    quiver, layers, device = trace.quiver, trace.layers, trace.x.device
     groups: dict[object, list[tuple[Heads, _Arrival | None]]] = {}
     for product in layers.attentions:
         arrival = _arrival(quiver, product, device)

@@ -46,7 +46,8 @@ class HeadReader(Reader):
     """Finds {attention's name: (rows, heads, query positions)}."""
 
     def __init__(self, traced: Traced, rows: int) -> None:
-        self._heads = head_maps(traced.trace)
+        trace = traced.trace
+        self._heads = head_maps(trace.quiver, trace.layers, trace.x.device)
         self.found = zeros_for(traced, rows, {name: own.shape for name, own in self._heads.items()})
         self._names = {vertex: name for name, own in self._heads.items() for vertex in own.cells}
         self.vertices = self._names.keys()

@@ -50,13 +50,7 @@ def save(matrix: KnowledgeMatrix, path: str | os.PathLike[str], inside: bool = F
 
 
 def load(path: str | os.PathLike[str]) -> KnowledgeMatrix:
-    """Read a matrix that `KnowledgeMatrix.save` wrote. It needs no model, and is on the CPU.
-
-    A large matrix stays in its file, and its rows are read and verified as they are asked for.
-
-    Raises:
-        StoreError: the file is missing, damaged, or from a newer version.
-    """
+    """`knowmat.load`, for a matrix."""
     path = Path(path).expanduser()
     if (path / MANIFEST_NAME).is_file():
         raise InvalidInput(f"{path} is a folder of results. Open it with knowmat.open_store.")

@@ -12,7 +12,7 @@ from knowmat.trace.rules.fused_attention import is_long
 from knowmat.trace.rules.gates import is_softmax
 from knowmat.trace.tape import Call, Value
 
-_MATRIX_PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}
+MATRIX_PRODUCTS = {"mm", "bmm", "mv", "addmm", "baddbmm"}
 # What may stand between the product of queries and keys and the weights: scales, masks, position
 # biases, a soft cap, and the steps of a softmax that is spelled out.
 _ON_SCORES = {
@@ -45,7 +45,7 @@ def attentions(calls: list[Call], roles: Mapping[Value, Role]) -> list[Attention
     for call in calls:
         if call.stays_fused:
             found.append(Attention(call, call.outputs[0], call.outputs[0].shape, False))
-        elif call.name in _MATRIX_PRODUCTS:
+        elif call.name in MATRIX_PRODUCTS:
             first, second = call.values[-2:]
             weights = [v for v in (first, second) if v.varying and _is_weights(v, roles)]
             if weights:
@@ -61,7 +61,7 @@ def through_weights(found: list[Attention], roles: Mapping[Value, Role]) -> set[
         value = waiting.pop()
         if (call := value.call) is None or call in calls:
             continue
-        is_product = call.name in _MATRIX_PRODUCTS or call.name == "mul"
+        is_product = call.name in MATRIX_PRODUCTS or call.name == "mul"
         if is_product and not is_softmax(value, roles) and len(call.varying) > 1:
             calls.add(call)
         elif call.name in _ON_SCORES or is_softmax(value, roles):

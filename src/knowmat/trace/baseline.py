@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from knowmat.trace.record import record
 from knowmat.trace.result import Trace, check_finite, coarsest, working_dtype
 from knowmat.trace.rules.base import Context
 from knowmat.trace.secant import Secant
-from knowmat.trace.tape import Tape
+from knowmat.trace.tape import Tape, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,15 @@ class Start:
     integers: Tensor | None = None
 
 
+class TapeReader(Protocol):
+    """Looks at the input's tape, for work that needs more than the quiver."""
+
+    def wanted(self, tape: Tape) -> set[Value]:
+        """Before freezing: the values whose changes are to be kept."""
+
+    def frozen(self, secant: Secant, vertices: dict[Value, int]) -> None: ...
+
+
 @without_collections()
 def from_baseline(
     model: Model,
@@ -43,6 +53,7 @@ def from_baseline(
     batched: bool = False,
     aliased: frozenset[int] = frozenset(),
     tape_of: Callable[[Model, Tensor], Tape] | None = None,
+    reader: TapeReader | None = None,
 ) -> Trace:
     """`trace`, by the secant rule. `tape_of` gives each pass's tape, in place of `record`."""
     run = tape_of or partial(record, rule="secant", end=end, aliased=aliased, batched=batched)
@@ -72,11 +83,13 @@ def from_baseline(
         tape.input.held, theirs.input.held = given, base
         context = Context(dtype, x.device, tangent=True)
         operations = len(tape.calls)
-        secant = Secant(tape, theirs, context)
+        secant = Secant(tape, theirs, context, None if reader is None else reader.wanted)
         found = attentions(tape.calls, secant.roles)
         forms = secant.forms
         quiver, vertices, places = quiver_of(tape.input, tape.output, forms, context, tape.marks)
         quiver = with_known(quiver, vertices, secant.changes)
+        if reader is not None:
+            reader.frozen(secant, vertices)
         shape, first = tape.output.shape, context.numbers(theirs.output)
         quiver = replace(quiver.then(Identity(shape, shape)), biases={quiver.output + 1: first})
         change = given.to(dtype) - base.to(dtype)

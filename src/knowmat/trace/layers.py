@@ -14,7 +14,7 @@ from knowmat.quiver import Shape, View
 from knowmat.trace.modules import ModuleCall
 from knowmat.trace.tape import Place
 
-_INPUT = ":input"
+INPUT = ":input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +70,13 @@ class Layers:
     def names(self) -> tuple[str, ...]:
         """The modules whose output depends on the input, in the order in which they return."""
         return tuple(
-            n for n, site in self._sites.items() if n and site.varying and not site.is_input
+            n for n, site in self.sites_by_name.items() if n and site.varying and not site.is_input
         )
 
     @property
     def vertices(self) -> dict[str, int]:
         """Where each of `names` is, if it is in the quiver."""
-        found = ((name, self._sites[name].vertex) for name in self.names)
+        found = ((name, self.sites_by_name[name].vertex) for name in self.names)
         return {name: vertex for name, vertex in found if vertex is not None}
 
     def name_of(self, call: ModuleCall | None) -> str:
@@ -84,14 +84,14 @@ class Layers:
         return "" if call is None else self._calls.get(call) or self._path(call)
 
     def output_of(self, call: ModuleCall | None) -> Site | None:
-        return None if call is None else self._sites.get(self.name_of(call))
+        return None if call is None else self.sites_by_name.get(self.name_of(call))
 
     def by_vertex(self) -> dict[int, str]:
         """The last layer that returns each. A later shortcut, or a slice, does not rename it."""
         found: dict[int, str] = {}
         previous = None
         for name, vertex in self.vertices.items():
-            site = self._sites[name]
+            site = self.sites_by_name[name]
             is_aside = vertex != previous or (site.view is not None and site.view.partial)
             if not (vertex in found and site.is_shared and is_aside):
                 found[vertex] = name
@@ -102,13 +102,8 @@ class Layers:
         """The sites that the patterns name. A pattern that names none is refused."""
         found: dict[str, Site] = {}
         for pattern in patterns:
-            if not isinstance(pattern, str):
-                raise InvalidInput(
-                    f"A layer is given by its name in M.layers, not as a {type(pattern).__name__}. "
-                    "Pass several names as separate arguments."
-                )
-            form = re.compile("[^.:]*".join(map(re.escape, pattern.split("*"))))
-            named = {n: s for n, s in self._sites.items() if form.fullmatch(n)}
+            form = form_of_name(pattern)
+            named = {n: s for n, s in self.sites_by_name.items() if form.fullmatch(n)}
             # The outermost module has no name for a wildcard to match.
             usable = {n: s for n, s in named.items() if s.varying and n[:1] not in ("", ":")}
             if "*" not in pattern and named and named[pattern].varying:
@@ -137,8 +132,8 @@ class Layers:
         )
 
     @cached_property
-    def _sites(self) -> dict[str, Site]:
-        return {self.name_of(s.call) + (_INPUT if s.is_input else ""): s for s in self.sites}
+    def sites_by_name(self) -> dict[str, Site]:
+        return {self.name_of(s.call) + (INPUT if s.is_input else ""): s for s in self.sites}
 
     @cached_property
     def _calls(self) -> dict[ModuleCall, str]:
@@ -147,18 +142,7 @@ class Layers:
 
     @cached_property
     def _paths(self) -> dict[nn.Module, str]:
-        """Of several outermost modules, all but the largest put their class before their names."""
-        outermost = dict.fromkeys(site.call.root for site in self.sites)
-        roots = {root: dict(root.named_modules()) for root in outermost}
-        main = max(roots, key=lambda root: len(roots[root]), default=None)
-        paths: dict[nn.Module, str] = {}
-        if main is not None and (len(roots) == 1 or len(roots[main]) > 1):
-            paths = {module: name for name, module in roots.pop(main).items()}
-        prefixes = numbered((type(root).__name__ for root in roots), "_")
-        for prefix, modules in zip(prefixes, roots.values(), strict=True):
-            for name, module in modules.items():
-                paths.setdefault(module, f"{prefix}.{name}" if name else prefix)
-        return paths
+        return module_paths(site.call.root for site in self.sites)
 
     def _path(self, call: ModuleCall) -> str:
         if call.module in self._paths:
@@ -174,19 +158,47 @@ class Layers:
                 f"{pattern!r} does not depend on the input, so it has no contributions of its own. "
                 "M.biases() shows what constants add."
             )
-        if not self.names:
-            return InvalidInput(
-                f"There is no layer {pattern!r}: the pass calls no submodule. A scripted or "
-                "exported model hides them, so use the module that it was made from."
-            )
-        bare = pattern.removesuffix(_INPUT)
-        ending = re.compile(r".*\." + "[^.]*".join(map(re.escape, bare.split("*"))))
-        near = [name for name in self.names if ending.fullmatch(name)][:3]
-        near = near or difflib.get_close_matches(bare, self.names, 3, 0)
-        return InvalidInput(
-            f"No layer that this pass calls matches {pattern!r}. The nearest names are "
-            f"{', '.join(map(repr, near))}; M.layers lists them all."
+        return no_such_layer(pattern, self.names)
+
+
+def form_of_name(pattern: str) -> re.Pattern[str]:
+    """A wildcard stands for one step of a name, or for a part of one."""
+    if not isinstance(pattern, str):
+        raise InvalidInput(
+            f"A layer is given by its name in M.layers, not as a {type(pattern).__name__}. "
+            "Pass several names as separate arguments."
         )
+    return re.compile("[^.:]*".join(map(re.escape, pattern.split("*"))))
+
+
+def no_such_layer(pattern: str, names: Sequence[str]) -> InvalidInput:
+    if not names:
+        return InvalidInput(
+            f"There is no layer {pattern!r}: the pass calls no submodule. A scripted or "
+            "exported model hides them, so use the module that it was made from."
+        )
+    bare = pattern.removesuffix(INPUT)
+    ending = re.compile(r".*\." + "[^.]*".join(map(re.escape, bare.split("*"))))
+    near = [name for name in names if ending.fullmatch(name)][:3]
+    near = near or difflib.get_close_matches(bare, names, 3, 0)
+    return InvalidInput(
+        f"No layer that this pass calls matches {pattern!r}. The nearest names are "
+        f"{', '.join(map(repr, near))}; M.layers lists them all."
+    )
+
+
+def module_paths(outermost: Iterable[nn.Module]) -> dict[nn.Module, str]:
+    """Of several outermost modules, all but the largest put their class before their names."""
+    roots = {root: dict(root.named_modules()) for root in dict.fromkeys(outermost)}
+    main = max(roots, key=lambda root: len(roots[root]), default=None)
+    paths: dict[nn.Module, str] = {}
+    if main is not None and (len(roots) == 1 or len(roots[main]) > 1):
+        paths = {module: name for name, module in roots.pop(main).items()}
+    prefixes = numbered((type(root).__name__ for root in roots), "_")
+    for prefix, modules in zip(prefixes, roots.values(), strict=True):
+        for name, module in modules.items():
+            paths.setdefault(module, f"{prefix}.{name}" if name else prefix)
+    return paths
 
 
 def numbered(names: Iterable[str], mark: str = "#") -> Iterator[str]:

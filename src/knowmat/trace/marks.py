@@ -57,22 +57,22 @@ class Marker:
             self.save(call.module)
         self._entered[call] = self._memory.storages_met, arguments
         with without_modes():
-            if (tensor := _first_tensor(arguments)) is not None:
+            if (tensor := first_tensor(arguments)) is not None:
                 self._mark(call, tensor, is_input=True)
 
     def leaving(self, call: ModuleCall, output: Any) -> Any:
         """Returns what the module's caller is to get."""
         since, arguments = self._entered.pop(call)
         with without_modes():
-            if (tensor := _first_tensor(output)) is None:
+            if (tensor := first_tensor(output)) is None:
                 return output
             is_shared = self._is_shared(tensor, since, call.module, [output, arguments])
         own = alias_of(tensor) if is_shared and len(self.marks) in self._aliased else tensor
         with without_modes():
             if own is not tensor and (source := self._memory.read(tensor, hold=False)).varying:
                 self._memory.set_apart(own, source)
-                output = _with_first(output, own)
-                tensor = _first_tensor(output)
+                output = with_first(output, own)
+                tensor = first_tensor(output)
                 assert tensor is not None
             self._mark(call, tensor, False, is_shared)
         return output
@@ -121,13 +121,13 @@ def alias_of(tensor: Tensor) -> Tensor:
     return alias
 
 
-def _with_first(item: Any, tensor: Tensor) -> Any:
-    """With `tensor` in place of `_first_tensor(item)`. Lists and dicts stay the same objects."""
+def with_first(item: Any, tensor: Tensor) -> Any:
+    """With `tensor` in place of `first_tensor(item)`. Lists and dicts stay the same objects."""
     if isinstance(item, Tensor):
         return tensor
     parts = item.items() if isinstance(item, Mapping) else enumerate(item)
-    key, part = next((k, part) for k, part in parts if _first_tensor(part) is not None)
-    changed = _with_first(part, tensor)
+    key, part = next((k, part) for k, part in parts if first_tensor(part) is not None)
+    changed = with_first(part, tensor)
     if isinstance(item, MutableMapping | list):
         item[key] = changed
     elif type(item) is tuple or hasattr(item, "_make") or hasattr(item, "n_fields"):
@@ -135,6 +135,6 @@ def _with_first(item: Any, tensor: Tensor) -> Any:
     return item
 
 
-def _first_tensor(item: Any) -> Tensor | None:
+def first_tensor(item: Any) -> Tensor | None:
     """The first floating-point tensor in nested tuples, lists and mappings."""
     return next((t for t in leaves(item) if t.is_floating_point() and not t.is_nested), None)

@@ -112,6 +112,11 @@ class Memory:
         storage = self._storages.get(storage_key(tensor))
         return storage is not None and bool(storage.writes)
 
+    def values_in(self, tensor: Tensor) -> list[Value]:
+        """The varying values that the tensor's storage holds."""
+        storage = self._storages.get(storage_key(tensor))
+        return [] if storage is None else [value for _, value in storage.writes]
+
     def has_met(self, tensor: Tensor) -> bool:
         return storage_key(tensor) in self._storages
 

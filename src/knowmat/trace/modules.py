@@ -1,4 +1,4 @@
-"""Which module is running. `nn.Module._call_impl` is wrapped for as long as any thread records.
+"""Which module is running. `nn.Module._call_impl` is wrapped while any thread records or edits.
 
 Hooks would not do. Global ones miss keyword arguments and what the user's own hooks return, and
 a module's own cannot be set on a model behind a lambda. Setting `__call__` would visit every
@@ -10,12 +10,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from torch import nn
 
+from knowmat.core.interrupts import undone
 from knowmat.core.outputs import Wrapper
+from knowmat.core.pytorch import outside_own_modes
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,14 +38,19 @@ class Watcher(Protocol):
         """Returns what the module's caller is to get."""
 
 
+Editor = Callable[..., Any]
+"""`editor(module, forward, *args, **kwargs)` runs in the place of `forward(*args, **kwargs)`."""
+
+
 class _Thread(threading.local):
     watch: "Watch | None" = None
     call: ModuleCall | None = None
+    editors: tuple[Editor, ...] = ()
 
 
 class _Wrapping:
     lock = threading.RLock()
-    watches: ClassVar[set["Watch"]] = set()
+    watches: ClassVar[set[object]] = set()
     original: Callable[..., Any] = nn.Module._call_impl
 
 
@@ -82,36 +92,72 @@ class Watch:
 
     def start(self) -> None:
         _thread.watch, _thread.call = self, None
-        with _Wrapping.lock:
-            if not _Wrapping.watches and nn.Module._call_impl is not _watched_call:
-                _Wrapping.original = nn.Module._call_impl
-            _Wrapping.watches.add(self)
-            nn.Module._call_impl = _watched_call  # type: ignore[method-assign, assignment]
+        _wrap(self)
 
     def stop(self) -> None:
         """It may be called again, and after a `start` or a `stop` that was cut short."""
         _thread.watch, _thread.call = self._before
-        with suppress(RuntimeError):  # Unless one of those left it held.
-            _Wrapping.lock.release()
-        with _Wrapping.lock:
-            if _Wrapping.watches == {self}:
-                nn.Module._call_impl = _Wrapping.original  # type: ignore[method-assign]
-            _Wrapping.watches.discard(self)
+        _unwrap(self)
+
+
+def with_editor(editor: Editor, work: Callable[[], T]) -> T:
+    """`work()`, with every module call in this thread going through `editor`."""
+    before, user = _thread.editors, object()
+
+    def start() -> T:
+        _thread.editors = (editor, *before)
+        _wrap(user)
+        return work()
+
+    def stop() -> None:
+        _thread.editors = before
+        _unwrap(user)
+
+    return undone(start, stop)
+
+
+def unwatched(work: Callable[[], T]) -> T:
+    """`work()`, out of the sight of a recording or an edit that is under way."""
+    before = dict(vars(_thread))
+
+    def start() -> T:
+        vars(_thread).clear()
+        with outside_own_modes():
+            return work()
+
+    return undone(start, lambda: vars(_thread).update(before))
+
+
+def _wrap(user: object) -> None:
+    with _Wrapping.lock:
+        if not _Wrapping.watches and nn.Module._call_impl is not _watched_call:
+            _Wrapping.original = nn.Module._call_impl
+        _Wrapping.watches.add(user)
+        nn.Module._call_impl = _watched_call  # type: ignore[method-assign, assignment]
+
+
+def _unwrap(user: object) -> None:
+    with suppress(RuntimeError):  # A call that was cut short may have left it held.
+        _Wrapping.lock.release()
+    with _Wrapping.lock:
+        if _Wrapping.watches == {user}:
+            nn.Module._call_impl = _Wrapping.original  # type: ignore[method-assign]
+        _Wrapping.watches.discard(user)
 
 
 def _watched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if _thread.watch is None:
-        return _Wrapping.original(module, *args, **kwargs)
     watch, parent = _thread.watch, _thread.call
+    has_hooks = watch is None or watch.hooks
+    forward = partial(_Wrapping.original, module) if has_hooks else module.forward
+    for editor in _thread.editors:
+        forward = partial(editor, module, forward)
+    if watch is None:
+        return forward(*args, **kwargs)
     root = _outermost(module) if parent is None else parent.root
     call = _thread.call = ModuleCall(module, root, parent)
     try:
         watch.watcher.entering(call, (*args, *kwargs.values()))
-        if watch.hooks:
-            output = _Wrapping.original(module, *args, **kwargs)
-        else:
-            output = module.forward(*args, **kwargs)
-        return watch.watcher.leaving(call, output)
+        return watch.watcher.leaving(call, forward(*args, **kwargs))
     finally:
         _thread.call = parent
 

@@ -95,6 +95,7 @@ def one_pass(
         apart=apart,
         straight_through=recorder.straight_through,
         marks=marker.marks,
+        read_by_python=recorder.read_by_python,
     )
     arguments = set(map(pytorch.storage_key, leaves(watch.arguments)))
     watch.arguments.clear()

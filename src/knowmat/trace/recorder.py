@@ -37,6 +37,7 @@ class Recorder(DispatchMode):
         failure: the message of an operation that failed.
         samples: follows the samples of a batch, if the pass is to show whether they stay apart.
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
+        read_by_python: as in `Tape`.
         follows_decisions: masks, indices and ids are varying values, and not constants.
         lookups: runs the operations that read an integer input, if there is one.
     """
@@ -54,6 +55,7 @@ class Recorder(DispatchMode):
         self.branched = self.crosses_devices = False
         self.samples: Samples | None = None
         self.straight_through: set[Call] = set()
+        self.read_by_python: set[Value] = set()
         self.error: KnowmatError | None = None
         self.failure: str | None = None
         self.literals = 0
@@ -97,6 +99,8 @@ class Recorder(DispatchMode):
 
     def python_reads(self, tensor: Tensor, read: Callable[[Tensor], Any] | None = None) -> None:
         """What runs next may follow these numbers, or `read` of them, through no operation."""
+        if self.follows_decisions:
+            self.read_by_python.update(self.memory.values_in(tensor))
         if self.scribe is not None:
             self.scribe.require(tensor, read)
 
@@ -180,6 +184,8 @@ class Recorder(DispatchMode):
         returned = leaves(result, Tensor)
         if decided:
             self.branched |= not (returned or written)
+            if self.follows_decisions and not (returned or written):
+                self.read_by_python.update(*map(memory.values_in, read))
             is_ragged = signature.has_dynamic_shape and self._shapes_by_decision(named)
             self.branched |= is_ragged
             if call is not None:

@@ -182,6 +182,7 @@ class Tape:
         straight_through: steps in an autograd `Function`, which has a gradient of its own.
         marks: what went into and came out of each module, in the order of the pass.
         hidden: the module calls that `calls` does not show.
+        read_by_python: under the secant rule, values whose memory Python code has looked at.
     """
 
     input: Value
@@ -193,6 +194,7 @@ class Tape:
     straight_through: set[Call]
     marks: list[Mark]
     hidden: set[ModuleCall] = field(default_factory=set)
+    read_by_python: set[Value] = field(default_factory=set)
 
     @property
     def has_hooks(self) -> bool:

@@ -3,6 +3,7 @@
 The quiver then carries differences. It takes x − b to Ψ(x) − Ψ(b), and has no biases on the way.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -42,11 +43,18 @@ class Secant:
         forms: of the values that lie between the input and the output.
         levels: the size of the constants in the passes, and of what nonlinear operations return.
             Rounding follows those, however small the changes are.
-        changes: of the values around long attentions.
+        changes: of the values around long attentions, and of those that `wanted` picks.
+        sizes: the root mean square of each value that it picks.
         pools: as in `Passes`.
     """
 
-    def __init__(self, ours: Tape, theirs: Tape, context: Context) -> None:
+    def __init__(
+        self,
+        ours: Tape,
+        theirs: Tape,
+        context: Context,
+        wanted: Callable[[Tape], set[Value]] | None = None,
+    ) -> None:
         self._passes = Passes(ours, theirs, context, self._form_of)
         self._known: dict[Value, Frozen] = {}
         self._numbers = read_as_numbers(ours)
@@ -54,6 +62,8 @@ class Secant:
         self.levels: dict[Value, Tensor] = {}
         self.changes: dict[Value, Tensor] = {}
         self._around = around_long_attention(ours.calls, context.dtype)
+        self.sizes: dict[Value, Tensor] = {}
+        self._wanted = wanted(ours) if wanted else set()
         self._remaining = list(ours.calls)
         needed = needed_forms(ours.calls, ours.output, self._next_form)
         # A decision that comes out the same is a constant, and would hide the model's cuts.
@@ -69,8 +79,10 @@ class Secant:
         while call in self._passes.calls and self._remaining[-1] is not call:
             for value in self._remaining.pop().outputs:
                 self._passes.forget(value)
-        if out in self._around:
+        if out in self._around or out in self._wanted:
             self.changes[out] = self._passes.change(out)
+        if out in self._wanted:
+            self.sizes[out] = self._passes.level(out)
         return self._freeze(call, out)
 
     def _form_of(self, value: Value) -> Frozen:

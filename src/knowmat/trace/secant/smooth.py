@@ -72,10 +72,13 @@ def of_activation(call: Call, out: Value, passes: Passes) -> list[Term]:
 
 
 def _in_closed_form(call: Call, out: Value, passes: Passes) -> Tensor | None:
-    """The two steps of every norm that is spelled out, which need no division by a change."""
+    """Steps of norms and of GELU that are spelled out, which need no division by a change."""
     if is_square(call):
         at_x, at_b = passes.numbers(call["self"])
         return None if may_be_masked(at_x, at_b) else at_x + at_b
+    if call.name == "pow" and call["exponent"] == 3:
+        at_x, at_b = passes.numbers(call["self"])
+        return None if may_be_masked(at_x, at_b) else (at_x + at_b).mul_(at_x).addcmul_(at_b, at_b)
     if call.name == "rsqrt":
         at_x, at_b = passes.numbers(out)
         return None if may_be_masked(at_x, at_b) else -(at_x * at_b).square_() / (at_x + at_b)

@@ -1,0 +1,1 @@
+"""A circuit as a page, a figure, DOT and text."""
