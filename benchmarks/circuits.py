@@ -189,5 +189,4 @@ def others() -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(2)
     run_parts(timed, quality, others)

@@ -450,6 +450,16 @@ def test_a_chain_of_layers_needs_its_units_named():
     assert_sums_hold(C)
 
 
+def test_a_model_in_training_mode_is_refused_before_it_learns():
+    model, clean, corrupt = model_of("resnet").train(), input_of("resnet"), input_of("resnet")
+    before = model.bn1.running_mean.clone()
+    with pytest.raises(km.TrainingMode):
+        km.circuit(model, clean, corrupt)
+    with pytest.raises(km.TrainingMode):
+        km.intervene(lambda x: model(x), "layer1", source=corrupt)
+    assert model.bn1.running_mean.equal(before)
+
+
 def test_an_effect_that_may_be_zero_gets_a_warning():
     clean, corrupt = toy_pairs(1)
     with pytest.warns(RuntimeWarning, match="cannot be told from zero"):

@@ -1,6 +1,7 @@
 """The pairs of inputs, in batches, and the number that is read from each one's output."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from knowmat.api.recording import recorded
 from knowmat.core import pytorch
 from knowmat.core.arguments import whole
 from knowmat.core.class_names import class_names_of
@@ -153,6 +155,9 @@ class Pairs:
 
     def _choose_targets(self) -> None:
         """The largest output at clean, against the largest other one at corrupt."""
+        args, kwargs = self._clean[0].arguments({})
+        with warnings.catch_warnings(action="ignore"):  # It refuses a model that a run would train.
+            recorded(self.model, kwargs or args)
         for number in range(len(self)):
             tops = []
             for given in (self._clean[number], self._corrupt[number]):

@@ -14,10 +14,12 @@ from knowmat.causal.editing.running import Change, ChangingRun, Located
 from knowmat.causal.editing.setting import Key, Means, Setting
 from knowmat.causal.parts import PartName
 from knowmat.core import pytorch
+from knowmat.core.errors import TrainingMode
 from knowmat.core.given import Given, Inputs, form_of, leaves_by_key
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Model, Wrapper
 from knowmat.core.padding import padding_of
+from knowmat.core.referred import referred
 from knowmat.trace.layers import INPUT, module_paths, no_such_layer
 
 _FORMS_KEPT = 256
@@ -49,7 +51,13 @@ class Edited:
 
     def take_values_at(self, sources: Sequence[Inputs]) -> None:
         """Each part gets its mean over these inputs."""
-        means = Means()
+        means, roots = Means(), (own for own in referred(self.model) if isinstance(own, nn.Module))
+        modules = (module for root in roots for module in root.modules() if module.training)
+        if any(getattr(module, "track_running_stats", False) for module in modules):
+            raise TrainingMode(
+                "The model is in training mode, so running it at source would update its running "
+                "statistics. Call model.eval() first."
+            )
         for source in sources:
             given = Given(source)
             padding = padding_of(self.model, given)
