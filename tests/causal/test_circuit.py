@@ -407,6 +407,7 @@ def ids(*rows):
         ({"nodes": ["transformer.h.*.ffn"]}, "No layer .* nearest"),
         ({"nodes": ["transformer.h.0.attn[4]"]}, "it has 4 heads"),
         ({"nodes": ["transformer.h.0.mlp.act", "transformer.h.0.mlp.act[2]"]}, "same numbers"),
+        ({"nodes": ["transformer.h.0.mlp", "nope[rest]"]}, "No layer"),
         ({"nodes": []}, "names no part"),
         ({"target": [1, 2, 3]}, "3 entries for 2 pairs"),
         ({"target": 50}, "pair 0: There is no output 50"),
@@ -436,6 +437,14 @@ def test_bad_arguments_of_a_real_run():
     ]:
         with pytest.raises(km.InvalidInput, match=message):
             C.faithfulness(*arguments)
+
+
+def test_other_pairs_keep_what_all_the_first_ones_shared():
+    pairs = toy_pairs()
+    C = circuit(toy(), *pairs, [0, 0, 0], 1)
+    assert C.faithfulness(10, *pairs, [0, 0, 0]) == C.faithfulness(10)
+    C = circuit(toy(), *pairs, 0, [1, 2, 1])
+    assert C.faithfulness(10, *pairs, against=[1, 2, 1]) == C.faithfulness(10)
 
 
 def test_a_chain_of_layers_needs_its_units_named():

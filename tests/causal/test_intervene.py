@@ -295,3 +295,82 @@ def test_nothing_runs_unedited_by_mistake():
     assert_close(edited.model.forward_head(edited.forward_features(x)), edited(x))
     with pytest.raises(AttributeError, match="nothing set"):
         edited.blocks  # noqa: B018
+
+
+@pytest.mark.parametrize("head", [1, 3])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"attention_mask": torch.tensor([[1] * 6, [0] * 2 + [1] * 4])},
+        {"cache_implementation": "static"},
+    ],
+    ids=["padded", "static"],
+)
+def test_grouped_heads_that_a_step_folds_into_its_queries(head, options):
+    model, (attention, projection, width, _) = model_of("llama"), PLACES["llama"]
+    prompt = input_of("llama", 2 if "attention_mask" in options else 1) | options
+    prompt |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    with on_head(model, projection, width, head, torch.ones_like):
+        expected = model.generate(**prompt)
+    assert_close(
+        km.intervene(model, f"{attention}[{head}]", value=1).generate(**prompt).logits,
+        expected.logits,
+    )
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_prompt_of_one_token_set_to_its_own_values_writes_the_same(use_cache):
+    model, x = model_of("gpt2"), input_of("gpt2", 1, 1)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    edited = km.intervene(model, "transformer.h.0.mlp", "transformer.h.1.attn[0]", source=x)
+    assert_close(
+        edited.generate(**x, **options, use_cache=use_cache).logits,
+        model.generate(**x, **options).logits,
+    )
+
+
+class Choosing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList([toy(), toy()])
+
+    def forward(self, x):
+        return self.experts[int(x.sum() > 0)](x)
+
+    def predict(self, rows):
+        return self(torch.tensor(rows, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("part", ["blocks.0.attn[1]", "blocks.0.mlp.1[2]"])
+def test_each_input_may_take_its_own_way(part):
+    model, x = Choosing(), torch.rand(1, 4, 5).double()
+    edited = km.intervene(model, f"experts.*.{part}", value=3)
+    for number, given in (1, x), (0, -x), (1, x):
+        expected = km.intervene(model.experts[number], part, value=3)(given)
+        assert_close([edited(given), edited.predict(given.tolist())], [expected] * 2)
+
+
+def test_heads_are_found_again_when_the_model_computes_them_otherwise():
+    model, x = model_of("gpt2"), input_of("gpt2")
+    edited = km.intervene(model, PLACES["gpt2"][0] + "[2]")
+    before = logits(edited, x)
+    model.set_attn_implementation("eager")
+    assert_close(logits(edited, x), before)
+
+
+def test_units_lie_where_the_weights_wrote_them_though_another_axis_is_as_long():
+    model, x = model_of("vit"), input_of("vit")  # It has 16 patches of width 16.
+    with on_output(model, "patch_embed", lambda t: t.index_fill(2, torch.tensor([3]), 0)):
+        expected = model(x)
+    assert_close(km.intervene(model, "patch_embed[3]")(x), expected)
+    layers = nn.Conv2d(3, 4, 1), nn.ReLU(), nn.AvgPool2d(2), nn.MaxPool2d(2)
+    assert not km.intervene(nn.Sequential(*layers), "3[1]")(torch.randn(1, 3, 16, 16))[:, 1].any()
+
+
+@pytest.mark.parametrize("part", ["blocks.0.attn[1]", "blocks.0.mlp", "blocks.0.mlp:input"])
+def test_the_later_of_two_interventions_wins(part):
+    model, x = toy(), torch.randn(1, 4, 5).double()
+    assert_close(
+        km.intervene(km.intervene(model, part), part, value=2)(x),
+        km.intervene(model, part, value=2)(x),
+    )

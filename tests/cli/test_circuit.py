@@ -166,6 +166,16 @@ def test_a_table_as_people_save_it(save, tmp_path):
     assert found == [TextPair(pair.place, *row) for pair, row in zip(found, PAIRS, strict=True)]
 
 
+def test_columns_of_indices_a_space_before_a_number_and_columns_that_are_not_read(tmp_path):
+    (pair,) = text_pairs(tmp_path / write("clean,corrupted,correct_idx,incorrect_idx\na,b,7,8"))
+    assert (pair.target, pair.against) == ("#7", "#8")
+    with pytest.warns(RuntimeWarning, match="no column against. Its column 'other'"):
+        (pair,) = text_pairs(
+            tmp_path / write('clean,corrupt,target,other\n"1 + 1 = ","1 + 2 = ",2,3')
+        )
+    assert (pair.clean, pair.corrupt) == ("1 + 1 = ", "1 + 2 = ")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

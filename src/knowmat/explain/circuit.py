@@ -2,7 +2,8 @@
 
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from knowmat.causal.circuits.function import circuit
 from knowmat.causal.circuits.result import Circuit
 from knowmat.core.baseline import blurred
 from knowmat.core.classes import marked_index, named_class
-from knowmat.core.errors import InvalidInput, KnowmatError, UnsupportedOperation, warn
+from knowmat.core.errors import InvalidInput, KnowmatError, warn
 from knowmat.core.sample import Sample
 from knowmat.explain.question import Asked, network_of
 from knowmat.explain.text import encoding_of
@@ -27,13 +28,14 @@ _FEWEST_TO_SPLIT, _MOST_HELD_OUT = 10, 60
 
 @dataclass(frozen=True)
 class Pair:
-    """As `circuit` takes each one."""
+    """As `circuit` takes each one. Messages call it `place`."""
 
     clean: Any
     corrupt: Any
     target: int | None = None
     against: int | None = None
     at: int = -1
+    place: str = ""
 
 
 def of_texts(model: LoadedModel, rows: Sequence[TextPair], chat: bool) -> list[Pair]:
@@ -45,7 +47,7 @@ def of_texts(model: LoadedModel, rows: Sequence[TextPair], chat: bool) -> list[P
     found = []
     for row in rows:
         try:
-            found.append(_of_text(model, row, chat))
+            found.append(replace(_of_text(model, row, chat), place=row.place))
         except KnowmatError as error:
             raise type(error)(f"{row.place}: {error}") from None
     return found
@@ -86,7 +88,7 @@ def of_images(
             raise InvalidInput(f"The two images named {clean.name!r} differ in size. Give --size.")
         if x.equal(other):
             raise InvalidInput(f"The two images named {clean.name!r} are the same. Change one.")
-        found.append(Pair(x, other, own, rival))
+        found.append(Pair(x, other, own, rival, place=clean.name))
     return found
 
 
@@ -108,17 +110,31 @@ def tested_circuit(
     """With its curve, on the last `held_out` pairs or else on all. `options` go to `circuit`."""
     function = network_of(model) if model.tokenizer is not None else model.module
     scored = len(pairs) - held_out
-    found = circuit(function, **_arguments(pairs[:scored]), **options)
+    with _placed(pairs[:scored]):
+        found = circuit(function, **_arguments(pairs[:scored]), **options)
     found.model = model.name
     try:
-        found.faithfulness(**(_arguments(pairs[scored:]) if held_out else {}))
-    except UnsupportedOperation as error:
+        with _placed(pairs[scored:] or pairs):
+            found.faithfulness(**(_arguments(pairs[scored:]) if held_out else {}))
+    except KnowmatError as error:  # The scores are still worth having.
         warn(f"No real run has tested this circuit. {error}")
     return found
 
 
+@contextmanager
+def _placed(pairs: Sequence[Pair]) -> Iterator[None]:
+    """An error in this block names a pair by its line or its file, and not by its number."""
+    try:
+        yield
+    except KnowmatError as error:
+        place = lambda found: f"{found[1]} ({pairs[int(found[2])].place})"  # noqa: E731
+        error.args = (re.sub(r"\b([Pp]air) (\d+)", place, str(error)),)
+        raise
+
+
 def _arguments(pairs: Sequence[Pair]) -> dict[str, Any]:
     columns = {name: [getattr(pair, name) for pair in pairs] for name in vars(pairs[0])}
+    del columns["place"]
     return {name: None if column[0] is None else column for name, column in columns.items()}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, warn
 from knowmat.inputs.decoding import WESTERN, check_western, decoded, file_bytes
 from knowmat.inputs.frames import rows_by_sheet
 from knowmat.inputs.tables.header import Row
@@ -16,9 +16,10 @@ from knowmat.inputs.texts import as_seen
 _COLUMNS = {
     "clean": "clean",
     "corrupt": "corrupt|corrupted",
-    "target": "target|correct|answer",
-    "against": "against|incorrect|wrong",
+    "target": "target|correct|answer|label",
+    "against": "against|incorrect|wrong|foil|distractor",
 }
+_INDEX = r"[ _](token[ _])?(id|idx|index)"  # Ends the name of a column of indices.
 _NEEDED = {"clean", "corrupt"}
 _BINARY = (".xlsx", ".xlsm", ".parquet", ".pq")
 
@@ -69,8 +70,12 @@ def _has_header(text: str, delimiter: str) -> bool:
     return any({_column(cell) for cell in cells} >= _NEEDED for cells in lines)
 
 
+def _name(cell: str) -> str:
+    return as_seen(cell).strip().lstrip("# ").casefold()
+
+
 def _column(cell: str) -> str | None:
-    name = re.sub(r"[ _](text|prompt|token)s?$", "", as_seen(cell).strip().lstrip("# ").casefold())
+    name = re.sub(rf"([ _](text|prompt|token)|{_INDEX})?s?$", "", _name(cell))
     return next((own for own, names in _COLUMNS.items() if re.fullmatch(names, name)), None)
 
 
@@ -105,6 +110,11 @@ def _rows(text: str, delimiter: str, path: Path) -> Iterator[Row]:
 def _pairs(header: list[str], rows: list[Row], path: Path) -> Iterator[TextPair]:
     places = _places(header, path)
     width = max(place for place, cell in enumerate(header) if cell.strip()) + 1
+    others = [
+        cell for place, cell in enumerate(header) if cell.strip() and place not in places.values()
+    ]
+    if others and (missing := [name for name in _COLUMNS if name not in places]):
+        warn(f"{path} has no column {missing[0]}. Its column {others[-1][:40]!r} is not read.")
     for line, row in rows:
         filled = [cell for cell in row if as_seen(cell).strip()]
         if (
@@ -123,4 +133,9 @@ def _pairs(header: list[str], rows: list[Row], path: Path) -> Iterator[TextPair]
         if empty := [name for name, cell in cells.items() if not cell.strip()]:
             raise InvalidInput(f"{place} has no {empty[0]}. Fill it in, or delete the row.")
         own = {n: c.lstrip() if n in _NEEDED else re.sub(r"^\s+", " ", c) for n, c in cells.items()}
+        for name, at in places.items():
+            if name not in _NEEDED and re.search(f"{_INDEX}s?$", _name(header[at])):
+                own[name] = f"#{own[name].strip()}"
+            elif name in _NEEDED and row[at].endswith(" ") and own.get("target", "")[:1].isdigit():
+                own[name] += " "  # Many tokenizers put no space into a number's token.
         yield TextPair(place, **own)

@@ -94,10 +94,13 @@ def _keeps_layout(quiver: Quiver, product: Heads, arrival: _Arrival) -> bool:
     firsts, arrives = arrival.firsts, arrival.firsts >= 0
     count = len(firsts[arrives].unique())
     pairs = sum(len(own[own >= 0].unique()) for own in firsts)  # Of a matrix and a head.
-    if not arrives.any(1).all() or pairs > max(len(firsts), count):
+    positions = _rows_before(quiver, product.vertex or 0)
+    if not arrives.any(1).all():
         return True
+    if pairs > max(len(firsts), count):  # Each sample of a batch may hold the same folded heads.
+        return positions != arrival.shape[0] or arrival.shape[0] >= windows * queries
     if count < heads:  # Heads that share a projection are stacked just as windows are.
-        return windows * queries == _rows_before(quiver, product.vertex or 0)
+        return windows * queries == positions
     return count == heads and not arrives.all()
 
 
@@ -164,7 +167,9 @@ def _arrival(quiver: Quiver, product: Heads, device: torch.device) -> _Arrival |
     features = (places if stride == 1 else places // stride) % size
     starts = places - features * stride  # Where each unit's row has its first feature.
     count, matrices = labels.numel() // size, len(places)
-    is_flattened = count == 1 and arrives.any(0).sum() > 1
+    # Where a single position came in, the queries are heads that share their keys.
+    has_positions = arrives.any(0).sum() > 1 and _rows_before(quiver, product.vertex) != 1
+    is_flattened = count == 1 and has_positions
     # With no projection, an axis of the width alone may be one head's or each head's own.
     has_more_axes = sum(n > 1 for n in labels.shape) > (queries > 1) + (width > 1)
     is_apart = size == width and matrices > 1 and read != axis and has_more_axes

@@ -33,6 +33,13 @@ class Batch:
     nodes: Nodes
     axes: Sequence[tuple[int, bool]]
 
+    @property
+    def name(self) -> str:
+        """For the start of a message."""
+        if len(self.numbers) == 1:
+            return f"Pair {self.numbers[0]}"
+        return f"One of {len(self.numbers)} pairs in a batch (batch_size=1 shows which)"
+
     def by_pair(self, site: Site, units: Tensor) -> Tensor:
         """(pairs, the site's nodes): the sums of `units`, which have the site's shape."""
         count, names, pairs = len(self.numbers), len(site.names), site.labels.new_zeros(())

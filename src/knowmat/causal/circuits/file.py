@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from knowmat.causal.circuits.curve import Curve, curve_of
+from knowmat.causal.circuits.curve import SHARES, Curve, curve_of, size_of
 from knowmat.core.atomic import replacing
 from knowmat.core.errors import StoreError
 
@@ -59,6 +59,8 @@ def read_circuit(path: Path) -> dict[str, Any]:
             raise ValueError
         if curve := content["curve"]:
             kept = dict(zip(map(int, curve["edges"]), map(float, curve["kept"]), strict=True))
+            if not kept.keys() >= {size_of(share, len(edges)) for share in SHARES}:
+                raise ValueError
             curve = curve_of(kept, int(curve["pairs"]), bool(curve["held_out"]))
         about = {
             key: kind(content[key])

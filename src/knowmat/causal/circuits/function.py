@@ -19,7 +19,7 @@ from knowmat.causal.circuits.testing import Tester, refuse_no_effect
 from knowmat.core.arguments import check_options, whole
 from knowmat.core.errors import warn
 from knowmat.core.interrupts import leaves_as_found
-from knowmat.core.outputs import Model, Position, own_model
+from knowmat.core.outputs import Model, Position, Wrapper, own_model
 
 
 @leaves_as_found
@@ -80,7 +80,13 @@ def circuit(
         )
     tester = Tester(pairs, batches.choice, found.graph, batch_size, progress)
     return Circuit(
-        table, _edge_table(found), found.residual, len(pairs), name_of(model), None, tester
+        table,
+        _edge_table(found),
+        found.residual,
+        len(pairs),
+        name_of(model.wrapped if isinstance(model, Wrapper) else model),
+        None,
+        tester,
     )
 
 

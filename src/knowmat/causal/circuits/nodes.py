@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from knowmat.causal.circuits.recording import Recording
-from knowmat.causal.parts import PartName, refuse_units_for_heads, unit_axis
+from knowmat.causal.parts import PartName, indexed_by, unit_axis
 from knowmat.core.errors import InvalidInput
 from knowmat.inside.heads import HeadMap, head_maps
 from knowmat.trace.attention import Attention
@@ -106,24 +106,26 @@ def nodes_of(recording: Recording, choice: Choice) -> Nodes:
     whole = dict.fromkeys(() if choice.parts else recording.branches)
     units: dict[str, set[int]] = {}
     for part in choice.parts:
-        names = [name for name in maps if part.is_indexed and part.matches(name)]
-        for name in names:
-            heads.setdefault(name, set()).update(part.among(maps[name].shape[0], name, "heads"))
-        if names:
-            continue
-        known = layers if part.is_indexed else {**recording.branches, **layers}
-        if not (names := list(filter(part.matches, known))):
-            raise no_such_layer(part.layer, trace.layers.names)
-        if not part.is_indexed:
+        if part.is_indexed:
+            attentions, names = indexed_by(part, maps, layers)
+        else:
+            attentions, names = [], list(filter(part.matches, {**recording.branches, **layers}))
             whole |= dict.fromkeys(names)
+        if not (attentions or names):
+            raise no_such_layer(part.layer, trace.layers.names)
+        for name in attentions:
+            heads.setdefault(name, set()).update(part.among(maps[name].shape[0], name, "heads"))
         for name in names if part.is_indexed else ():
-            refuse_units_for_heads(name, maps)
-            count = layers[name].shape[unit_axis(trace.quiver, layers[name])]
+            count = layers[name].shape[unit_axis(trace.quiver, layers[name], name)]
             own, chosen = units.setdefault(name, set()), part.among(count, name, "units")
             if part.index is None:
                 nodes.prunable[name] = list(chosen)
             else:
                 own.update(chosen)
+    for name in choice.rests - heads.keys():
+        if name not in layers:
+            raise no_such_layer(name, trace.layers.names)
+        units.setdefault(name, set())
     for name, numbers in heads.items():
         _add_heads(nodes, recording, name, maps[name], sorted(numbers), name in choice.rests)
     for name in whole:
@@ -137,7 +139,7 @@ def nodes_of(recording: Recording, choice: Choice) -> Nodes:
             nodes.prunable[name] = [n for n in nodes.prunable[name] if n not in numbers]
             numbers.update((nodes.prunable if choice.kept is None else choice.kept)[name])
         site, has_rest = layers[name], is_pruned or name in choice.rests
-        axis = unit_axis(trace.quiver, site)
+        axis = unit_axis(trace.quiver, site, name)
         names_there, labels = _numbered(name, sorted(numbers), site.shape[axis], has_rest)
         labels = labels.to(trace.x.device).view(-1, *(1,) * (len(site.shape) - axis - 1))
         _add_layer(nodes, recording, site, names_there, labels)

@@ -216,6 +216,8 @@ class Pairs:
 
 def _listed(inputs: Any, name: str) -> list[Inputs]:
     """A batch counts as the list of its samples."""
+    if isinstance(inputs, tuple) and all(isinstance(x, Mapping) for x in inputs):
+        inputs = list(inputs)  # As from `zip`. Any other tuple holds one input's arguments.
     items = inputs if isinstance(inputs, list) else [inputs]
     if not items or not all(isinstance(x, Tensor | tuple | Mapping) for x in items):
         raise InvalidInput(

@@ -30,8 +30,8 @@ class Graph:
     def check(self, wiring: Wiring, batch: Batch) -> None:
         if (wiring.names, wiring.ports) != (self.names, self.ports):
             raise InvalidInput(
-                f"Pair {batch.numbers[0]} gives the model another graph than the other pairs: its "
-                "two inputs differ in another argument, or in their padding. Use pairs of one kind."
+                f"{batch.name} gives the model another graph than the first: its two inputs differ "
+                "in another argument, or in their padding. Use pairs of one kind."
             )
 
 
@@ -152,8 +152,8 @@ def _checked_misses(
             int((misses.abs() / allowed).nan_to_num(math.inf).argmax()), len(places)
         )
         raise Inexact(
-            f"At pair {batch.numbers[0]} or one in its batch, the edges {('into', 'out of')[side]} "
-            f"{graph.names[place]!r} miss its effect by {abs(misses[side, place]):.2g}, which "
+            f"{batch.name} has edges {('into', 'out of')[side]} "
+            f"{graph.names[place]!r} that miss its effect by {abs(misses[side, place]):.2g}, which "
             "rounding cannot explain. A rule given to register_rule may not match its operation; "
             "otherwise try float64, and please report it."
         )

@@ -31,25 +31,18 @@ class Tester:
 
     def other_pairs(self, clean: Any, corrupt: Any, question: Question) -> Pairs:
         """What held for all of the first pairs holds for these too, unless it is given anew."""
-        own = self.pairs.question
-        is_asked = any(
-            item is not None for item in (question.target, question.against, question.metric)
-        )
-        lacks_answers = not is_asked and (
-            own.metric or any(map(_is_for_each, (own.target, own.against)))
-        )
-        if lacks_answers or (question.at is None and _is_for_each(own.at)):
-            name = (
-                "at=" if not lacks_answers else "metric=" if own.metric else "target= and against="
-            )
-            raise InvalidInput(f"The circuit's pairs each had their own {name}. Give these theirs.")
-        asked, at = question if is_asked else own, own.at if question.at is None else question.at
-        return Pairs(
-            self.pairs.model,
-            clean,
-            corrupt,
-            Question(asked.target, asked.against, at, asked.metric),
-        )
+        own, asked = vars(self.pairs.question), vars(question)
+        if question.metric is not None:
+            own = own | {"target": None, "against": None}
+        elif question.target is not None:
+            own = own | {"metric": None}
+        for name, first in own.items():
+            if asked[name] is None and (callable(first) or _is_for_each(first)):
+                raise InvalidInput(
+                    f"The circuit's pairs each had their own {name}. Give these theirs, as {name}=."
+                )
+        given = {name: first if asked[name] is None else asked[name] for name, first in own.items()}
+        return Pairs(self.pairs.model, clean, corrupt, Question(**given))
 
     @torch.inference_mode(False)
     def kept_by(self, circuits: Sequence[Tensor], pairs: Pairs) -> list[float]:

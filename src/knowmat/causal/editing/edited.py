@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from knowmat.causal.editing.locating import Called, located, outermost_modules
-from knowmat.causal.editing.running import Change, ChangingRun, Located
+from knowmat.causal.editing.running import Change, ChangingRun, Located, Moved
 from knowmat.causal.editing.setting import Key, Means, Setting
 from knowmat.causal.parts import PartName
 from knowmat.core import pytorch
@@ -21,19 +22,27 @@ from knowmat.core.outputs import Model, Wrapper
 from knowmat.core.padding import padding_of
 from knowmat.core.referred import referred
 from knowmat.trace.layers import INPUT, module_paths, no_such_layer
+from knowmat.trace.tape import leaves
 
 _FORMS_KEPT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """`values` and `where` are as in `Setting`."""
+
+    parts: Sequence[PartName]
+    values: Tensor | dict[Key, Tensor]
+    where: Tensor | None
 
 
 class Edited:
     """A function that runs a model with some parts set. The model itself stays as it is."""
 
-    def __init__(
-        self, model: Model, parts: Sequence[PartName], value: Tensor, where: Tensor | None
-    ) -> None:
-        self.model, self._parts, self._where = model, parts, where
-        self._values: Tensor | dict[Key, Tensor] = value
-        self._indexed = [part for part in parts if part.is_indexed]
+    def __init__(self, model: Model, edits: Sequence[Edit]) -> None:
+        self.model, self.edits = model, list(edits)
+        self._parts = [part for edit in edits for part in edit.parts]
+        self._indexed = [part for part in self._parts if part.is_indexed]
         self._places: dict[Hashable, Located] = {}
         self._paths: Mapping[nn.Module, str] | None = None
         if isinstance(model, nn.Module):
@@ -50,7 +59,7 @@ class Edited:
         return f"<{type(self.model).__name__} with {names} set>"
 
     def take_values_at(self, sources: Sequence[Inputs]) -> None:
-        """Each part gets its mean over these inputs."""
+        """Each part of the last edit gets its mean over these inputs, under the earlier edits."""
         means, roots = Means(), (own for own in referred(self.model) if isinstance(own, nn.Module))
         modules = (module for root in roots for module in root.modules() if module.training)
         if any(getattr(module, "track_running_stats", False) for module in modules):
@@ -61,53 +70,55 @@ class Edited:
         for source in sources:
             given = Given(source)
             padding = padding_of(self.model, given)
-            means.start_run(None if padding is None else padding.real)
+            means.real = None if padding is None else padding.real
             with torch.no_grad():
-                self._changed(Called(self.model, *given.arguments({})), means.add)
-        self._values = means.found()
+                self._changed(Called(self.model, *given.arguments({})), means)
+            means.end_run()
+        self.edits[-1] = replace(self.edits[-1], values=means.found())
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call the model, or one of its methods."""
-        setting = Setting(self._values, self._where, grows=False)
-        return self._changed(Called(function, args, kwargs), setting)
+        return self._changed(Called(function, args, kwargs))
 
     @leaves_as_found
-    def generate(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's own `generate`, with the parts set at each step."""
-        model: Any = self.model
-        setting = Setting(self._values, self._where, grows=True)
-        run = _Writing(self._paths or {}, self._parts, setting, _named_module(model))
-        return self._finished(run, partial(model.generate, *args, **kwargs))
+    def in_steps(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a method that may call the model many times, or never, as `generate` does."""
+        assert isinstance(self.model, nn.Module) and self._paths is not None
+        settings = [Setting(e.values, e.where, method.__name__ == "generate") for e in self.edits]
+        run = _InSteps(self._paths, self.edits, settings, _named_module(self.model))
+        return self._finished(run, partial(method, *args, **kwargs), must_run=False)
 
     @leaves_as_found
-    def _changed(self, called: Called, change: Change) -> Any:
+    def _changed(self, called: Called, means: Means | None = None) -> Any:
+        """Inputs of one form mostly have their heads in the same places, so those are kept."""
         if self._paths is None:
             self._paths = module_paths(outermost_modules(called))
-        run = ChangingRun(self._paths, self._parts, change)
-        if self._indexed:
-            run.located = self._located(called, self._paths)
-            run.met |= run.located.named
+        form = _form_of(called) if self._indexed else None
+        if form in self._places:
+            with suppress(Moved):
+                return self._run_with(called, self._places[form], means)
+        places = located(called, self._paths, self._indexed) if self._indexed else Located()
+        if form is not None and len(self._places) < _FORMS_KEPT:
+            self._places[form] = places
+        return self._run_with(called, places, means)
+
+    def _run_with(self, called: Called, places: Located, means: Means | None) -> Any:
+        changes: list[Change] = [Setting(e.values, e.where, grows=False) for e in self.edits]
+        if means is not None:
+            changes[-1] = means.start_run()
+        edits = [(edit.parts, change) for edit, change in zip(self.edits, changes, strict=True)]
+        run = ChangingRun(self._paths or {}, edits)
+        run.located = places
         return self._finished(run, partial(called.function, *called.args, **called.kwargs))
 
-    def _finished(self, run: ChangingRun, work: Callable[[], Any]) -> Any:
+    def _finished(self, run: ChangingRun, work: Callable[[], Any], must_run: bool = True) -> Any:
         with pytorch.eager():
             output = run.of(work)
-        for part in self._parts:
+        run.check_heads()
+        for part in self._parts if must_run or run.layers else ():
             if part not in run.met:
-                raise no_such_layer(part.layer, list(run.layers))
+                raise no_such_layer(part.layer, list(filter(None, run.layers)))
         return output
-
-    def _located(self, called: Called, paths: Mapping[nn.Module, str]) -> Located:
-        """Inputs of one form have their heads in the same places."""
-        with pytorch.without_modes():
-            leaves = leaves_by_key((called.args, called.kwargs))[0]
-            forms = tuple((key, form_of(leaf)) for key, leaf in leaves.items())
-        key = getattr(called.function, "__name__", ""), forms
-        if (found := self._places.get(key)) is None:
-            found = located(called, paths, self._indexed)
-            if len(self._places) < _FORMS_KEPT and all(form is not None for _, form in forms):
-                self._places[key] = found
-        return found
 
     def _refuse_unknown_names(self, paths: list[str]) -> None:
         """Only a run shows the modules that are not registered, and attention outside any."""
@@ -145,8 +156,6 @@ class EditedModule(Wrapper):
         found, edited = getattr(self.model, name), vars(self)["forward"]
         if isinstance(found, nn.Module):
             raise AttributeError(f"{name} would run with nothing set. Use the model's own.")
-        if name == "generate":
-            return edited.generate
         return _Method(edited, found) if inspect.ismethod(found) else found
 
     def __repr__(self) -> str:
@@ -154,40 +163,55 @@ class EditedModule(Wrapper):
 
 
 class _Method:
-    """One of the model's. Those that call no layer, such as `get_input_embeddings`, just run."""
+    """One of the model's. Only one that is given tensors can be recorded as a whole."""
 
     def __init__(self, edited: Edited, method: Callable[..., Any]) -> None:
         self._edited, self._method = edited, method
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(leaf, Tensor) for leaf in leaves_by_key((args, kwargs))[0].values()):
-            return self._edited.run(self._method, *args, **kwargs)
-        return self._method(*args, **kwargs)
+        is_whole = self._method.__name__ != "generate" and leaves([args, kwargs])
+        return (self._edited.run if is_whole else self._edited.in_steps)(
+            self._method, *args, **kwargs
+        )
 
 
-class _Writing(ChangingRun):
-    """Each call of the model, or of its encoder, is a step. The first shows where the heads are."""
+class _InSteps(ChangingRun):
+    """Each call of the model, or of its encoder, is a step. Like steps have their heads alike."""
 
     def __init__(
         self,
         paths: Mapping[nn.Module, str],
-        parts: Sequence[PartName],
-        setting: Setting,
+        edits: Sequence[Edit],
+        settings: Sequence[Setting],
         root: nn.Module,
     ) -> None:
-        super().__init__(paths, parts, setting)
-        self._setting, self._root = setting, root
-        self._indexed = [part for part in parts if part.is_indexed]
-        self._places: dict[nn.Module, Located] = {}
+        super().__init__(paths, [(e.parts, own) for e, own in zip(edits, settings, strict=True)])
+        self._settings, self._root = settings, root
+        self._indexed = [part for edit in edits for part in edit.parts if part.is_indexed]
+        self._places: dict[Hashable, Located] = {}
 
     def at_outermost(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.check_heads()
         self.start_again()
-        self._setting.start_again()
-        if self._indexed and module not in self._places:
-            called = Called(module, args, kwargs, self._root)
-            self._places[module] = located(called, self._paths, self._indexed)
-        self.located = self._places.get(module, self.located)
-        self.met |= self.located.named
+        for setting in self._settings:
+            setting.start_again()
+        if self._indexed:
+            # A mask grows with each token, though the step stays the same.
+            given = [args, [item for key, item in kwargs.items() if not key.endswith("mask")]]
+            step = module, *(tensor.shape for tensor in leaves(given))
+            if step not in self._places:
+                called = Called(module, args, kwargs, self._root)
+                self._places[step] = located(called, self._paths, self._indexed)
+            self.located = self._places[step]
+
+
+def _form_of(called: Called) -> Hashable | None:
+    """None if an argument may hold more than shows, as a cache does."""
+    with pytorch.without_modes():
+        given = leaves_by_key((called.args, called.kwargs))[0]
+        forms = tuple((key, form_of(leaf)) for key, leaf in given.items())
+    is_plain = all(form is not None for _, form in forms)
+    return (getattr(called.function, "__name__", ""), forms) if is_plain else None
 
 
 def _named_module(model: nn.Module) -> nn.Module:

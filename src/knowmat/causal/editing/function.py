@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from knowmat.causal.editing.edited import Edited, EditedModule
+from knowmat.causal.editing.edited import Edit, Edited, EditedModule
 from knowmat.causal.parts import PartName
 from knowmat.core.arguments import check_options
 from knowmat.core.errors import InvalidInput, first_line
@@ -50,8 +50,13 @@ def intervene(
             f"where is a mask of True and False, and not {mask.dtype}. For position 3 of 10, "
             "write (torch.arange(10) == 3)[:, None]."
         )
-    model = own_model(model)
-    edited = Edited(model, [PartName.of(part) for part in parts], _tensor(value, "value"), mask)
+    model, edits = (
+        own_model(model),
+        [Edit(list(map(PartName.of, parts)), _tensor(value, "value"), mask)],
+    )
+    if isinstance(earlier := model.forward if isinstance(model, EditedModule) else model, Edited):
+        model, edits = earlier.model, earlier.edits + edits
+    edited = Edited(model, edits)
     if source is not None:
         edited.take_values_at(_inputs_in(source))
     return EditedModule(edited) if isinstance(model, nn.Module) else edited

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from knowmat.causal.editing.running import HEAD_COUNT, Located, Pick, Run, Spot
-from knowmat.causal.parts import PartName, refuse_units_for_heads, unit_axis
+from knowmat.causal.parts import PartName, indexed_by, unit_axis
 from knowmat.core import pytorch
 from knowmat.core.errors import InvalidInput, UnsupportedOperation
 from knowmat.core.given import Given
@@ -130,6 +130,7 @@ class _Survey:
     ) -> None:
         self._called, self._paths, self._parts = called, paths, parts
         self._made: dict[Call, _Made] = {}
+        self._layers: list[str] = []
         self.function = self._run if called.root is None else _Within(called.root, self._run)
         self.found = Located()
 
@@ -137,6 +138,7 @@ class _Survey:
         args, kwargs = _copied((args, kwargs))
         run = _NotingRun(self._paths, self._made)
         output = run.of(partial(self._called.function, *args, **kwargs))
+        self._layers = list(run.layers)
         with suppress(InvalidInput):
             return logits_of(output)
         return first_tensor(output)
@@ -155,25 +157,18 @@ class _Survey:
         products = [a.product for a in attentions(tape.calls, rules.roles(tape.calls))]
         by_vertex = dict(zip((h.vertex for h in layers.attentions), products, strict=True))
         heads: dict[str, set[int]] = {}
+        sites = {name: site for name, site in layers.sites_by_name.items() if site.varying}
+        found.layers.update(self._layers)
         for part in self._parts:
-            names = [name for name in maps if part.matches(name)]
-            for name in names:
+            of_heads, of_units = indexed_by(part, maps, sites)
+            for name in of_heads:
                 heads.setdefault(name, set()).update(part.among(maps[name].shape[0], name, "heads"))
-            sites = {} if names else {n: s for n, s in layers.sites_by_name.items() if s.varying}
-            for name in filter(part.matches, sites):
-                refuse_units_for_heads(name, maps)
-                axis = unit_axis(frozen.quiver, sites[name])
-                count = sites[name].shape[axis]
-                _, chosen = found.units.setdefault(
-                    name, (axis, torch.zeros(count, dtype=torch.bool))
-                )
-                chosen[list(part.among(count, name, "units"))] = True
-                names.append(name)
-            found.named.update([part] if names else [])
+                found.of_heads.add(part)
+            found.axes.update({n: unit_axis(frozen.quiver, sites[n], n) for n in of_units})
         for name, numbers in heads.items():
             for vertex in maps[name].cells:
                 spot, labels = self._labels(name, by_vertex[vertex], maps[name].heads(vertex))
-                picks = (_pick(f"{name}[{number}]", labels == number) for number in sorted(numbers))
+                picks = (_pick(name, number, labels) for number in sorted(numbers))
                 found.heads.setdefault(spot, []).extend(filter(None, picks))
         return found
 
@@ -205,8 +200,8 @@ def _carried(labels: Tensor, start: Value, end: Value) -> Tensor | None:
     return before
 
 
-def _pick(name: str, is_own: Tensor) -> Pick | None:
-    indices, axes = [], range(is_own.ndim)
+def _pick(name: str, head: int, labels: Tensor) -> Pick | None:
+    indices, axes, is_own = [], range(labels.ndim), labels == head
     if not is_own.any():
         return None
     for axis in axes:
@@ -218,7 +213,7 @@ def _pick(name: str, is_own: Tensor) -> Pick | None:
         raise _out_of_reach(name)
     if not indices and is_own.ndim == 4 and is_own.shape[1] == 1:  # It is the only head.
         indices.append((1, torch.tensor([0])))
-    return Pick(name, indices)
+    return Pick(name, head, tuple(labels.shape), indices)
 
 
 def _out_of_reach(name: str) -> UnsupportedOperation:

@@ -1,8 +1,11 @@
 """One run of a model, in which chosen layers and heads pass through a function."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from knowmat.causal.parts import PartName
+from knowmat.core.errors import UnsupportedOperation
 from knowmat.core.pytorch import map_only
 from knowmat.trace.layers import INPUT
 from knowmat.trace.marks import first_tensor, with_first
@@ -38,25 +42,40 @@ class Spot(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pick:
-    """A part of a tensor: these indices, along each of these axes in turn."""
+    """A head in a tensor of `shape`: these indices, along each of these axes in turn."""
 
-    name: str
+    attention: str
+    head: int
+    shape: tuple[int, ...]
     indices: Sequence[tuple[int, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
 class Located:
-    """Where the heads and the units are.
+    """Where the heads and the units were in one run.
 
     Attributes:
         heads: in the results of functions.
-        units: for a layer's name, an axis and a mask along it.
-        named: those of the parts that name any.
+        axes: that of each layer's units.
+        of_heads: the parts that name heads.
+        layers: all that ran.
     """
 
     heads: dict[Spot, list[Pick]] = field(default_factory=dict)
-    units: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
-    named: set[PartName] = field(default_factory=set)
+    axes: dict[str, int] = field(default_factory=dict)
+    of_heads: set[PartName] = field(default_factory=set)
+    layers: set[str] = field(default_factory=set)
+
+
+class Moved(UnsupportedOperation):
+    """The run does not go as the one in which its parts were located."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The model reaches {name!r} in another way than without the intervention, or than at "
+            "an earlier token, so its heads or units cannot be found. Set the input of the layer "
+            "that reads them, with where=."
+        )
 
 
 @dataclass
@@ -71,10 +90,14 @@ class Run(TorchFunctionMode):
     """Counts the calls of modules and functions, which tells the spots and the layers' names.
 
     Being a mode also keeps PyTorch's transformers off the fast path, which calls no layers.
+
+    Attributes:
+        layers: the names of those that have run.
     """
 
     def __init__(self, paths: Mapping[nn.Module, str]) -> None:
         super().__init__()
+        self.layers: dict[str, None] = {}
         self._paths = paths
         self._calls = [_Call(None, "", 1)]
         self._counts: Counter[nn.Module] = Counter()
@@ -116,6 +139,7 @@ class Run(TorchFunctionMode):
         self._counts[module] += 1
         self._names[path] += 1
         name = path if self._names[path] == 1 or not path else f"{path}#{self._names[path]}"
+        self.layers[name] = None
         args, kwargs = self.at_layer(name + INPUT, (args, kwargs))
         self._calls.append(_Call(module, path, self._counts[module]))
         try:
@@ -126,44 +150,42 @@ class Run(TorchFunctionMode):
 
 
 class ChangingRun(Run):
-    """Passes each of `parts` through `change`.
+    """Passes the parts of each edit through its change. Of two at one place, the later is last.
 
     Attributes:
         met: the parts that the run has come to.
-        layers: the names of all the layers that it has.
     """
 
     def __init__(
-        self, paths: Mapping[nn.Module, str], parts: Sequence[PartName], change: Change
+        self, paths: Mapping[nn.Module, str], edits: Sequence[tuple[Sequence[PartName], Change]]
     ) -> None:
         super().__init__(paths)
         self.located = Located()
         self.met: set[PartName] = set()
-        self.layers: dict[str, None] = {}
-        self._whole = [part for part in parts if not part.is_indexed]
-        self._change = change
+        self._edits = edits
+        self._reached: set[Spot] = set()
         self._is_changing = False
 
+    def check_heads(self) -> None:
+        """Refuse a run in which a module with heads has not called the function that gives them."""
+        for spot, picks in self.located.heads.items():
+            has_run = spot.module is None or self._counts[spot.module] >= spot.call
+            if picks and has_run and spot not in self._reached:
+                raise Moved(picks[0].attention)
+        self._reached.clear()
+
     def at_layer(self, name: str, item: Any) -> Any:
-        if not name.endswith(INPUT) and name:
-            self.layers[name] = None
-        whole = [part for part in self._whole if part.matches(name)]
-        if not (whole or name in self.located.units):
-            return item
-        self._is_changing = True  # The functions below are not the model's.
-        try:
-            if (tensor := first_tensor(item)) is None:
-                return item
-            self.met.update(whole)
-            changed = self._change(name, tensor)
-            if not whole:
-                axis, chosen = self.located.units[name]
-                chosen = chosen.view(-1, *(1,) * (tensor.ndim - axis - 1))
-                changed = changed.where(chosen.to(tensor.device), tensor)
-            own = map_only(Tensor, lambda leaf: leaf, item)  # Others may hold a list in it.
-            return with_first(own, _laid_out_as(tensor, changed))
-        finally:
-            self._is_changing = False
+        for parts, change in self._edits:
+            own = [part for part in parts if part.matches(name)]
+            if name not in self.located.layers and not self.located.of_heads.isdisjoint(own):
+                raise Moved(name)
+            if own := [part for part in own if part not in self.located.of_heads]:
+                self._is_changing = True  # The functions that it calls are not the model's.
+                try:
+                    item = self._with_layer_changed(name, item, own, change)
+                finally:
+                    self._is_changing = False
+        return item
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -175,8 +197,21 @@ class ChangingRun(Run):
     def function_call(self, spot: Spot, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not (picks := self.located.heads.get(spot)):
             return func(*args, **kwargs)
+        self._reached.add(spot)
         if func is not F.multi_head_attention_forward:
-            return self._with_heads_changed(func(*args, **kwargs), picks)
+            result, shape = func(*args, **kwargs), picks[0].shape
+            # For one query, the heads that share keys may be passed as several queries.
+            is_folded = func is F.scaled_dot_product_attention and result.numel() == math.prod(
+                shape
+            )
+            heads = (
+                result.reshape(shape)
+                if is_folded and 1 in (result.shape[-2], shape[-2])
+                else result
+            )
+            return _laid_out_as(
+                result, self._with_heads_changed(heads, picks).reshape(result.shape)
+            )
         # It shows no heads, unless its output projection leaves them as they are.
         given, (weight, bias) = list(args), args[_PROJECTION]
         given[_PROJECTION] = torch.eye(len(weight), dtype=weight.dtype, device=weight.device), None
@@ -185,25 +220,54 @@ class ChangingRun(Run):
         heads = self._with_heads_changed(heads.permute(1, 2, 0, 3), picks).permute(2, 0, 1, 3)
         return F.linear(heads.reshape(joined.shape), weight, bias), attention
 
-    def _with_heads_changed(self, tensor: Tensor, picks: list[Pick]) -> Tensor:
-        changed = tensor
-        for pick in picks:
-            changed = self._with_part_changed(changed, pick.name, pick.indices, [])
-        return _laid_out_as(tensor, changed)
+    def _with_layer_changed(
+        self, name: str, item: Any, parts: list[PartName], change: Change
+    ) -> Any:
+        if (tensor := first_tensor(item)) is None:
+            return item
+        self.met.update(parts)
+        changed = change(name, tensor)
+        if all(part.is_indexed for part in parts):
+            if tensor.ndim > 2 and name not in self.located.axes:
+                raise Moved(name)
+            axis = self.located.axes.get(name, tensor.ndim - 1)
+            chosen = torch.zeros(tensor.shape[axis], dtype=torch.bool, device=tensor.device)
+            for part in parts:
+                own = part.among(len(chosen), name, "units")
+                chosen[own.start : own.stop] = True
+            changed = changed.where(chosen.view(-1, *(1,) * (tensor.ndim - axis - 1)), tensor)
+        copied = map_only(Tensor, lambda leaf: leaf, item)  # Others may hold a list in it.
+        return with_first(copied, _laid_out_as(tensor, changed))
 
-    def _with_part_changed(
-        self, tensor: Tensor, name: str, indices: Sequence[tuple[int, Tensor]], single: list[int]
-    ) -> Tensor:
-        """A head is (batch, positions, width), so it loses the `single` axes that picked it."""
-        if not indices:
-            dropped = single[::-1][: max(0, tensor.ndim - 3)]
-            shape = [length for axis, length in enumerate(tensor.shape) if axis not in dropped]
-            return self._change(name, tensor.reshape(shape)).reshape(tensor.shape)
-        (axis, index), *others = indices
-        index = index.to(tensor.device)
-        single = [*single, axis] if len(index) == 1 else single
-        part = self._with_part_changed(tensor.index_select(axis, index), name, others, single)
-        return tensor.index_copy(axis, index, part)
+    def _with_heads_changed(self, tensor: Tensor, picks: list[Pick]) -> Tensor:
+        for (parts, change), pick in product(self._edits, picks):
+            own = [p for p in parts if p in self.located.of_heads and p.matches(pick.attention)]
+            if own := [part for part in own if part.index in (None, pick.head)]:
+                is_alike = tensor.ndim == len(pick.shape)
+                if not is_alike or any(tensor.shape[a] != pick.shape[a] for a, _ in pick.indices):
+                    raise Moved(pick.attention)
+                self.met.update(own)
+                name = f"{pick.attention}[{pick.head}]"
+                tensor = _with_head_changed(tensor, partial(change, name), pick.indices, [])
+        return tensor
+
+
+def _with_head_changed(
+    tensor: Tensor,
+    change: Callable[[Tensor], Tensor],
+    indices: Sequence[tuple[int, Tensor]],
+    single: list[int],
+) -> Tensor:
+    """A head is (batch, positions, width), so it loses the `single` axes that picked it."""
+    if not indices:
+        dropped = single[::-1][: max(0, tensor.ndim - 3)]
+        shape = [length for axis, length in enumerate(tensor.shape) if axis not in dropped]
+        return change(tensor.reshape(shape)).reshape(tensor.shape)
+    (axis, index), *others = indices
+    index = index.to(tensor.device)
+    single = [*single, axis] if len(index) == 1 else single
+    part = _with_head_changed(tensor.index_select(axis, index), change, others, single)
+    return tensor.index_copy(axis, index, part)
 
 
 def _laid_out_as(original: Tensor, changed: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """What a part is set to: a value, or its mean over some inputs, where a mask says."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -25,31 +26,40 @@ class Means:
 
     real: Tensor | None = None
     _sums: dict[Key, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    _seen: Counter[str] = field(default_factory=Counter)
+    _held: list[tuple[str, Tensor]] = field(default_factory=list)
 
-    def start_run(self, real: Tensor | None) -> None:
-        self.real = real
-        self._seen.clear()
+    def start_run(self) -> Callable[[str, Tensor], Tensor]:
+        """What is to see each part. A run counts only if it ends."""
+        self._held.clear()
 
-    def add(self, name: str, tensor: Tensor) -> Tensor:
-        key = name, self._seen[name]
-        self._seen[name] += 1
-        numbers = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+        def hold(name: str, tensor: Tensor) -> Tensor:
+            self._held.append((name, tensor.detach().clone()))
+            return tensor
+
+        return hold
+
+    def end_run(self) -> None:
+        seen: Counter[str] = Counter()
+        for name, tensor in self._held:
+            self._add((name, seen[name]), tensor)
+            seen[name] += 1
+
+    def _add(self, key: Key, tensor: Tensor) -> None:
+        numbers = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
         weights = numbers.new_ones(())
-        if self.real is not None and tensor.ndim > 2:
-            shape = tensor.shape[:2]
-            if sorted(shape) == sorted(self.real.shape):
+        if self.real is not None:
+            shape = tensor.shape[: min(2, tensor.ndim - 1)]  # The batch may be left out, or second.
+            if shape.numel() == self.real.numel() and self.real.numel() in shape:
                 weights = self.real.to(numbers).clamp(min=_PADDINGS_WEIGHT)
-                weights = weights.view(*shape, *(1,) * (tensor.ndim - 2))
+                weights = weights.view(*shape, *(1,) * (tensor.ndim - len(shape)))
         total, count = self._sums.get(key, (torch.zeros_like(numbers), numbers.new_zeros(())))
         if total.shape != numbers.shape:
             raise InvalidInput(
-                f"{name} has shape {tuple(total.shape)} at one input of source and "
+                f"{key[0]} has shape {tuple(total.shape)} at one input of source and "
                 f"{tuple(numbers.shape)} at another, so they have no mean. Give inputs of one "
                 "length, or pad them and pass the mask."
             )
         self._sums[key] = total + numbers * weights, count + weights
-        return tensor
 
     def found(self) -> dict[Key, Tensor]:
         return {key: total / count for key, (total, count) in self._sums.items()}
@@ -69,7 +79,7 @@ class Setting:
     ) -> None:
         self._values, self._where, self._grows = values, where, grows
         self._seen: Counter[str] = Counter()
-        self._fitted: set[str] = set()
+        self._first_shapes: dict[str, torch.Size] = {}
 
     def start_again(self) -> None:
         self._seen.clear()
@@ -78,17 +88,25 @@ class Setting:
         value = self._value(name).to(tensor.device, tensor.dtype)
         where = tensor.new_ones((), dtype=torch.bool) if self._where is None else self._where
         where = where.to(tensor.device)
-        if self._grows and name in self._fitted:
+        is_given = isinstance(self._values, Tensor)
+        if self._grows and (first := self._first_shapes.get(name)) is not None:
+            if not is_given:  # It has positions, even if only one.
+                if tensor.numel() <= first.numel():
+                    return tensor
+                value = value.expand(first)
             value, where = torch.broadcast_tensors(value, where)
             lengths = list(zip(value.shape[::-1], tensor.shape[::-1], strict=False))
             if any(own > 1 and own > length for own, length in lengths):
                 return tensor  # The prompt is in a cache, and these positions are new.
-            ends = [n for own, length in lengths for n in (0, length - own if own > 1 else 0)]
+            ends = [
+                n
+                for own, length in lengths
+                for n in (0, (length - own) * (own > 1 or not is_given))
+            ]
             value, where = F.pad(value, ends), F.pad(where, ends)
-        is_given = isinstance(self._values, Tensor)
         _check_fit("value" if is_given else "What it holds at source", value, name, tensor)
         _check_fit("where", where, name, tensor)
-        self._fitted.add(name)
+        self._first_shapes.setdefault(name, tensor.shape)
         return value.where(where, tensor)
 
     def _value(self, name: str) -> Tensor:
@@ -109,6 +127,6 @@ def _check_fit(what: str, given: Tensor, name: str, part: Tensor) -> None:
     if given.ndim > part.ndim or any(own not in (1, length) for own, length in lengths):
         raise InvalidInput(
             f"{name} has shape {tuple(part.shape)}. {what} has {tuple(given.shape)}, which does "
-            "not broadcast to that. Texts must have equally many tokens, and a mask of positions "
-            "needs a last axis of length 1, as in mask[:, None]."
+            "not broadcast to that. Texts must have equally many tokens, and be read in one "
+            "piece. A mask of positions needs a last axis of length 1, as in mask[:, None]."
         )
