@@ -57,7 +57,7 @@ def examples(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_the_examples_run(page, folder, request):
-    if any(re.search(r"pretrained| (timm|hf):", code) for _, code in examples(page)):
+    if any(re.search(r'pretrained|[ "](timm|hf):', code) for _, code in examples(page)):
         request.getfixturevalue("hub")
     namespace = {"__name__": "__main__"}
     for language, code in examples(page):

@@ -86,9 +86,10 @@ def test_a_row_is_measured_from_its_own_table_or_from_another_that_is_read_alike
     [
         ([TINY], "Give one input"),
         ([TINY, "a film", "--target", "a fine"], "is 2 tokens"),
-        ([TINY, "a film", "--context", "fine"], "--context"),
+        ([TINY, "a film", "--prompt", "fine"], "--prompt"),
         ([TINY, "a film", "--chat"], "no chat template"),
-        ([TINY, "a film", "--generate", 65], "from 1 to 64"),
+        ([TINY, "a film", "--generate", 1025], "from 1 to 1024"),
+        ([TINY, "a film", "--generate", 1000], "Generate fewer"),
         ([TINY, "a film", "--at", "zebra"], "no position 'zebra'"),
         ([TINY, "a " * 9000], "Shorten it"),
         ([TINY, "a film", "-o", "a.csv"], ".html"),

@@ -71,10 +71,10 @@ def test_no_kind_of_question_hides_behind_an_earlier_one():
 
 def test_a_new_kind_is_asked_when_its_option_is_given(monkeypatch):
     def ask(model, sample, asked):
-        return replace(continuation.ask(model, sample, Asked()), target=len(asked.context))
+        return replace(continuation.ask(model, sample, Asked()), target=len(asked.prompts))
 
-    monkeypatch.setattr(questions, "KINDS", [*questions.KINDS, Kind(ask, "causal", {"context"})])
+    monkeypatch.setattr(questions, "KINDS", [*questions.KINDS, Kind(ask, "causal", {"prompts"})])
     model = llama(len(LETTERS))
-    assert km.explain(model, "a cat", tokenizer=LETTERS, context="seven..").target == 7
-    with pytest.raises(km.InvalidInput, match="--context"):
-        km.explain(model, "a cat", tokenizer=LETTERS, context="seven..", generate=2)
+    assert km.explain(model, "a cat", tokenizer=LETTERS, prompts=[*"seven.."]).target == 7
+    with pytest.raises(km.InvalidInput, match="--prompt"):
+        km.explain(model, "a cat", tokenizer=LETTERS, prompts=[*"seven.."], generate=2)

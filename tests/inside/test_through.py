@@ -161,10 +161,10 @@ def test_many_layers_take_one_more_pass_and_one_pull(monkeypatch):
 
 
 def test_a_wrong_activation_fails_the_check(monkeypatch):
-    M, honest = km.matrix(*case("residual")), Quiver.activations
+    M, honest = km.matrix(*case("residual")), Quiver.own_activations
     middle = M.quiver().layers["blocks.0.conv1"]
     monkeypatch.setattr(
-        Quiver, "activations", lambda *a: honest(*a) | {middle: honest(*a)[middle] * (1 + 1e-9)}
+        Quiver, "own_activations", lambda *a: honest(*a) | {middle: honest(*a)[middle] * (1 + 1e-9)}
     )
     with pytest.raises(km.Inexact, match="later biases"):
         M.through("blocks.0.conv1")

@@ -68,7 +68,7 @@ def test_an_images_page_and_figure_show_no_bias_and_no_flat_curve(page, tmp_path
     assert "contribution per position: red raises" in drawn
     found.save(tmp_path / "page.html")
     page.goto((tmp_path / "page.html").as_uri())
-    page.get_by_label("Depth").select_option(label="pool")
+    page.get_by_label("Depth", exact=True).select_option(label="pool")
     assert page.inner_text("#heading").endswith("They sum to +1.50.")
     for text in (drawn, page.inner_text("body")):
         assert "measured from 0.5" in text

@@ -39,7 +39,7 @@ def test_the_reader_picks_a_class_another_to_compare_a_depth_and_a_sample(page, 
     }
     matrices["a"].provenance["label"] = 1
     samples = [(name, explanation_of(M, 0, others=[1])) for name, M in matrices.items()]
-    (tmp_path / "page.html").write_text(page_html("run", samples), "utf-8")
+    (tmp_path / "page.html").write_text(page_html("run", samples, keeps_class=True), "utf-8")
     page.goto((tmp_path / "page.html").as_uri())
     assert colours(page) == ["red", "grey"]
     assert page.inner_text("#title") == "class 0: 4.00 = 3.00 input + 1.00 bias"
@@ -49,7 +49,7 @@ def test_the_reader_picks_a_class_another_to_compare_a_depth_and_a_sample(page, 
     assert colours(page) == ["blue", "blue"]
     assert page.inner_text("#title").startswith("class 1 − class 0: −7.00")
 
-    page.get_by_label("Depth").select_option(label="pool")
+    page.get_by_label("Depth", exact=True).select_option(label="pool")
     assert "They sum to −6.00, and later biases add −1.00" in page.inner_text("#heading")
     page.locator(".frame").hover(position={"x": 20, "y": 20})
     assert page.inner_text("#tip") == "y 0–3, x 0–3: −3.00"

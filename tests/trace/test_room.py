@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import knowmat as km
-from knowmat.quiver import Quiver, Scale
+from knowmat.quiver import FrozenWeights, MatMul, Scale
 from knowmat.quiver.biases import written_out
 from knowmat.trace import room
 from knowmat.trace.record import record
@@ -126,8 +126,17 @@ def test_a_large_products_bias_is_kept_as_its_factors(as_if_large):
 def test_the_heads_of_long_attention_take_no_push(rule, as_if_large, monkeypatch):
     as_if_large()
     M = matrix(stack(2), torch.randn(1, 6, 8).double(), rule)
-    monkeypatch.setattr(Quiver, "push", None)
+    monkeypatch.setattr(MatMul, "push", None)
     assert len(M.heads()) == 2
+
+
+def test_a_long_texts_heat_map_pushes_through_no_attention(as_if_large, monkeypatch):
+    model, x = stack(3), torch.randn(1, 6, 8).double()
+    expected = matrix(model, x, "chord").heatmap()
+    as_if_large()
+    M = matrix(model, x, "chord")
+    monkeypatch.setattr(FrozenWeights, "push", None)
+    assert_close(M.heatmap(), expected)
 
 
 def test_a_stack_that_cannot_fit_is_refused_after_two_layers(as_if_large, monkeypatch):

@@ -540,3 +540,13 @@ def test_another_branch_is_refused_by_name(model, named):
     with pytest.raises(km.InvalidInput, match=f"another branch.*{named}"):
         km.matrix(model, x, baseline=-x)
     assert_sums(model, x, 1.1 * x)
+
+
+def test_a_subnormal_change_beside_a_real_one_overflows_nothing():
+    def model(x):
+        return torch.atan2(x[:, :2], x[:, 2:]).sum(1, keepdim=True)
+
+    x, baseline = torch.tensor([[1.0, 1e-40, 2.0, 1.0]]), torch.tensor([[-1.0, 0.0, 0.5, 1.0]])
+    M = km.matrix(model, x, baseline=baseline)
+    change = float(model(x) - model(baseline))
+    assert float(M.dense()[0, :-1].sum()) == pytest.approx(change, abs=1e-6)

@@ -1,6 +1,7 @@
 """`knowmat explain`: from a model's name and one input to a picture of why."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -48,12 +49,37 @@ def explain(
     ] = None,
     context: Annotated[
         str | None,
-        Option(metavar="TEXT", help="The passage that answers the question, or a second text."),
+        Option(
+            metavar="TEXT|FILE", help="The passage that answers the question, or a second text."
+        ),
     ] = None,
     chat: Annotated[bool, Option("--chat", help="Apply the model's chat template.")] = False,
     generate: Annotated[
-        int | None, Option(metavar="N", help="Write up to N tokens, and explain each.")
+        int | None, Option(metavar="N", help="Write up to N tokens, and explain them.")
     ] = None,
+    answer: Annotated[
+        str | None, Option(metavar="TEXT|FILE", help="Explain this answer, which you bring.")
+    ] = None,
+    of: Annotated[
+        str | None, Option(metavar="WORDS", help="Also list the sources of this part of it.")
+    ] = None,
+    by: Annotated[
+        str | None,
+        Option(metavar="word|sentence|paragraph", help="Also list the sources in these pieces."),
+    ] = None,
+    image: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="For a vision-language model, or a second image to compare."),
+    ] = None,
+    prompt: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TEXT", help="One that CLIP or SigLIP scores the image by. May be repeated."
+        ),
+    ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Really remove the strongest parts, and show what happens.")
+    ] = False,
     baseline: options.Baseline = "auto",
     names: options.Names = None,
     index: options.Index = None,
@@ -72,12 +98,22 @@ def explain(
     """Draw where one output comes from: in the input, along the depth, and by head or channel."""
     if (input is None) == (text is None):
         raise InvalidInput("Give one input: a file after the model, or a text with --text.")
-    if input is not None and os.path.realpath(input) == os.path.realpath(out):
-        raise InvalidInput(f"That would overwrite the input, {input}. Choose another name.")
+    for given_path in input, image:
+        if given_path and os.path.realpath(given_path) == os.path.realpath(out):
+            raise InvalidInput(
+                f"That would overwrite the input, {given_path}. Choose another name."
+            )
+    if by not in (None, "word", "sentence", "paragraph"):
+        raise InvalidInput(f"--by is word, sentence or paragraph, not {by!r}.")
 
     from knowmat.explain.function import explain as explain_model
     from knowmat.inputs import open_inputs, texts
     from knowmat.report import files
+    from knowmat.report.explanation_text import sources_text
+
+    def text_or_file(words: str | None) -> str | Path | None:
+        is_file = words and (os.path.isfile(words) or re.fullmatch(r"\S+\.(txt|text|md)", words))
+        return Path(str(words)) if is_file else words
 
     if not files.is_page_path(out):
         files.check_figure_path(out, also=".html")
@@ -92,7 +128,10 @@ def explain(
         target=target,
         against=against,
         at=int(at) if at and at.removeprefix("-").isdecimal() else at,
-        context=context,
+        context=text_or_file(context),
+        answer=text_or_file(answer),
+        image=image,
+        prompts=prompt or None,
         chat=chat,
         generate=generate,
         baseline=options.parse_baseline(baseline),
@@ -107,9 +146,15 @@ def explain(
         std=std,
         **reading,
     )
+    sources = explained.sources(of, by or "sentence") if of or by else None
+    if check:
+        explained.check()
     explained.save(out)
     if json:
-        options.print_json(explained.to_dict() | {"figure": out})
+        asked = {} if sources is None else {"sources": sources.to_dict("records")}
+        options.print_json(explained.to_dict() | asked | {"figure": out})
     else:
         print(explained)
+        if sources is not None:
+            print(f"\n{sources_text(sources, f'sources of “{of}”' if of else f'sources by {by}')}")
     say(f"Wrote {out}.")

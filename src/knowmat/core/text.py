@@ -4,15 +4,18 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+# What prose holds beside its letters: other spaces, joiners, soft hyphens and marks of direction.
+OF_PROSE = "\xa0\xad\u2002\u2003\u2007\u2009\u200a\u200b\u200c\u200d\u200e\u200f\u202f\u2060\u3000"
+
 
 def printable(text: object, keep: str = "\n") -> str:
     """`text` with control codes spelled out, so that a file name cannot drive the terminal."""
     return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in str(text))
 
 
-def visible(text: str, longest: int = 200) -> str:
+def visible(text: str, longest: int = 200, keep: str = "") -> str:
     """`text` on one printable line of at most `longest` characters."""
-    text = printable(text[: longest + 1], keep="")
+    text = printable(text[: longest + 1], keep)
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
 
 

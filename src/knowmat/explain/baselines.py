@@ -15,6 +15,7 @@ from torch import Tensor
 from knowmat.api.matrix import KnowledgeMatrix
 from knowmat.core.baseline import is_image
 from knowmat.core.errors import InvalidInput
+from knowmat.core.given import Given
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
 from knowmat.core.sampling import sampled
@@ -40,8 +41,13 @@ def suited_baseline(
         is_labelled: whether the user named the input's entries, which pixels never are.
     """
     content, inputs = sample.read(), question.inputs
+    if question.blurs:
+        return "blur", "blurred copies"
     if isinstance(content.data, str) or content.rate is not None:
         return None
+    if question.hold:
+        given = Given(inputs, question.hold)
+        inputs = {str(key): leaf for key, leaf in given.tensors.items()}
     if isinstance(inputs, Mapping) and any(key in inputs for key in _TEXT_OR_SOUND):
         return None
     found = flatten_with_paths(dict(inputs) if isinstance(inputs, Mapping) else inputs)[0]
@@ -89,6 +95,13 @@ def start_of(
         if content.rate is not None:
             return _of_sound(model, baseline, content, inputs, rate)
         if isinstance(content.data, str):
+            if "input_ids" not in inputs or "pixel_values" in inputs:
+                if baseline == "blur" and "pixel_values" in inputs:
+                    return Start(baseline, "a blurred copy")
+                raise InvalidInput(
+                    f"With two inputs, {model.name} takes no baseline, or 'blur' for an image. For "
+                    "another, pass the tensors that the model takes."
+                )
             return _of_text(model, baseline, sample, asked, inputs)
     if rate is not None and is_recording(baseline):
         baseline = full_scale(baseline)

@@ -22,7 +22,7 @@ from knowmat.inputs import open_inputs
 from knowmat.inputs.pairs import TextPair
 from knowmat.models import LoadedModel
 
-_TEXT_TASKS = ("causal", "masked", "text", "seq2seq")
+_TEXT_TASKS = ("causal", "seeing", "masked", "text", "seq2seq")
 _FEWEST_TO_SPLIT, _MOST_HELD_OUT = 10, 60
 
 

@@ -57,7 +57,7 @@ def explanation_of(
         why_no_maps=_why_not_saved(matrix),
         biases=found.biases,
         ranking=found.ranking,
-        top_class=output_name(top, names.get(top)),
+        top_class=output_name(top, names.get(top)) if len(matrix.classes) > 1 else "",
     )
 
 

@@ -16,18 +16,19 @@ from knowmat.core.baseline import rule_with
 from knowmat.core.classes import Names, choose, named_class
 from knowmat.core.devices import usable_device
 from knowmat.core.errors import InvalidInput, KnowmatError, first_line
+from knowmat.core.given import Key
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.outputs import Position
 from knowmat.core.records import About, Columns, Readout
 from knowmat.core.sample import Sample, class_index
 from knowmat.explain.baselines import is_own_baseline, start_of, suited_baseline
-from knowmat.explain.explanation import explanation_of
-from knowmat.explain.given import chosen_sample, loaded_model, samples_in
+from knowmat.explain.given import chosen_sample, loaded_model, samples_in, text_in
 from knowmat.explain.labels import labelled, listed
 from knowmat.explain.question import Asked, Question
 from knowmat.explain.questions import question_for
 from knowmat.explain.result import Explained
 from knowmat.explain.table import Table
+from knowmat.explain.views import Views
 from knowmat.inputs.output_names import read_names
 from knowmat.inputs.reading import Reading
 from knowmat.models import LoadedModel
@@ -49,9 +50,13 @@ def explain(
     tokenizer: Any = None,
     processor: Any = None,
     at: Position | str | None = None,
-    context: str | None = None,
+    context: str | os.PathLike[str] | None = None,
     chat: bool = False,
     generate: int | None = None,
+    answer: str | os.PathLike[str] | None = None,
+    image: Any = None,
+    prompts: Sequence[str] | None = None,
+    hold: Sequence[Key] | None = None,
     baseline: Any = "auto",
     index: int | None = None,
     rule: str = "chord",
@@ -76,8 +81,13 @@ def explain(
         tokenizer, processor: those of a Hugging Face model, or of a module around one.
         at: a position, by number or by its token: in the text, or in a generated answer.
         context: the passage that holds a question's answer, or the second text of a pair.
+            A `Path` is read.
         chat: apply the tokenizer's chat template.
-        generate: write up to this many tokens, and explain each. At most 64 after a prompt.
+        generate: write up to this many tokens, and explain them. At most 1,024.
+        answer: explain this answer, in place of one that the model writes. A `Path` is read.
+        image: the one that a vision-language model sees, or the second of two to compare.
+        prompts: the texts that CLIP or SigLIP scores an image against.
+        hold: the inputs to take as constants, as in `matrix`.
         baseline: what the output is measured from: what `matrix` takes, a file, a table, or for a
             text a token such as "[MASK]". "auto" takes a blurred copy of an image, and up to 100
             rows of the table that `index` picks a row of. None gives the plain matrix.
@@ -101,9 +111,13 @@ def explain(
     given_names = () if names is None else read_names(names)
     images = {"size": size, "mean": mean, "std": std}
     loaded = loaded_model(model, processor or tokenizer, usable_device(device), weights, **images)
-    samples = samples_in(loaded, input, rate, index is not None, reading)
+    encoding = reading.get("encoding")
+    passage, given_answer = (text_in(given, encoding) for given in (context, answer))
+    hold = [hold] if isinstance(hold, int | str) else hold or None
+    asked = Asked(target, against, at, chat, generate, passage, given_answer, image, prompts, hold)
+    is_prompt = index is None and bool(asked.options() & {"answer", "generate", "context", "chat"})
+    samples = samples_in(loaded, input, rate, index is not None, reading, is_prompt)
     sample = chosen_sample(samples, index, input)
-    asked = Asked(target, against, at, chat, generate, context)
     question = question_for(loaded, sample, asked)
     options = given_names, listed(labels), groups, rate, reading
     case = _Case(loaded, samples, sample, asked, question, *options)
@@ -164,15 +178,16 @@ class _Case:
         matrix = drawn = matrix_of(recording)
         if _misleads(recording):
             drawn = matrix_of(_recorded(model, question, "chord", start))
-        others = () if question.about.readout.answer is None else classes
         if isinstance(self.groups, str) and self.groups == "column":
             inputs = shown_inputs(apart(drawn))
         else:
             inputs = shown_inputs(drawn, groups=table.settled(drawn, self.groups))
-        found = explanation_of(drawn, classes[0], foil, others, is_fresh=True, inputs=inputs)
-        asked_rule = None if drawn is matrix else rule
-        found = replace(found, asked_rule=asked_rule, why_no_baseline=why_no_baseline)
-        return Explained(matrix, foil, drawn, found)
+        notes = {
+            "asked_rule": None if drawn is matrix else rule,
+            "why_no_baseline": why_no_baseline,
+        }
+        views = Views(drawn, foil, inputs, question.prompt, question.answer, **notes)
+        return Explained(matrix, question, views)
 
     def _with_header(self) -> Sample:
         """An array has only the caller's labels to check the columns of a baseline against."""
@@ -215,7 +230,7 @@ def _with_classes_named(
 def _recorded(model: LoadedModel, question: Question, rule: str, start: Start) -> Recording:
     """One pass and the baseline's, with what the model and the question know of them."""
     recording = recorded(
-        question.function, question.inputs, rule, at=question.at, baseline=start.value
+        question.function, question.inputs, rule, question.hold, question.at, baseline=start.value
     )
     inputs = (replace(p, **question.parts.get(p.key, {})) for p in recording.about.columns.inputs)
     about = recording.about | model.about() | question.about | About(Columns(tuple(inputs)))

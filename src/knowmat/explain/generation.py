@@ -1,7 +1,9 @@
 """What the questions to models that write share: one token, or a whole answer from one pass."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from knowmat.core.arguments import whole
 from knowmat.core.classes import named_class
-from knowmat.core.errors import InvalidInput
+from knowmat.core.errors import InvalidInput, TooLarge
 from knowmat.core.given import Key
 from knowmat.core.lengths import position_limit
 from knowmat.core.records import Readout
@@ -24,11 +26,14 @@ from knowmat.explain.question import (
     network_of,
     position_among,
     vocabulary_at,
+    whole_inputs,
 )
 from knowmat.models import LoadedModel
-from knowmat.models.tokens import spelled
+from knowmat.models.tokens import LONGEST_TOKEN, MAX_TOKENS, spelled
+from knowmat.report.record import Prompt
 
-_LONGEST_ANSWER = 448  # Tokens.
+_LONGEST_ANSWER = 1024  # Tokens.
+_LONGEST_TRANSCRIPT = 448  # Where a decoder that does not end is stopped.
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Written:
         key: the argument that takes them.
         others, parts: the model's other inputs, and what is known of those.
         is_cut: whether the answer was stopped before the model had ended it.
+        prompt: as in `Question`.
+        fixed, converted: as in `Scores`.
     """
 
     key: str
@@ -47,6 +54,65 @@ class Written:
     others: Mapping[str, Tensor]
     parts: Mapping[Key, Mapping[str, Any]]
     is_cut: bool = False
+    prompt: Prompt | None = None
+    fixed: Mapping[str, Tensor] = field(default_factory=dict)
+    converted: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict)
+
+
+def room_for(asked: Asked) -> int:
+    """How many tokens are to be generated."""
+    if asked.generate is not None and asked.answer is not None:
+        raise InvalidInput("The answer is either generated or given. Leave out one of the two.")
+    return 0 if asked.generate is None else whole(asked.generate, "generate", 1, _LONGEST_ANSWER)
+
+
+def continued(
+    model: LoadedModel, sample: Sample, asked: Asked, written: Written, text: str
+) -> Question:
+    """What follows a prompt, whose tokens are `written`. An answer goes on from `text`."""
+    ids, network = written.ids, network_of(model)
+    if asked.answer is not None:
+        room = min(MAX_TOKENS, position_limit(network)) + 1 - len(ids)
+        answer = _given(model, asked.answer, text, room)
+        return of_answer(model, sample, asked, replace(written, ids=ids + answer))
+    if count := room_for(asked):
+        # BLIP takes a prompt's last token for the mark of its end.
+        prompt = torch.tensor([ids + ids[-1:] * (network.config.model_type == "blip")])
+        inputs = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt), **written.others}
+        longer, is_cut = generated(
+            model, whole_inputs(inputs, written.fixed, written.converted), count
+        )
+        return of_answer(model, sample, asked, replace(written, ids=longer, is_cut=is_cut))
+    end, note = len(ids), None
+    if asked.at is not None:
+        tokens = spelled(model.tokenizer, ids)
+        end = 1 + position_among(tokens, asked.at)
+        note = f"after token {end - 1}, “{named_apart(tokens)[end - 1].strip()}”"
+    return of_next_token(model, sample, asked, written, end, Readout(note=note))
+
+
+def _given(model: LoadedModel, answer: str, before: str, room: int) -> list[int]:
+    """The tokens of the user's answer, as they would follow the text `before`."""
+    if not isinstance(answer, str) or not answer.strip():
+        raise InvalidInput(f"The answer is a text that is not blank, and not {answer!r:.40}.")
+    if (
+        before[-1:].strip()
+        and before[-1] not in "\"'“‘(["
+        and re.match(r"[^\W\u3040-\u9fff]", answer)
+    ):
+        answer = f" {answer}"
+    limit = min(room, _LONGEST_ANSWER)
+    encode = partial(model.tokenizer.encode, add_special_tokens=False, verbose=False)
+    # Some tokenizers put a space before every text, so its tokens are those after another's.
+    before, answer = before[-20:], answer[: LONGEST_TOKEN * _LONGEST_ANSWER]
+    start, ids = encode(before), encode(before + answer)
+    ids = ids[len(start) :] if ids[: len(start)] == start else encode(answer)
+    if len(ids) > limit:
+        raise TooLarge(
+            f"The answer has more than {limit:,} tokens, the limit"
+            f"{'' if limit == _LONGEST_ANSWER else ' that this model has room for'}. Shorten it."
+        )
+    return ids
 
 
 def of_decoder(
@@ -55,20 +121,25 @@ def of_decoder(
     asked: Asked,
     inputs: Mapping[str, Tensor],
     parts: Mapping[Key, Mapping[str, Any]],
+    prompt: Prompt | None = None,
 ) -> Question:
-    """What an encoder-decoder writes for these inputs: by default, until it ends."""
-    network, count = network_of(model), _LONGEST_ANSWER
-    if asked.generate is not None:
-        count = whole(asked.generate, "generate", 1, _LONGEST_ANSWER)
+    """The user's answer, or what an encoder-decoder writes: by default, until it ends."""
+    network, count = network_of(model), room_for(asked) or _LONGEST_TRANSCRIPT
     # Whisper starts from a language, a task and a mark for no timestamps too.
     room = position_limit(network, "decoder") - (4 if _is_whisper(network) else 1)
-    ids, is_cut = generated(model, inputs, min(count, room))
+    if asked.answer is None:
+        ids, is_cut = generated(model, inputs, min(count, room))
+        start = _opening_length(model, ids)
+    else:  # It follows what the model itself would start from.
+        ids, is_cut = generated(model, inputs, min(3, room))[0], False
+        start = _opening_length(model, ids)
+        ids = ids[:start] + _given(model, asked.answer, "", room)
     others = {
         key: tensor.to(network.device)
         for key, tensor in inputs.items()
         if key != "attention_mask" or not tensor.all()
     }
-    written = Written("decoder_input_ids", ids, _opening_length(model, ids), others, parts, is_cut)
+    written = Written("decoder_input_ids", ids, start, others, parts, is_cut, prompt)
     return of_answer(model, sample, asked, written)
 
 
@@ -134,7 +205,9 @@ def of_answer(model: LoadedModel, sample: Sample, asked: Asked, written: Written
 
         known = about(sample, Readout(centred=True, answer="".join(tokens), cut_after=cut_after))
         inputs, parts = _inputs_before(model, written, len(ids) - 1)
-        return Question(Scores(network, read, logits_to_keep=count), inputs, names, known, parts)
+        function = Scores(network, read, written.fixed, written.converted, logits_to_keep=count)
+        prompt = _prompt_before(written, start)
+        return Question(function, inputs, names, known, parts, prompt=prompt, answer=tokens)
     target, against = (
         None if named is None else named_class(named, model.class_names)
         for named in (asked.target, asked.against)
@@ -176,10 +249,20 @@ def of_next_token(
     end: int,
     readout: Readout,
 ) -> Question:
-    function = Scores(network_of(model), vocabulary_at(-1, asked), logits_to_keep=1)
+    read = vocabulary_at(-1, asked)
+    function = Scores(network_of(model), read, written.fixed, written.converted, logits_to_keep=1)
     known = about(sample, replace(readout, centred=asked.against is None))
     inputs, parts = _inputs_before(model, written, end)
-    return Question(function, inputs, model.class_names, known, parts)
+    prompt = _prompt_before(written, end)
+    return Question(function, inputs, model.class_names, known, parts, prompt=prompt)
+
+
+def _prompt_before(written: Written, end: int) -> Prompt | None:
+    """For outputs that are read from the token before `end`, and later ones."""
+    if written.prompt is None or written.key != "input_ids":
+        return written.prompt
+    offsets = written.prompt.offsets[:end]
+    return Prompt(written.prompt.text, offsets, end - 1 if end <= len(offsets) else None)
 
 
 def _inputs_before(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from knowmat.core.outputs import own_model
 from knowmat.core.pytorch import flatten_with_paths
 from knowmat.core.sample import Content, Sample
 from knowmat.explain.sound import full_scale, is_recording, sound_sample
-from knowmat.inputs import open_inputs
+from knowmat.inputs import open_inputs, texts
 from knowmat.models import LoadedModel, ModelSpec, as_model
 from knowmat.models.hf_models import with_processor
 from knowmat.models.spec import with_images
@@ -58,13 +59,37 @@ def chosen_sample(samples: Sequence[Sample], index: int | None, given: Any) -> S
     return replace(sample, name=f"input {sample.name}") if is_numbered else sample
 
 
+def text_in(given: Any, encoding: str | None) -> str | None:
+    """A context or an answer: a text, or a file's whole text."""
+    if isinstance(given, os.PathLike):
+        return texts.whole_text(Path(given).expanduser(), encoding)
+    if not isinstance(given, str | None):
+        raise InvalidInput(f"A context or an answer is a text or a Path, and not {given!r:.40}.")
+    if given and Path(given).suffix.lower() in texts.WHOLE_SUFFIXES and os.path.isfile(given):
+        raise InvalidInput(f"{given!r} is a file's name. To read that file, pass Path({given!r}).")
+    return given
+
+
 def samples_in(
-    model: LoadedModel, given: Any, rate: int | None, is_batch: bool, reading: Mapping[str, Any]
+    model: LoadedModel,
+    given: Any,
+    rate: int | None,
+    is_batch: bool,
+    reading: Mapping[str, Any],
+    is_prompt: bool = False,
 ) -> Sequence[Sample]:
     """A text, a file or an array is read. A tensor, a tuple and a mapping are taken as they are.
 
     `is_batch` says that arrays and tensors of several axes have samples along the first.
+    `is_prompt` says that a file of text is one sample, and not one for each line.
     """
+    if (
+        is_prompt
+        and isinstance(given, os.PathLike)
+        and Path(given).suffix.lower() in texts.WHOLE_SUFFIXES
+    ):
+        text = texts.whole_text(Path(given).expanduser(), reading.get("encoding"))
+        return [Sample(Path(given).name, partial(Content, text))]
     if isinstance(given, Sample):
         return [given]
     is_batch = is_batch and not (isinstance(given, Tensor | np.ndarray) and given.ndim < 2)

@@ -5,16 +5,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from knowmat.api.matrix import KnowledgeMatrix
+from knowmat.core.arguments import whole
+from knowmat.core.errors import InvalidInput
 from knowmat.core.interrupts import leaves_as_found
 from knowmat.core.text import json_values
-from knowmat.explain.explanation import explanation_of
+from knowmat.explain.check import Check
+from knowmat.explain.prompt import Pieces
+from knowmat.explain.question import Question
+from knowmat.explain.sources import sources_table
+from knowmat.explain.views import Views
 from knowmat.report import files
 from knowmat.report.explanation_plot import plot_explanation
 from knowmat.report.explanation_text import explanation_record, explanation_text
-from knowmat.report.record import Explanation
+from knowmat.report.names import as_title
+from knowmat.report.record import Explanation, Span
 from knowmat.report.viewer import page_html
 
 
@@ -25,20 +33,18 @@ class Explained:
         matrix: has a row for the target, for `against`, and for the top five outputs; or one for
             each token of `answer`. With no `against`, a vocabulary's logits are less their mean.
         target, against: output indices.
-        answer: what the model wrote or heard, where all of that is explained.
+        answer: what the model wrote or heard, or was given, where all of that is explained.
+        prompt: the text that `sources` cuts into pieces: the context of a question if it has one.
     """
 
-    def __init__(
-        self,
-        matrix: KnowledgeMatrix,
-        against: int | None,
-        drawn: KnowledgeMatrix,
-        found: Explanation,
-    ) -> None:
-        self.matrix, self.target, self.against = matrix, matrix.classes[0], against
+    def __init__(self, matrix: KnowledgeMatrix, question: Question, views: Views) -> None:
+        self.matrix, self.target, self.against = matrix, matrix.classes[0], views.against
         self.answer = matrix.about.readout.answer
-        self._drawn, self._found = drawn, found
+        self.prompt = None if views.prompt is None else views.prompt.text
+        self._question, self._views = question, views
+        self._checked: pd.DataFrame | None = None
 
+    @leaves_as_found
     def heatmap(self) -> Any:
         """That of the target less `against`, or a row for each token of `answer`.
 
@@ -46,13 +52,58 @@ class Explained:
         each under its position or key.
         """
         if self.answer is None:
-            maps = {key: own.heatmap()[0] for key, own in self._found.explained_maps().items()}
+            found = self._views.first.explained_maps()
+            maps = {key: own.heatmap()[0] for key, own in found.items()}
         else:
-            maps = {key: own.heatmap() for key, own in self._found.maps.items()}
+            maps = {key: own.heatmap() for key, own in self._views.each_token.maps.items()}
         return maps if len(maps) > 1 else maps.popitem()[1]
 
+    @leaves_as_found
+    def sources(self, of: str | Span | None = None, by: Pieces = "sentence") -> pd.DataFrame:
+        """The pieces of `prompt`, the strongest first: their `text`, `start`, `end` and `heat`.
+
+        Heat is a share of the credit that raises the output. What passes through the answer's
+        earlier words goes back to the prompt, and a chat template's own tokens have none.
+
+        Args:
+            of: a part of `answer`: some of its words, or (start, end). By default all of it.
+            by: "word", "sentence" or "paragraph", or a list of your own pieces, each given as `of`
+                is.
+        """
+        if self._views.prompt is None:
+            raise InvalidInput(
+                "Sources are pieces of a prompt: a text that came with its tokenizer, for a model "
+                "that classifies, answers or writes. Here there is none, so use heatmap()."
+            )
+        if self._views.first.sources is None and self._views.first.baseline:
+            raise InvalidInput(
+                "The baseline leaves the prompt as it is, so none of the change comes from there. "
+                "For its sources, leave out the baseline."
+            )
+        if of is not None and self.answer is None:
+            raise InvalidInput("of= is a part of an answer. Give explain answer= or generate=.")
+        return sources_table(self._views.prompt, self._views.heat(of), by)
+
+    @leaves_as_found
+    def check(self, count: int = 3) -> pd.DataFrame:
+        """Run the model again without each of its strongest parts. Pictures then show the result.
+
+        A part takes what it holds at the baseline. With none, words are left out of a text, and
+        any other part becomes zero.
+
+        Args:
+            count: how many parts of the input, and how many heads or channels.
+
+        Returns:
+            For each `part`, its `estimate`, and the `real` fall of the output, or of the sum of an
+            answer's logits. `kind` is "input", "head", "channel" or "unit". `measure` is
+            "contribution" for an estimate in the output's units, and else "heat".
+        """
+        self._checked = Check(self._question, self._views).table(whole(count, "count", 1))
+        return self._checked.copy()
+
     def plot(self) -> Figure:
-        return plot_explanation(self._found)
+        return plot_explanation(self._shown(self._views.first))
 
     @leaves_as_found
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -65,24 +116,18 @@ class Explained:
             files.check_figure_path(path, also=".html")
             files.save_figure(self.plot(), path)
             return
-        found = self._found
-        if len(found.classes) < len(self.matrix.classes):
-            others = [index for index in self.matrix.classes if index != self.against]
-            every = explanation_of(
-                self._drawn, self.target, self.against, others, inputs=found.inputs
-            )
-            found = replace(
-                every, asked_rule=found.asked_rule, why_no_baseline=found.why_no_baseline
-            )
-        name = str(self.matrix.about.origin.name)
-        files.save_page(page_html(name, [(name, found)]), path)
+        name = as_title(str(self.matrix.about.origin.name))
+        files.save_page(page_html(name, [(name, self._shown(self._views.page))]), path)
 
     def to_dict(self) -> dict[str, Any]:
         """The numbers behind the figure, as JSON values."""
-        return json_values(explanation_record(self._found))
+        return json_values(explanation_record(self._shown(self._views.first)))
+
+    def _shown(self, found: Explanation) -> Explanation:
+        return replace(found, checked=self._checked)
 
     def __repr__(self) -> str:
-        return explanation_text(self._found)
+        return explanation_text(self._shown(self._views.first))
 
     def _repr_png_(self) -> bytes:
         figure: Any = self.plot()

@@ -85,8 +85,14 @@ class Selection:
         )
 
     def page(self, patch: int | None) -> str:
-        title, columns = self._path.resolve().name, self._columns
-        return page_html(title, self._explanations(), self._notes, patch=patch, columns=columns)
+        return page_html(
+            self._path.resolve().name,
+            self._explanations(),
+            self._notes,
+            patch=patch,
+            columns=self._columns,
+            keeps_class=isinstance(self._classes, list),
+        )
 
     def record(self, limit: int | None) -> dict[str, Any]:
         """JSON values for the first `limit` matrices, or for all. Each keeps its own columns."""

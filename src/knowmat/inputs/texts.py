@@ -15,6 +15,7 @@ from knowmat.inputs.reading import Reading
 DESCRIPTION = "texts (.txt)"
 ITEM_TYPES = (str,)
 SUFFIXES = frozenset({".txt", ".text"})
+WHOLE_SUFFIXES = SUFFIXES | {".md"}
 _NAME_LENGTH = 60
 _UNSEEN = " \t\u200b\u200e\u200f\u2060\ufeff"
 
@@ -27,6 +28,14 @@ def from_file(path: Path, name: str, reading: Reading) -> list[Sample]:
     if not samples:
         raise InvalidInput(f"{path} is empty. Write one text on each line.")
     return samples
+
+
+def whole_text(path: Path, encoding: str | None) -> str:
+    """All its lines as one text."""
+    whole, _ = decoded(file_bytes(path), path, Reading(encoding=encoding).encoding, UNICODE)
+    if not (text := "\n".join(map(as_seen, whole.split("\n"))).strip("\n")):
+        raise InvalidInput(f"{path} is empty. Write the text in it.")
+    return text
 
 
 def as_seen(line: str) -> str:

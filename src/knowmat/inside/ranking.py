@@ -24,11 +24,13 @@ class Ranking:
     Attributes:
         places: the layer of each, and its number there.
         values: (rows, places), summed over positions.
+        axis: that of the layer's output which channels lie along. Units are counted flat.
     """
 
     kind: Kind
     places: tuple[tuple[str, int], ...]
     values: Tensor
+    axis: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,8 @@ class Ranker:
     def ranking(self) -> Ranking | None:
         sums = {name: self._summed(values) for name, values in self.reader.found.items()}
         places = tuple((name, n) for name, values in sums.items() for n in range(values.shape[1]))
-        return Ranking(self.kind, places, torch.cat(list(sums.values()), 1)) if sums else None
+        axis = self.axis - (self.axis > 0) if self.axis and self.kind == "channel" else None
+        return Ranking(self.kind, places, torch.cat(list(sums.values()), 1), axis) if sums else None
 
     def _summed(self, values: Tensor) -> Tensor:
         if self.axis is None:

@@ -10,12 +10,15 @@ from knowmat.core.class_names import configured_names
 from knowmat.core.errors import InvalidInput, KnowmatError
 from knowmat.core.tokens import Vocabulary
 from knowmat.models.hf_adapters import checkpoint_at
+from knowmat.models.hf_embedding import ImageEmbedder, TextEmbedder
 from knowmat.models.hf_images import preprocessing_of
-from knowmat.models.hf_modules import Around, module_for
+from knowmat.models.hf_modules import Around, WithProcessor, module_for
 from knowmat.models.hf_tasks import AUTO_CLASSES, HEARING
 from knowmat.models.hf_wrapped import Wrapped, examined, is_peft, standard_task
 from knowmat.models.model import LoadedModel, Request
 from knowmat.models.own_output import example_inputs
+
+_OF_IMAGES, _OF_BOTH = ("image", "image embedding"), ("seeing", "matching")
 
 
 def load(request: Request) -> LoadedModel:
@@ -32,21 +35,31 @@ def load(request: Request) -> LoadedModel:
     if (task := checkpoint.task) is None:
         raise InvalidInput(
             f"hf:{name} is a {checkpoint.architecture}; hf: takes classifiers, language models, "
-            "question-answering models and speech recognisers. Wrap any other in a "
+            "question-answering models, speech recognisers, vision-language models and embedding "
+            "models. Wrap any other in a "
             "file.py:factory, or use knowmat.matrix."
         )
     auto, file = "AutoTokenizer", "tokenizer_config.json"
-    if task == "image" or task in HEARING:
-        own = {"image": "AutoImageProcessor", "sound": "AutoFeatureExtractor"}
+    if task in (*_OF_IMAGES, *_OF_BOTH, *HEARING):
+        own = dict.fromkeys(_OF_IMAGES, "AutoImageProcessor") | {"sound": "AutoFeatureExtractor"}
         auto, file = own.get(task, "AutoProcessor"), "preprocessor_config.json"
     processor = getattr(transformers, auto).from_pretrained(
         checkpoint.holder_of(file), trust_remote_code=False
     )
     kind, example = getattr(transformers, AUTO_CLASSES[task]), example_inputs(task, processor)
+    if task == "text embedding" and "Encoder" in checkpoint.architecture:
+        kind = transformers.AutoModelForTextEncoding  # T5's, without its decoder.
     if request.pretrained:
         network = checkpoint.pretrained(kind, example)
     else:
         network = checkpoint.untrained(kind)
+    if task == "text embedding":
+        embedder = TextEmbedder(network, checkpoint.source)
+        return LoadedModel(request.name, embedder, tokenizer=processor, task=task)
+    if task == "image embedding":
+        return LoadedModel(
+            request.name, ImageEmbedder(network), preprocessing_of(processor), task=task
+        )
     return _loaded(request.name, module_for(network, task, example), task, processor)
 
 
@@ -77,6 +90,12 @@ def _without_accelerators(model: Any) -> Any:
 def _loaded(
     name: str, module: Around, task: str, processor: Any, names: Sequence[str] | None = None
 ) -> LoadedModel:
+    if task in _OF_BOTH:
+        module = WithProcessor(module.network, processor)
+    if task == "matching":
+        if not hasattr(processor, "image_processor"):
+            raise InvalidInput(f"{name} needs its whole processor. Pass processor=.")
+        return LoadedModel(name, module, preprocessing_of(processor), task=task)
     tokenizer = None if task in ("image", "sound") else getattr(processor, "tokenizer", processor)
     if names is None:
         has_labels = task in ("image", "text", "tagging", "span", "sound")

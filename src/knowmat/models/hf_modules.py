@@ -29,6 +29,14 @@ class FromTokens(Around):
         return self.network(**inputs)
 
 
+class WithProcessor(FromTokens):
+    """For a model that takes texts and images."""
+
+    def __init__(self, network: Any, processor: Any) -> None:
+        super().__init__(network)
+        self.processor = processor
+
+
 class _ImageClassifier(Around):
     def forward(self, x: Tensor) -> Tensor:
         return self.network(pixel_values=x).logits

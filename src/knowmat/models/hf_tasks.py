@@ -16,6 +16,10 @@ AUTO_CLASSES = {
     "sound": "AutoModelForAudioClassification",
     "ctc": "AutoModelForCTC",
     "speech": "AutoModelForSpeechSeq2Seq",
+    "seeing": "AutoModelForImageTextToText",
+    "matching": "AutoModelForZeroShotImageClassification",
+    "text embedding": "AutoModel",
+    "image embedding": "AutoModel",
 }
 ONLY_EXPLAINED = {
     "masked": "a masked language model",
@@ -25,8 +29,13 @@ ONLY_EXPLAINED = {
     "sound": "a sound classifier",
     "ctc": "a speech recogniser",
     "speech": "a speech recogniser",
+    "seeing": "a vision-language model",
+    "matching": "a model that matches images with texts",
+    "text embedding": "an embedding model",
+    "image embedding": "an embedding model",
 }
 HEARING = ("sound", "ctc", "speech")
+CONTINUING = ("causal", "seeing")
 WRITING = ("seq2seq", "speech")
 _ENDINGS = {
     "ForImageClassification": "image",
@@ -52,6 +61,11 @@ def task_of(architecture: str, config: Any) -> str | None:
         return "speech"
     if is_in(known.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES):
         return "sound"
+    is_plain = config.is_encoder_decoder or "ForCausalLM" in architecture
+    if is_in(known.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES) and not is_plain:
+        return "seeing"
+    if is_in(known.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES):
+        return "matching"
     if is_in(known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES) or "T5WithLMHead" in architecture:
         return "seq2seq"
     task = next((task for ending, task in _ENDINGS.items() if ending in architecture), None)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from knowmat.core.errors import InvalidInput, warn
+from knowmat.models.hf_embedding import is_sentence_model
 from knowmat.models.hf_tasks import task_of
 
 _TRAINING_ONLY = ("num_batches_tracked", "masked_spec_embed")
@@ -37,7 +38,14 @@ class Checkpoint:
 
     @property
     def task(self) -> str | None:
-        return task_of(self.architecture, self.config)
+        from transformers.models.auto import modeling_auto as known
+
+        task = task_of(self.architecture, self.config)
+        if self.architecture == known.MODEL_FOR_IMAGE_MAPPING_NAMES.get(self.config.model_type):
+            return task or "image embedding"
+        # A sentence model often keeps the name of the language model that it was trained from.
+        is_embedder = task in (None, "causal", "masked") and is_sentence_model(self.source)
+        return "text embedding" if is_embedder else task
 
     def holder_of(self, file: str) -> str:
         """Where the tokenizer's or the processor's `file` is."""

@@ -23,7 +23,7 @@ def example_picture() -> Image.Image:
 
 def example_inputs(task: str, processor: Any) -> dict[str, Tensor]:
     """A small input for a model of this task. The main one comes first."""
-    if task == "image":
+    if task in ("image", "image embedding"):
         images = getattr(processor, "image_processor", processor)
         return {"pixel_values": images(example_picture(), return_tensors="pt")["pixel_values"]}
     if task in HEARING:
@@ -70,6 +70,7 @@ def harmless_options(network: Any, inputs: Mapping[str, Tensor], **options: Any)
     if not options:
         return {}
     texts = {inputs[key].shape for key in ("input_ids", "decoder_input_ids") if key in inputs}
+    texts = set() if "pixel_values" in inputs else texts  # Each place for the image must stay.
     short = {k: v[:, -_MOST_TOKENS:] if v.shape in texts else v for k, v in inputs.items()}
     own, found = own_logits(network, short), own_logits(network, short, **options)
     kept = slice(-options.get("logits_to_keep", 0), None)

@@ -10,7 +10,7 @@ from knowmat.core.lengths import position_limit
 from knowmat.core.tokens import UNREADABLE, decoded
 
 MAX_TOKENS = 8192
-_LONGEST_TOKEN = 256  # In characters, so an enormous text is refused without being tokenised.
+LONGEST_TOKEN = 256  # In characters, so an enormous text is refused without being tokenised.
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
 
 
@@ -19,11 +19,16 @@ def encoded(
 ) -> Any:
     """One text or a pair, as a batch of one. `room` more tokens must fit after it."""
     limit = min(MAX_TOKENS, tokenizer.model_max_length, position_limit(network)) - room
+    if limit < 1:
+        raise TooLarge(
+            f"This model reads {limit + room:,} tokens at most, which leaves none for a text with "
+            f"{room:,} to generate. Generate fewer."
+        )
     too_long = TooLarge(
         f"{name} has more than {limit:,} tokens, the limit for this model"
         f"{f' with {room} to generate' if room else ''}. Shorten it."
     )
-    if sum(map(len, texts)) > _LONGEST_TOKEN * limit:
+    if sum(map(len, texts)) > LONGEST_TOKEN * limit:
         raise too_long
     encoding = tokenizer(*texts, verbose=False, return_tensors="pt", **options)
     if encoding["input_ids"].shape[1] > limit:

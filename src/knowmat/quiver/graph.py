@@ -1,7 +1,7 @@
 """The induced quiver representation: an affine map, laid out on the network's graph."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
@@ -128,8 +128,16 @@ class Quiver:
         `visit(vertex, stack)` sees each vertex, in order, once it is complete.
         """
         sums = Sums({0: v}, in_place=visit is None and not torch.is_grad_enabled())
-        for vertex, edges in enumerate(self.incoming):
-            for edge in edges:
+        self._complete(range(len(self.shapes)), sums, affine, visit)
+        return sums.stacks[self.output]
+
+    def _complete(
+        self, vertices: Iterable[int], sums: "Sums", affine: int, visit: Visitor | None
+    ) -> None:
+        """Push to these vertices in turn, from the input's stack in `sums` and any others."""
+        v = sums.stacks[0]
+        for vertex in vertices:
+            for edge in self.incoming[vertex]:
                 uses = self.outgoing[edge.source]
                 sums.carry(edge, pull=False, only_use=len(uses) == 1)
                 if uses[-1] is edge:
@@ -142,7 +150,6 @@ class Quiver:
                 sums.own(vertex)[:affine].nan_to_num_(torch.nan, 0.0, 0.0)
             if visit:
                 visit(vertex, sums.stacks[vertex])
-        return sums.stacks[self.output]
 
     def pull(self, g: Tensor, visit: Visitor | None = None) -> Tensor:
         """The transpose of the linear part: (R, *output) -> (R, *input).
@@ -185,9 +192,20 @@ class Quiver:
     def own_activations(self, x: Tensor, vertices: Collection[int]) -> dict[int, Tensor]:
         """`activations`, at the input that this was frozen at. What is `known` needs no push."""
         known = {0: x, **self.known}
-        if all(vertex in known for vertex in vertices):
-            return {vertex: known[vertex] for vertex in vertices}
-        return self.activations(x, vertices)
+        found = {vertex: known[vertex] for vertex in vertices if vertex in known}
+        missing = set(vertices) - known.keys()
+        for edge in reversed(self.edges):
+            if edge.target in missing and edge.source not in known:
+                missing.add(edge.source)
+
+        def keep(vertex: int, stack: Tensor) -> None:
+            if vertex in vertices:
+                found[vertex] = stack[0]
+
+        part = replace(self, edges=tuple(edge for edge in self.edges if edge.target in missing))
+        sums = Sums({vertex: held[None] for vertex, held in known.items()}, in_place=False)
+        part._complete(sorted(missing), sums, 1, keep)
+        return found
 
 
 @dataclass

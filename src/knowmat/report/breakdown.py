@@ -48,7 +48,7 @@ def depth_curves(
         return None
     depths = explanation.maps.get(input.key)
     if explanation.baseline:
-        return None if depths is None else _difference_curves(explanation, depths, outputs)
+        return None if depths is None else _difference_curves(explanation, depths, input, outputs)
     logits = np.array([output.logit for output in explanation.outputs])
     if depths is None or len(depths.maps) == 1:
         # No positions, so the layers that add a bias mark the depth.
@@ -56,17 +56,17 @@ def depth_curves(
         biases = list(map(as_array, explanation.biases.values()))
         lines = {_ALL: np.cumsum([logits - sum(biases), *biases], 0)}
     else:
-        names, lines = [*cut_names(depths), "output"], _lines(depths, logits)
+        names, lines = [*cut_names(depths), "output"], _lines(depths, logits, input)
     return _curves(explanation, outputs, names, lines) if len(names) > 1 else None
 
 
 def _difference_curves(
-    explanation: Explanation, depths: DepthMaps, outputs: Sequence[Output]
+    explanation: Explanation, depths: DepthMaps, input: Input, outputs: Sequence[Output]
 ) -> Curves | None:
     """From a baseline, all the units hold the whole difference, unless there are other inputs."""
-    lines = _lines(depths, np.array([output.input for output in explanation.outputs]))
+    lines = _lines(depths, np.array([output.input for output in explanation.outputs]), input)
     if len(explanation.inputs) == 1:
-        del lines[_ALL]
+        del lines[next(iter(lines))]
     if not lines or len(depths.maps) == 1:
         return None
     return replace(
@@ -77,9 +77,10 @@ def _difference_curves(
     )
 
 
-def _lines(depths: DepthMaps, ends: np.ndarray) -> dict[str, np.ndarray]:
+def _lines(depths: DepthMaps, ends: np.ndarray, input: Input) -> dict[str, np.ndarray]:
     """What all the units hold, and those where the output gathers: each (cuts + 1, rows)."""
-    lines = {_ALL: np.array([*(as_array(cut.total) for cut in depths.maps), ends])}
+    name = f"the units of the {input.title}, and at the end all" if input.title else _ALL
+    lines = {name: np.array([*(as_array(cut.total) for cut in depths.maps), ends])}
     gathered = [as_array(cut.unplaced + depths.at_readout(cut)) for cut in depths.maps]
     if np.any(gathered):
         is_read = not depths.readout.isnan().all()
@@ -108,7 +109,11 @@ def inner_bars(explanation: Explanation, outputs: Sequence[Output]) -> list[Bars
     if ranking := explanation.ranking:
         title, names = _ranked_names(ranking)
         values = as_array(explanation.rows_for(outputs, ranking.values))
-        bars.append(Bars(title, outputs, names, values, count=12, order="value", rest=None))
+        note = "What flows through each, and not what removing it would do."
+        note += " A check tests that." if explanation.checked is None else ""
+        bars.append(
+            Bars(title, outputs, names, values, count=12, order="value", rest=None, note=note)
+        )
     return bars
 
 
@@ -131,7 +136,7 @@ def _ranked_names(parts: Ranking) -> tuple[str, list[str]]:
     short = dict(zip(layers, short_names(layers), strict=True))
     if parts.kind == "head":
         # "h.9.attn" says no more than "h.9", if it is the only attention there.
-        blocks = [re.sub(r"(?<=\d)\.[^\d]+$", "", name) for name in short.values()]
+        blocks = [re.sub(r"(?<=\d)\.[^\d#]+(?=(#\d+)?$)", "", name) for name in short.values()]
         if len(set(blocks)) == len(blocks):
             short = dict(zip(layers, blocks, strict=True))
         title = f"Top heads, of {len(parts.places):,}"
@@ -143,7 +148,23 @@ def _ranked_names(parts: Ranking) -> tuple[str, list[str]]:
 
 
 def cut_names(depths: DepthMaps) -> list[str]:
-    return short_names([cut.name for cut in depths.maps])
+    """A cut that is no layer's output is named after an operation, which tells a reader nothing."""
+    layers = [
+        cut.name.rpartition("(")[0].strip() if cut.name.endswith(")") else cut.name
+        for cut in depths.maps
+    ]
+    short = dict(zip(layers, short_names(layers), strict=True))
+    names: list[str] = []
+    for cut, layer in zip(depths.maps, layers, strict=True):
+        if layer == cut.name:
+            names.append(short[layer])
+        elif layer:
+            names.append(f"{short[layer]} (inside)")
+        else:
+            names.append(f"{names[-1].partition(' (')[0]} (after)")
+        if layer != cut.name and (count := sum(n.startswith(names[-1][:-1]) for n in names)) > 1:
+            names[-1] = f"{names[-1][:-1]}, {count})"
+    return names
 
 
 def short_names(names: Sequence[str]) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from knowmat.core.errors import InvalidInput
@@ -13,6 +14,7 @@ from knowmat.core.records import Columns
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.report.description import Chart, Strip, patch_sums
 from knowmat.report.features import Summed
+from knowmat.report.frames import Frames
 from knowmat.report.inputs import Input, whole_input
 from knowmat.report.record import Explanation, Output, as_array
 from knowmat.report.series import series_features
@@ -74,6 +76,8 @@ def _heat_map(heat: np.ndarray, input: Input, depths: DepthMaps, patch: int | No
         return _along_time(heat, input, as_array(input.x), patch)
     if len(depths.lengths) == 1:
         return _along_time(heat, input, np.moveaxis(as_array(input.x), depths.axes[0], -1), patch)
+    if len(depths.lengths) > 2 and input.x.ndim > 4:  # An image's third axis is its channels.
+        return _by_frame(heat, input, patch)
     picture = _picture(input)
     if picture is not None and picture.shape[:2] != depths.lengths:
         picture = None
@@ -114,6 +118,8 @@ def _labelled(rows: np.ndarray, input: Input, kind: Literal["tokens", "bars"], u
 def _map(rows: np.ndarray, input: Input, shape: tuple[int, ...], patch: int | None) -> Chart:
     """Summed over channels and any other leading axis, and then over patches."""
     groups, is_image = input.groups, len(shape) == 4
+    if len(shape) == 5 and not groups and min(shape[1:3]) > 1:
+        return _by_frame(_frames_first(rows.reshape(-1, *shape[1:])).sum(2), input, patch)
     cell = (groups and groups.patch) or 1
     if _channels_last(shape) and not groups:
         planes = rows.reshape(len(rows), *shape[1:]).sum(3)
@@ -128,6 +134,26 @@ def _map(rows: np.ndarray, input: Input, shape: tuple[int, ...], patch: int | No
         side = max(1, patch // cell)
     unit, values = _unit(cell * side, is_image), patch_sums(planes, side)
     return Chart(input, "map", unit, values, cell=cell * side, picture=_picture(input))
+
+
+def _by_frame(maps: np.ndarray, input: Input, patch: int | None) -> Chart:
+    """`maps` end in (frames, height, width)."""
+    shape, picture = maps.shape[-3:], None
+    side = patch or _default_patch([2 * length for length in shape[1:]])
+    frames = Frames(shape, side)
+    if input.x.ndim == 5 and (clip := _frames_first(as_array(input.x))[0])[:, 0].shape == shape:
+        tall = np.concatenate(list(clip), 1)[None]  # One image, so that all are stretched alike.
+        picture = _picture(replace(input, x=torch.from_numpy(tall)))
+    picture = None if picture is None else frames.picture(picture.reshape(*shape, 3))
+    unit = _unit(side, is_image=picture is not None)
+    chart = Chart(input, "map", unit, maps, cell=side, picture=picture, frames=frames)
+    return replace(chart, values=chart.in_cells(maps))
+
+
+def _frames_first(clips: np.ndarray) -> np.ndarray:
+    """(clips, frames, channels, height, width), from that or from channels first."""
+    has_frames_first = clips.shape[2] in (1, 3) and clips.shape[1] not in (1, 3)
+    return clips if has_frames_first else clips.swapaxes(1, 2)
 
 
 def _along_time(maps: np.ndarray, input: Input, x: np.ndarray, patch: int | None) -> Chart:

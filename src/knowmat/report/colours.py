@@ -64,7 +64,6 @@ def for_pages() -> dict[str, Any]:
         "ramp": list(map(_css, coloured(np.linspace(-1, 1, 129), 1))),
         "bars": list(map(_css, bar_colours(np.arange(-1, 2)))),
         "grey": _css(np.array(GREY)),
-        "lines": LINES,
         "dark": _DARK,
     }
 

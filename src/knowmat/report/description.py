@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from knowmat.inside.heatmap import DepthMap, DepthMaps
+from knowmat.report.frames import Frames
 from knowmat.report.inputs import Input
 from knowmat.report.names import EQUALS
 from knowmat.report.record import Baseline, Output, aligned, as_array
@@ -26,6 +27,7 @@ class Bars:
         order: the largest size first, the highest value first, or as they stand.
         rest: how the others make one more bar, if they do.
         has_bias: whether the outputs' biases make a last bar.
+        note: says what the values are not.
     """
 
     title: str
@@ -36,6 +38,7 @@ class Bars:
     order: Literal["size", "value", "place"] = "size"
     rest: Literal["sum", "norm"] | None = "sum"
     has_bias: bool = False
+    note: str = ""
 
     @property
     def chosen(self) -> np.ndarray:
@@ -141,6 +144,7 @@ class Chart:
         quantity: how the values were made. `measure` says what they are.
         depths: the maps that a heat map is made from.
         entries: each bar's value in the input, as text.
+        frames: how a map shows a third axis.
     """
 
     input: Input
@@ -157,6 +161,7 @@ class Chart:
     quantity: Literal["contribution", "heat", "difference"] = "contribution"
     depths: DepthMaps | None = None
     entries: tuple[str, ...] = ()
+    frames: Frames | None = None
 
     @property
     def baseline(self) -> Baseline | None:
@@ -175,7 +180,7 @@ class Chart:
     def title(self) -> str:
         if self.is_waterfall:
             return f"From the baseline's output to this input's, {self.unit} by {self.unit}"
-        return self.heading
+        return f"{self.heading}, frame by frame" if self.frames else self.heading
 
     @property
     def is_waterfall(self) -> bool:
@@ -233,6 +238,9 @@ class Chart:
         """Maps at the input's size, summed into the shape of `values`."""
         if self.kind != "map":
             return maps
+        if self.frames is not None:
+            planes = self.frames.summed(maps.reshape(len(maps), -1, *self.frames.shape).sum(1))
+            return patch_sums(planes, self.cell)
         if self.strip is None:
             return patch_sums(as_planes(maps), self.cell)
         if self.strip.time_first and maps.ndim > 2:

@@ -1,7 +1,8 @@
 """The pieces that figures are made of, each drawn on the axes that it is given."""
 
 import io
-import unicodedata
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,14 +11,15 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.patches import Rectangle
 
+from knowmat.core.errors import warn
 from knowmat.core.text import visible
 from knowmat.core.tokens import named_apart
-from knowmat.report.colours import GREY, SCALE, bar_colours, coloured, ink, overlay
+from knowmat.report.colours import GREY, SCALE, bar_colours, coloured, overlay
 from knowmat.report.description import Chart, Waterfall
 from knowmat.report.names import shortened
 from knowmat.report.record import aligned
+from knowmat.report.token_lines import TokenLines
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
 WARNING: dict[str, Any] = {"color": "#9a4a00", "fontsize": 8.5}
@@ -26,17 +28,26 @@ BAR_AT_LEFT: dict[str, Any] = {"shrink": 0.25, "aspect": 28, "anchor": (0, 1), "
 CHARACTER = 0.602 * 10 / 72  # Inches, in DejaVu Sans Mono at 10 points.
 LINE_HEIGHT = 0.27
 GRID_TOKENS = 70
-_MAX_TOKENS = 400
-_TOKEN: dict[str, Any] = PLAIN | {
-    "family": "DejaVu Sans Mono",
-    "size": 10,
-    "va": "center",
-    "in_layout": False,
-}
+_NO_GLYPH = re.compile(r"Glyph (\d+) .*missing from")
 
 
 class NotebookFigure(Figure):
     """Shows itself in a notebook. pyplot does not know of it, so a loop leaks no figures."""
+
+    def savefig(self, *args: Any, **options: Any) -> None:
+        """Matplotlib warns of each letter that it lacks, and gives no advice."""
+        with warnings.catch_warnings(record=True) as seen:
+            warnings.filterwarnings("always", _NO_GLYPH.pattern)
+            super().savefig(*args, **options)
+        found = [(own, _NO_GLYPH.match(str(own.message))) for own in seen]
+        for own in (own for own, glyph in found if not glyph):
+            warnings.warn_explicit(own.message, own.category, own.filename, own.lineno)
+        if letters := "".join(dict.fromkeys(chr(int(glyph[1])) for _, glyph in found if glyph)):
+            warn(
+                f"The figure's fonts lack {letters[:12]!r}, which show as boxes. Save a page "
+                "(.html) instead. Or install a font that has them, such as Noto Sans CJK, and add "
+                'its name to matplotlib.rcParams["font.family"].'
+            )
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
@@ -44,39 +55,8 @@ class NotebookFigure(Figure):
         return buffer.getvalue()
 
 
-class TokenLines:
-    """A text broken into lines of `length` characters.
-
-    Attributes:
-        hidden: how many of the first tokens are left out. The last ones are nearest to what a
-            language model predicts.
-    """
-
-    def __init__(self, tokens: Sequence[str], length: int) -> None:
-        self.hidden, self._length = max(0, len(tokens) - _MAX_TOKENS), length
-        self._texts = [visible(token, 40) or "·" for token in tokens[self.hidden :]]
-        self._places, line, column = [], 0, 0.0
-        for text in self._texts:
-            width = sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text) + 0.4
-            if column + width > length:
-                line, column = line + 1, 0
-            self._places.append((column, line, width))
-            column += width
-        self.count = line + 1
-
-    def draw(self, axes: Axes, values: np.ndarray, limit: float) -> None:
-        shown = values[self.hidden :]
-        for text, value, (x, y, width) in zip(self._texts, shown, self._places, strict=True):
-            colour = tuple(coloured(value, limit))
-            axes.add_artist(Rectangle((x, y + 0.06), width - 0.1, 0.88, color=colour, linewidth=0))
-            axes.text(x + 0.15, y + 0.52, text, color=ink(value, limit), **_TOKEN)
-        axes.set(xlim=(0, self._length), ylim=(self.count, 0))
-        axes.set_axis_off()
-
-    def hidden_note(self, values: np.ndarray) -> str:
-        if not self.hidden:
-            return ""
-        return f"; {self.hidden:,} earlier tokens give {values[: self.hidden].sum():.3g}"
+def lines_of(chart: Chart, length: int) -> TokenLines:
+    return TokenLines(chart.labels, length, np.abs(chart.values).max(0))
 
 
 def map_ratio(chart: Chart) -> float:
@@ -102,6 +82,7 @@ def draw_map(axes: Axes, chart: Chart, values: np.ndarray, limit: float) -> None
     if chart.picture is not None:
         axes.imshow(overlay(chart, values, limit), interpolation="nearest")
         axes.set(xticks=[], yticks=[])
+        _name_frames(axes, chart)
         return
     height, width = (side * chart.cell for side in values.shape)
     axes.imshow(
@@ -114,6 +95,30 @@ def draw_map(axes: Axes, chart: Chart, values: np.ndarray, limit: float) -> None
     axes.locator_params(integer=True, min_n_ticks=1, nbins=5)
     if len(values) == 1:
         axes.set_yticks([])
+    _name_frames(axes, chart)
+
+
+def _name_frames(axes: Axes, chart: Chart) -> None:
+    if chart.frames is not None:
+        axes.set(xticks=[], yticks=[])
+        box = {"facecolor": "white", "alpha": 0.7, "pad": 1, "linewidth": 0}
+        for tile, name in enumerate(chart.frames.names):
+            top, left = chart.frames.corner(tile)
+            axes.text(left, top, name.partition(" ")[2], fontsize=7, va="top", bbox=box)
+
+
+def draw_table(band: SubFigure, header: Sequence[str], lines: Sequence[Sequence[str]]) -> None:
+    """Its first column is text, and stands last. It needs `table_height`."""
+    for row, cells in enumerate([header, *lines]):
+        y, x = 1 - (row + 1) / (len(lines) + 1.5), 0.008
+        for cell, title in zip(cells[1:], header[1:], strict=True):
+            x += 0.0075 * max(len(title), 5 if len(header) == 2 else 12) + 0.01
+            band.text(x, y, cell, ha="right", **(TITLE if row == 0 else PLAIN | {"fontsize": 9.5}))
+        band.text(x + 0.02, y, cells[0], **(TITLE if row == 0 else PLAIN | {"fontsize": 9.5}))
+
+
+def table_height(lines: Sequence[object]) -> float:
+    return 0.22 * (len(lines) + 1.5)
 
 
 def draw_strip(

@@ -12,28 +12,89 @@ from matplotlib.figure import Figure, SubFigure
 from knowmat.core.text import visible
 from knowmat.inside.heatmap import DepthMaps
 from knowmat.report import breakdown, drawing
-from knowmat.report.answer_plot import plot_answer
+from knowmat.report.answer_plot import draw_answer_grid, grid_height
 from knowmat.report.charts import input_charts
 from knowmat.report.colours import GREY, LINES
 from knowmat.report.description import Bars, Chart, Curves, colour_limit
 from knowmat.report.drawing import BAR_AT_LEFT, PLAIN, TITLE, WARNING
 from knowmat.report.record import Explanation, aligned, as_array
+from knowmat.report.tested import checked_rows, has_sentences, sources_rows
 
 _WIDTH = 12  # Inches.
 _LINE = 136  # Characters.
 _TITLE = 96  # Characters.
 _SMALL_MAPS = 6
 
+Band = tuple[float, Callable[[SubFigure], None]]
+"""A part of the figure: its height, and what draws it."""
+
 
 def plot_explanation(explanation: Explanation) -> Figure:
-    if explanation.answer is not None:
-        return plot_answer(explanation)
-    (output,), charts = explanation.explained, input_charts(explanation)
-    # Each band's height, and what draws it.
-    bands: list[tuple[float, Callable[[SubFigure], None]]] = []
+    charts, tables = input_charts(explanation), []
+    if explanation.sources is not None and has_sentences(explanation):
+        tables.append(sources_rows(explanation.sources.sentences, "Sources", 150))
+    if explanation.checked is not None:
+        tables.append(checked_rows(explanation, 100))
+    own = _of_one_output if explanation.answer is None else _of_answer
+    bands = own(explanation, charts)
+    for header, lines in tables:
+        table = partial(drawing.draw_table, header=header, lines=lines)
+        bands.append((drawing.table_height(lines), table))
+    heights = [height for height, _ in bands]
+    figure = drawing.NotebookFigure((_WIDTH, sum(heights)), layout="constrained", dpi=130)
+    rows = figure.subfigures(len(bands), height_ratios=heights, squeeze=False)
+    for row, (_, draw) in zip(rows.flat, bands, strict=True):
+        draw(row)
+    return figure
+
+
+def _of_answer(explanation: Explanation, charts: list[Chart]) -> list[Band]:
+    """A grid of its tokens, unless it is long. Then any image, and a passage that is lit."""
+    title = f"Answer: “{visible((explanation.answer or '').strip(), _TITLE - 10)}”"
+    bands: list[Band] = [
+        (0.65, partial(drawing.heading, title=title, facts=breakdown.facts(explanation)))
+    ]
+    pictures = [chart for chart in charts if chart.kind == "map" and chart.strip is None]
+    is_whole = explanation.sources is not None and explanation.texts == [explanation.answer]
+    if (others := [chart for chart in charts if chart not in pictures]) and not is_whole:
+        bands.append((grid_height(others), partial(draw_answer_grid, charts=others)))
+    for chart in pictures:
+        whole = replace(
+            chart, values=chart.values.sum(0)[None], outputs=chart.outputs[:1], depths=None
+        )
+        bands.append(
+            (
+                _input_height(whole),
+                partial(_maps, chart=replace(whole, heading="Heat map of the whole answer")),
+            )
+        )
+    if (sources := explanation.sources) is not None and (is_whole or has_sentences(explanation)):
+        text, own = (
+            next(chart for chart in charts if chart.input.key == "input_ids"),
+            sources.prompt.is_own,
+        )
+        labels = tuple(label for label, is_own in zip(text.labels, own, strict=False) if is_own)
+        heading, input = "Where in the prompt the answer came from", replace(text.input, title="")
+        lit = Chart(
+            input,
+            "tokens",
+            "token",
+            sources.heat[own][None],
+            labels,
+            heading=heading,
+            quantity="heat",
+        )
+        bands.append((_input_height(lit), partial(_sequence, chart=lit)))
+    return bands
+
+
+def _of_one_output(explanation: Explanation, charts: list[Chart]) -> list[Band]:
+    (output,) = explanation.explained
+    bands: list[Band] = []
     room = min(70, max(20, _TITLE - len(output.headline)))
     title = f"{visible(output.name, room)}:  {output.headline}"
-    facts = f"{breakdown.facts(explanation)} · top class: {explanation.top_class}"
+    facts = breakdown.facts(explanation)
+    facts += explanation.top_class and f" · top class: {explanation.top_class}"
     bands.append((0.65, partial(drawing.heading, title=title, facts=facts)))
     if why := textwrap.wrap(visible(explanation.why_no_baseline, 400), 180):
         bands.append((0.1 + 0.15 * len(why), partial(_remark, text="\n".join(why))))
@@ -52,12 +113,7 @@ def plot_explanation(explanation: Explanation) -> Figure:
     if curves or splits:
         height = 3.7 if curves or len(splits) > 1 else 2.3
         bands.append((height, partial(_inside, curves=curves, splits=splits)))
-    heights = [height for height, _ in bands]
-    figure = drawing.NotebookFigure((_WIDTH, sum(heights)), layout="constrained", dpi=130)
-    rows = figure.subfigures(len(bands), height_ratios=heights, squeeze=False)
-    for row, (_, draw) in zip(rows.flat, bands, strict=True):
-        draw(row)
-    return figure
+    return bands
 
 
 def _remark(band: SubFigure, text: str) -> None:
@@ -79,7 +135,7 @@ def _input_height(chart: Chart) -> float:
     if chart.kind == "map":
         return 1.2 + max(3.2 * min(drawing.map_ratio(chart), 1.2), 1.6)
     if chart.kind == "tokens":
-        return 1 + drawing.LINE_HEIGHT * drawing.TokenLines(chart.labels, _LINE).count
+        return 1 + drawing.LINE_HEIGHT * drawing.lines_of(chart, _LINE).count
     if chart.is_waterfall:
         return 0.8 + 0.24 * (len(chart.waterfalls[0].steps) + 2)
     return 0.8 + 0.19 * len(chart.bars.drawn()[0])
@@ -116,7 +172,7 @@ def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
     chosen = np.linspace(0, len(named) - 1, min(len(named), _SMALL_MAPS)).round().astype(int)
     for axes, (name, cut) in zip(grid, (named[i] for i in chosen), strict=False):
         values = chart.at_depth(cut)[0]
-        drawing.draw_map(axes, chart, values, colour_limit(values, "map"))
+        drawing.draw_map(axes, replace(chart, frames=None), values, colour_limit(values, "map"))
         axes.set(xticks=[], yticks=[])
         cells = as_array(cut.cells)
         sums = aligned(cells[cells > 0].sum(), cells[cells < 0].sum())
@@ -128,7 +184,7 @@ def _small_maps(band: SubFigure, chart: Chart, depths: DepthMaps) -> None:
 
 def _sequence(band: SubFigure, chart: Chart) -> None:
     """Bars, tokens or a sound."""
-    (values,), (warning,) = chart.values, chart.warnings
+    (values,), warning = chart.values, "".join(chart.warnings)
     axes = band.add_subplot()
     title = ": ".join(filter(None, [visible(chart.input.title, 30), chart.title]))
     if chart.is_waterfall:
@@ -141,7 +197,7 @@ def _sequence(band: SubFigure, chart: Chart) -> None:
         if chart.kind == "map":
             drawing.draw_map(axes, chart, values, chart.limit)
         else:
-            lines = drawing.TokenLines(chart.labels, _LINE)
+            lines = drawing.lines_of(chart, _LINE)
             lines.draw(axes, values, chart.limit)
             title += lines.hidden_note(values)
         drawing.colour_bar([axes], chart.meaning, chart.limit, values, fraction=0.3, **BAR_AT_LEFT)
@@ -194,6 +250,8 @@ def _bars(axes: Axes, bars: Bars) -> None:
     axes.tick_params("y", labelsize=8)
     drawing.value_column(axes, aligned(*values))
     axes.set_title(visible(bars.title, 40), **TITLE)
+    if bars.note:
+        axes.set_xlabel(textwrap.fill(bars.note, 42), fontsize=8, color="#444444")
 
 
 def _labelled_cuts(names: Sequence[str], most: int) -> list[int]:

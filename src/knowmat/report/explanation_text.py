@@ -1,18 +1,22 @@
 """An explanation as plain text and as JSON values."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from knowmat.core.text import printable, visible
+from knowmat.core.text import OF_PROSE, printable, visible
 from knowmat.core.tokens import named_apart
 from knowmat.report import breakdown
 from knowmat.report.charts import input_charts
 from knowmat.report.description import Bars, Chart
-from knowmat.report.names import shortened
+from knowmat.report.names import as_title, shortened
 from knowmat.report.record import Explanation, aligned, as_array, origin_record
 from knowmat.report.terminal import table
+from knowmat.report.tested import checked_rows, has_sentences, sources_rows
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 def explanation_record(explanation: Explanation) -> dict[str, Any]:
@@ -43,6 +47,10 @@ def explanation_record(explanation: Explanation) -> dict[str, Any]:
         "inputs": [_input_record(explanation, chart) for chart in input_charts(explanation)],
         "biases": {},
     }
+    if explanation.sources is not None:
+        record["sources"] = explanation.sources.sentences.to_dict("records")
+    if explanation.checked is not None:
+        record["check"] = explanation.checked.to_dict("records")
     if explanation.answer is not None:  # Biases and heads would be those of its first token alone.
         return record
     record["biases"] = {
@@ -78,13 +86,30 @@ def _input_record(explanation: Explanation, chart: Chart) -> dict[str, Any]:
 
 
 def explanation_text(explanation: Explanation) -> str:
-    """The output and its shares, then any tokens or columns, the biases and the top parts."""
+    """The output, then any sources, and what real runs have found."""
+    parts = [_output_text(explanation)]
+    if explanation.sources is not None and has_sentences(explanation):
+        parts.append(sources_text(explanation.sources.sentences, "sources"))
+    if explanation.checked is not None:
+        parts.append(table(*checked_rows(explanation, 60), left={0}))
+    return "\n\n".join(parts)
+
+
+def sources_text(sources: "pd.DataFrame", title: str) -> str:
+    return table(*sources_rows(sources, title, 90), left={0})
+
+
+def _output_text(explanation: Explanation) -> str:
+    """Its shares, then any tokens or columns, the biases and the top parts."""
     origin, output = explanation.about.origin, explanation.explained[0]
-    name, facts = visible(str(origin.name or "")), breakdown.facts(explanation)
+    name, facts = visible(as_title(str(origin.name or ""))), breakdown.facts(explanation)
     if explanation.answer is not None:
-        heading = [name, facts, f"Answer: {printable(explanation.answer, keep='')}"]
-        return "\n".join(filter(None, heading)) + f"\n\n{_answer_text(explanation)}"
-    facts += f" · top class: {visible(explanation.top_class)}"
+        heading = [name, facts, f"Answer: {printable(explanation.answer, OF_PROSE)}"]
+        lines = "\n".join(filter(None, heading))
+        if has_sentences(explanation) and explanation.texts == [explanation.answer]:
+            return lines  # Its sources say more than its strongest tokens would.
+        return f"{lines}\n\n{_answer_text(explanation)}"
+    facts += explanation.top_class and f" · top class: {visible(explanation.top_class)}"
     why, total = visible(explanation.why_no_baseline, 400), visible(output.name)
     parts = ["\n".join(filter(None, [name, facts, why, f"{total}: {output.headline}"]))]
     for chart in input_charts(explanation):
@@ -100,7 +125,8 @@ def explanation_text(explanation: Explanation) -> str:
             bars = replace(bars, title=f"{bars.title} (the largest {bars.count} of {len(names):,})")
         parts.append(_table(bars, chart.measure))
     for bars in breakdown.inner_bars(explanation, [output]):
-        parts.append(_table(replace(bars, names=list(map(visible, bars.names))), "contribution"))
+        own = _table(replace(bars, names=list(map(visible, bars.names))), "contribution")
+        parts.append(f"{own}\n{bars.note}".rstrip())
     return "\n\n".join(parts)
 
 
@@ -135,6 +161,9 @@ def _entry_name(chart: Chart, index: int) -> str:
     if chart.strip is not None:
         place = (index + 0.5) * chart.strip.end / chart.strip.image.shape[1]
         return f"{place:.2f} s" if chart.input.rate else f"position {place:.0f}"
+    if chart.kind == "map":
+        down, across = (chart.cell * n for n in divmod(index, chart.values.shape[2]))
+        return f"y {down}, x {across}"
     if not chart.labels:
         return f"cell {index}"
     name = visible(chart.labels[index], 30)

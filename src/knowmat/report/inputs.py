@@ -24,6 +24,11 @@ _TITLES = {
     "input_values": "sound",
     "input_features": "sound",
     "decoder_input_ids": "decoder tokens",
+    "pixel_values": "image",
+    "first_input_ids": "first text",
+    "second_input_ids": "second text",
+    "first_pixel_values": "first image",
+    "second_pixel_values": "second image",
 }
 
 
@@ -192,7 +197,10 @@ def _of_several(
         title = _title(part, main) if len(main) > 1 else ""
         if part.ids is None:
             x, sound = flat[part.columns].view(part.shape), (part.rate or rate, part.length)
-            shown.append(Input(part.key, title, x, part.labels, places, *sound, part.time_axis))
+            pixels = matrix.about.columns.preprocessing if "pixel_values" in str(part.key) else None
+            shown.append(
+                Input(part.key, title, x, part.labels, places, *sound, part.time_axis, pixels)
+            )
         else:
             names = part.labels or tuple(f" {entry}" for entry in part.ids)
             shown.append(Input(part.key, title, flat[part.columns].view(1, -1, 1), names, places))

@@ -93,7 +93,7 @@ def _size(chart: Chart) -> tuple[float, float]:
         return 2.7 * across + 0.6, down * (2.6 * drawing.map_ratio(chart) + 0.8) + 0.6
     each = 1.7
     if chart.kind == "tokens":
-        each = drawing.LINE_HEIGHT * drawing.TokenLines(chart.labels, _LINE).count + 0.35
+        each = drawing.LINE_HEIGHT * drawing.lines_of(chart, _LINE).count + 0.35
     warnings = sum(map(bool, chart.warnings))
     return _LINE * drawing.CHARACTER + 0.2, down * each + 0.75 + 0.2 * warnings
 
@@ -133,7 +133,7 @@ def _maps(band: FigureBase, chart: Chart, limit: float) -> list[Axes]:
 
 
 def _tokens(band: FigureBase, chart: Chart, limit: float) -> list[Axes]:
-    lines, grid = drawing.TokenLines(chart.labels, _LINE), _grid(band, chart, len(chart.outputs))
+    lines, grid = drawing.lines_of(chart, _LINE), _grid(band, chart, len(chart.outputs))
     panels = zip(grid, chart.outputs, chart.values, chart.captions, chart.warnings, strict=True)
     for axes, output, values, caption, warning in panels:
         lines.draw(axes, values, limit)

@@ -1,5 +1,6 @@
 """Long names, shortened so that they can still be told apart."""
 
+import re
 from collections.abc import Iterable
 
 from knowmat.core.text import printable
@@ -18,6 +19,11 @@ def shortened(names: Iterable[str], longest: int) -> list[str]:
         name + equals + _cut(value, _LONGEST_VALUE, _LONGEST_VALUE // 2)
         for name, (_, equals, value) in zip(own, parts, strict=True)
     ]
+
+
+def as_title(name: str) -> str:
+    """A long text is named by its start and a hash, which only a store needs."""
+    return re.sub(r"\.\.\. [0-9a-f]{8}$", "…", name)
 
 
 def _cut_alike(names: list[str], longest: int) -> list[str]:

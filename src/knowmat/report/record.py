@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,7 +16,11 @@ from knowmat.inside.heatmap import DepthMaps
 from knowmat.inside.ranking import Ranking
 from knowmat.report.inputs import Input
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Rows = TypeVar("Rows", Tensor, np.ndarray)
+Span = tuple[int, int]
 
 _LONGEST_PLACE = 40  # Characters.
 
@@ -98,6 +103,63 @@ class Output:
 
 
 @dataclass(frozen=True, eq=False)
+class Prompt:
+    """The user's own text, among the first tokens that a model reads.
+
+    Attributes:
+        offsets: (tokens, 2), where each starts and ends in `text`. -1 if it is not of the text.
+        read: the one that an output is read from.
+    """
+
+    text: str
+    offsets: np.ndarray
+    read: int | None = None
+
+    @property
+    def is_own(self) -> np.ndarray:
+        return self.offsets[:, 0] >= 0
+
+    def tokens_in(self, span: Span) -> np.ndarray:
+        """A mask. A token counts where it ends, since it may start with the space before a word."""
+        return self.is_own & (span[0] < self._last_letters + 1) & (self._last_letters < span[1])
+
+    @cached_property
+    def _last_letters(self) -> np.ndarray:
+        return np.array([a + max(len(self.text[a:b].rstrip()), 1) - 1 for a, b in self.offsets])
+
+
+@dataclass(frozen=True, eq=False)
+class Routes:
+    """What a page needs to find the sources of any run of an answer's outputs. Each has a row.
+
+    Attributes:
+        depths, inputs: (rows, the prompt's tokens): the mean over the depths, and the first depth.
+        written: (rows, the answer's tokens), what each gives as an input.
+        starts: the first token of each output, and then the number of tokens.
+    """
+
+    depths: np.ndarray
+    inputs: np.ndarray
+    written: np.ndarray
+    starts: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Sources:
+    """Where in the prompt all that is explained came from.
+
+    Attributes:
+        heat: for each token of the prompt.
+        sentences: as `Explained.sources` gives them.
+    """
+
+    prompt: Prompt
+    heat: np.ndarray
+    sentences: "pd.DataFrame"
+    routes: Routes | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Explanation:
     """What was read from a matrix for some of its outputs.
 
@@ -109,9 +171,11 @@ class Explanation:
         maps: for each input. Like `biases`, empty for a matrix that was saved without its inside.
         why_no_maps: a sentence, where a reader would expect a heat map.
         ranking: missing for any saved matrix, and for a model with no named layer.
-        top_class: the name of the largest output that the matrix had a row for.
+        top_class: the name of the largest output that the matrix had a row for, if it had several.
         asked_rule: the rule that was asked for, where it misleads and the chord rule is drawn.
         why_no_baseline: a sentence, where the baseline that `explain` picked could not be used.
+        sources: for a text that came with its tokenizer.
+        checked: what `Explained.check` found.
     """
 
     about: About
@@ -128,6 +192,8 @@ class Explanation:
     top_class: str = ""
     asked_rule: str | None = None
     why_no_baseline: str = ""
+    sources: Sources | None = None
+    checked: "pd.DataFrame | None" = None
 
     @property
     def baseline(self) -> Baseline | None:
@@ -141,6 +207,12 @@ class Explanation:
     def answer(self) -> str | None:
         """Set where the outputs are the tokens or words of an answer, which stand side by side."""
         return self.about.readout.answer
+
+    @property
+    def texts(self) -> list[str]:
+        """Each output's name as it was given, with no quotes round it."""
+        named = self.about.outputs.named()
+        return [named.get(output.index, output.name) for output in self.outputs]
 
     def rows_for(self, chosen: Sequence[Output], rows: Rows) -> Rows:
         """From a row for each of `outputs`, one for each of `chosen`, less that of its against."""

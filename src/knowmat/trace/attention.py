@@ -86,6 +86,13 @@ def around_long_attention(calls: list[Call], dtype: torch.dtype) -> set[Value]:
     return {value for value in found if value.held is not None and value.held.dtype == dtype}
 
 
+def streams_among(calls: list[Call], around: set[Value]) -> set[Value]:
+    """The other sums that the pass holds in the form of those values: the cuts of a heat map."""
+    forms = {(value.shape, value.tensor.dtype) for value in around}
+    sums = (call.outputs[0] for call in calls if call.name == "add" and call.outputs)
+    return {v for v in sums if v.held is not None and (v.shape, v.held.dtype) in forms}
+
+
 def _is_weights(value: Value, roles: Mapping[Value, Role]) -> bool:
     """A softmax, also as the exponential of its logarithm."""
     call = _unmoved(value).call

@@ -18,7 +18,12 @@ from knowmat.core.outputs import Model
 from knowmat.core.pytorch import exact
 from knowmat.trace import rules
 from knowmat.trace.assemble import Forms, layers_of, needed_forms, quiver_of, with_known
-from knowmat.trace.attention import around_long_attention, attentions, through_weights
+from knowmat.trace.attention import (
+    around_long_attention,
+    attentions,
+    streams_among,
+    through_weights,
+)
 from knowmat.trace.baseline import Start, from_baseline
 from knowmat.trace.lost_paths import warn_of_lost_paths
 from knowmat.trace.record import record
@@ -113,6 +118,7 @@ class Freezer:
                 tape.input, tape.output, forms, context, tape.marks
             )
             around = around_long_attention(tape.calls, context.dtype)
+            around |= streams_among(tape.calls, around)
             quiver = with_known(quiver, vertices, {value: value.tensor for value in around})
             x, output = given.to(context.dtype), tape.output.tensor.to(context.dtype)
         calls = [(call.place, form, call) for call, _, form in forms if call.place is not None]

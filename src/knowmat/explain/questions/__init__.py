@@ -22,6 +22,10 @@ _FILES = [
     "sound_class",
     "transcript",
     "spoken_words",
+    "seeing",
+    "matching",
+    "similar_texts",
+    "similar_images",
 ]
 KINDS: list[Kind] = [import_module(f"{__name__}.{file}").KIND for file in _FILES]
 
@@ -35,8 +39,9 @@ def question_for(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     kind = next((kind for kind in kinds if given <= set(kind.options)), None)
     if kind is None:
         option = min(given - set(kinds[0].options))
+        flag = {"prompts": "prompt"}.get(option, option)
         raise InvalidInput(
-            f"--{option} ({option}= in Python) does not apply to {model.name}. Leave it out."
+            f"--{flag} ({option}= in Python) does not apply to {model.name}. Leave it out."
         )
     if (position := marked_index(asked.at)) is not None:
         asked = replace(asked, at=position)

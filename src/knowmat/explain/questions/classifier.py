@@ -22,7 +22,8 @@ def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
         prepared.about,
         at=asked.at,
         is_of_classes=True,
+        hold=asked.hold or (),
     )
 
 
-KIND = Kind(ask, "", options={"at"})
+KIND = Kind(ask, "", options={"at", "hold"})

@@ -12,4 +12,4 @@ def ask(model: LoadedModel, sample: Sample, asked: Asked) -> Question:
     return of_decoder(model, sample, asked, sound.inputs, sound.parts)
 
 
-KIND = Kind(ask, "speech", options={"at", "generate"})
+KIND = Kind(ask, "speech", options={"at", "generate", "answer"})

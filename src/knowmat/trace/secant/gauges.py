@@ -84,7 +84,7 @@ def by_line(
     sizes = sizes if among is None else [sizes[0] * among]
     lines = [size.reshape(shape) for size, shape in zip(sizes, shapes, strict=True)]
     largest = torch.stack([line.abs().amax(list(axes), keepdim=True) for line in lines]).amax(0)
-    on = largest > 0
+    on = _has_inverse(largest)
     lines = [line / largest.where(on, 1) for line in lines]  # So that no square overflows.
     total = sum(line.square().sum(list(axes), keepdim=True) for line in lines) * largest
     terms: list[Term] = []
@@ -133,9 +133,14 @@ def _sizes(sources: Sequence[Value], passes: Passes) -> tuple[list[Tensor], list
     return sizes, units
 
 
+def _has_inverse(size: Tensor) -> Tensor:
+    """A subnormal change counts as none, since its inverse overflows."""
+    return size >= torch.finfo(size.dtype).tiny
+
+
 def _weights(change: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     """change / Σ change² along `axes`, and where that sum is not zero."""
     largest = change.abs().amax(axes, keepdim=True)
-    on = largest > 0
+    on = _has_inverse(largest)
     unit = change / largest.where(on, 1)  # So that the squares neither overflow nor vanish.
     return unit / (unit.square().sum(axes, keepdim=True) * largest).where(on, 1), on.to(change)
