@@ -14,6 +14,7 @@ from knowmat.quiver import FrozenWeights, MatMul, Scale
 from knowmat.quiver.biases import written_out
 from knowmat.trace import room
 from knowmat.trace.record import record
+from knowmat.trace.rules.base import Context
 from tests.support import autograd_matrix, is_replayed
 
 RULES = ["chord", "paper", "tangent", "hybrid", "secant"]
@@ -208,3 +209,16 @@ def test_a_deleted_matrix_frees_its_tensors_with_no_collection(rule, with_ids, a
         assert not any(storage() is not None for storage in storages)
     finally:
         gc.enable()
+
+
+def test_a_decision_on_the_input_costs_no_copy_of_the_hidden_layers(monkeypatch):
+    layers, shapes, zeros = (
+        nn.Sequential(nn.Linear(3, 50), nn.ReLU(), nn.Linear(50, 2)),
+        [],
+        Context.zeros,
+    )
+    monkeypatch.setattr(
+        Context, "zeros", lambda own, shape: shapes.append(shape) or zeros(own, shape)
+    )
+    km.matrix(lambda x: layers(x) * (x != 0).any(), torch.randn(1, 3))
+    assert set(map(tuple, shapes)) == {(1, 3)}

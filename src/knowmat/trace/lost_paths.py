@@ -68,10 +68,10 @@ def _warn_of_deciding_columns(
             decisions.append(call)
     if not decisions:
         return False
-    read = [value for call in decisions for value in call.varying]
-    used = [s for _, v, form in forms if v not in near for s, _ in form.terms] + [tape.output]
-    lost = _columns_behind(read, steps, tape, context)
-    lost &= ~_columns_behind(used, steps, tape, context)
+    read = {value for call in decisions for value in call.varying}
+    used = {s for _, v, form in forms if v not in near for s, _ in form.terms} | {tape.output}
+    lost = _columns_behind(read & near, steps, tape, context)
+    lost &= ~_columns_behind(used & near, steps, tape, context)
     if not lost.any():
         return False
     per_sample = lost.flatten(1).any(0) if tape.apart and lost.ndim > 1 else lost.flatten()
@@ -101,7 +101,7 @@ def _validates(call: Call) -> bool:
     return call.name in _VALIDATIONS or is_infinite or with_itself
 
 
-def _columns_behind(values: list[Value], steps: list[Call], tape: Tape, context: Context) -> Tensor:
+def _columns_behind(values: set[Value], steps: list[Call], tape: Tape, context: Context) -> Tensor:
     """Which of the input's entries reach these values through `steps`."""
     reached = {value: context.zeros(value.shape) + 1 for value in values}
     for call in reversed(steps):
