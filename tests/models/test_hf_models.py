@@ -154,3 +154,15 @@ def test_an_encoder_decoder_classifier_credits_both_of_its_readings(tmp_path, ki
 def test_a_folder_that_is_no_model_is_not_blamed_on_the_network(tmp_path):
     with pytest.raises(km.InvalidInput, match="save_pretrained"):
         ModelSpec(f"hf:{tmp_path}").load()
+
+
+def test_a_missing_library_is_named(tmp_path, monkeypatch):
+    def missing(*args, **options):
+        raise ImportError(
+            "\nIts tokenizer requires the MeCab library. Check out the\ninstructions."
+        )
+
+    transformers.GPT2Config(architectures=["GPT2LMHeadModel"]).save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", missing)
+    with pytest.raises(km.KnowmatError, match=r"the MeCab library\. Install"):
+        ModelSpec(f"hf:{tmp_path}").load()

@@ -186,6 +186,9 @@ def _from_source(request: Request) -> LoadedModel:
     except Exception as error:
         if isinstance(error, KnowmatError) or not name.startswith(HUBS):
             raise
+        if isinstance(error, ImportError):
+            cause = first_line(error).partition(". ")[0]
+            raise KnowmatError(f"Cannot load {name}: {cause}. Install what it needs.") from error
         # Each hub's library, and each HTTP client under it, has its own errors for one cause.
         advice = (
             "Check the name and the network connection, or give a local copy (--weights FILE, or "
