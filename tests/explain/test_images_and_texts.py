@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers as hf
+from matplotlib.text import Text
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 from torch.testing import assert_close
@@ -118,6 +119,21 @@ def qwen():
     )
 
 
+def smolvlm(crops=False):
+    tokenizer = letters()
+    sizes = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+    images = hf.Idefics3ImageProcessor(do_image_splitting=crops, **sizes)
+    processor = hf.Idefics3Processor(images, tokenizer, 16, TEMPLATE.replace("MARK", "<image>"))
+    config = hf.Idefics3Config(
+        vision_config=SEEING,
+        text_config=hf.LlamaConfig(**text_config(tokenizer)),
+        image_token_id=processor.image_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+        scale_factor=1,
+    )
+    return hf.Idefics3ForConditionalGeneration(config).eval(), processor
+
+
 def blip():
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "[DEC]", *"abcdefgh"]
     tokenizer = hf.BertTokenizer(vocab={word: n for n, word in enumerate(words)})
@@ -152,7 +168,7 @@ def centred(logits):
     return logits - logits.mean(-1, keepdim=True)
 
 
-@pytest.mark.parametrize("build", [gemma, llava, qwen])
+@pytest.mark.parametrize("build", [gemma, llava, qwen, smolvlm])
 @torch.no_grad()
 def test_a_vision_language_model(build, tmp_path):
     model, processor = build()
@@ -196,6 +212,23 @@ def test_a_sentence_before_the_image_is_really_removed(build):
     fall = whole.matrix.logits.sum() - without.matrix.logits.sum()
     assert checked["real"]["See it."] == pytest.approx(float(fall), abs=1e-4)
     assert checked["estimate"].all()
+
+
+@pytest.mark.parametrize("options", [{}, {"answer": "ab"}])
+def test_a_figure_shows_the_image_and_not_the_tokens_that_keep_its_place(options):
+    model, processor = smolvlm()
+    figure = km.explain(model, "Say.", processor=processor, image=PICTURE, **options).plot()
+    texts = [text.get_text() for text in figure.findobj(Text) if text.get_visible()]
+    assert texts.count("<image>") == 1
+    assert "image" in texts  # The title of the photograph.
+
+
+def test_an_image_in_crops_is_shown_crop_by_crop():
+    model, processor = smolvlm(crops=True)
+    found = km.explain(model, "Say.", processor=processor, image=PICTURE, answer="a")
+    heat = found.heatmap()["pixel_values"][0]
+    crop, y, x = torch.unravel_index(heat.argmax(), (5, 32, 32))
+    assert f"frame {crop}, y {y}, x {x}" in str(found)
 
 
 @pytest.mark.parametrize("text", [None, "a b"])

@@ -18,6 +18,7 @@ import knowmat as km
 from knowmat.cli import main
 from knowmat.explain import views
 from tests.browser import browser, page  # noqa: F401
+from tests.explain.test_images_and_texts import PICTURE, smolvlm
 from tests.explain.test_sources import BYTES, PASSAGE
 from tests.explain.tiny import bart, llama
 from tests.report.test_viewer import MARKUP, Corners
@@ -305,3 +306,10 @@ def test_a_clips_map_says_which_frame(frame, page, tmp_path):
         box["x"] + box["width"] * (across + 0.5) / 50, box["y"] + box["height"] * (down + 0.5) / 50
     )
     assert page.inner_text("#tip").startswith(f"frame {frame}, y {down % 17}, x {across % 17}")
+
+
+def test_the_tokens_that_keep_an_images_place_stand_once(page, tmp_path):
+    model, processor = smolvlm()
+    opened(page, km.explain(model, "Say.", processor=processor, image=PICTURE), tmp_path)
+    page.click("#next")
+    assert page.inner_text(".tokens").count("<image>") == 1

@@ -180,9 +180,10 @@ def _along_time(maps: np.ndarray, input: Input, x: np.ndarray, patch: int | None
 
 def _picture(input: Input) -> np.ndarray | None:
     """The input as (height, width, 3) in [0, 1], where it is an image."""
-    if input.x.ndim != 4 or len(input.x) != 1 or input.groups:
+    own = input.x[0] if input.x.ndim == 5 and input.x.shape[:3] == (1, 1, 3) else input.x
+    if own.ndim != 4 or len(own) != 1 or input.groups:
         return None
-    x, preprocessing = as_array(input.x), input.preprocessing
+    x, preprocessing = as_array(own), input.preprocessing
     image = x[0] if _channels_last(x.shape) else x[0].transpose(1, 2, 0)
     if preprocessing and len(preprocessing["mean"]) in (1, image.shape[2]):
         image = image * preprocessing["std"] + preprocessing["mean"]

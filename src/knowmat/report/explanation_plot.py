@@ -147,6 +147,8 @@ def _maps(band: SubFigure, chart: Chart) -> None:
     if depths is not None:
         left, right = band.subfigures(1, 2, width_ratios=[3, 2], squeeze=False).flat
         _small_maps(right, chart, depths)
+    else:  # The middle keeps a map and its colour bar as wide as they are beside small maps.
+        left = band.subfigures(1, 3, width_ratios=[1, 3, 1], squeeze=False)[0, 1]
     grid = left.subplots(1, 1 if chart.picture is None else 2, squeeze=False)[0]
     if chart.picture is not None:
         grid[0].imshow(chart.picture, origin="lower" if chart.input.rate else "upper")

@@ -163,7 +163,7 @@ def _entry_name(chart: Chart, index: int) -> str:
         return f"{place:.2f} s" if chart.input.rate else f"position {place:.0f}"
     if chart.kind == "map":
         down, across = (chart.cell * n for n in divmod(index, chart.values.shape[2]))
-        return f"y {down}, x {across}"
+        return chart.frames.place(down, across) if chart.frames else f"y {down}, x {across}"
     if not chart.labels:
         return f"cell {index}"
     name = visible(chart.labels[index], 30)

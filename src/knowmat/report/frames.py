@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_MOST_TILES = 16
+_MOST_TILES = 25
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,9 @@ class Frames:
 
     @property
     def across(self) -> int:
-        return math.ceil(math.sqrt(len(self.names)))
+        """A square image's crops then lie as they do in it, above its small copy."""
+        count = len(self.names)
+        return max(min(count, 2), round(math.sqrt(count)))
 
     @property
     def pitch(self) -> tuple[int, ...]:
@@ -43,6 +45,11 @@ class Frames:
     def corner(self, tile: int) -> tuple[int, int]:
         down, across = divmod(tile, self.across)
         return down * self.pitch[0], across * self.pitch[1]
+
+    def place(self, down: int, across: int) -> str:
+        """In words, for a point of the whole picture."""
+        (row, y), (column, x) = divmod(down, self.pitch[0]), divmod(across, self.pitch[1])
+        return f"{self.names[row * self.across + column]}, y {y}, x {x}"
 
     def summed(self, maps: np.ndarray) -> np.ndarray:
         """(rows, *shape) -> (rows, height, width) of the whole picture."""

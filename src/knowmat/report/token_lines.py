@@ -14,6 +14,7 @@ from knowmat.core.text import visible
 from knowmat.report.colours import coloured, ink
 
 _MOST_TOKENS, _AROUND = 400, 25
+LONGEST_BLANK_RUN = 8
 _GAP = -1  # Stands for tokens that are left out.
 
 
@@ -25,7 +26,8 @@ class TokenLines:
     """
 
     def __init__(self, tokens: Sequence[str], length: int, heat: np.ndarray) -> None:
-        self._length, self._is_shown = length, _shown(heat)
+        self._length, self._is_shown = length, ~is_filler(tokens, heat)
+        self._is_shown[self._is_shown] = _shown(heat[self._is_shown])
         runs = groupby(range(len(tokens)), self._is_shown.__getitem__)
         numbers = [n for is_shown, run in runs for n in (run if is_shown else [_GAP])]
         self._texts = {n: " … " if n == _GAP else visible(tokens[n], 40) or "·" for n in numbers}
@@ -64,7 +66,7 @@ class TokenLines:
         hidden = values[~self._is_shown]
         return (
             f"; {len(hidden):,} tokens that are left out give {hidden.sum():.3g}"
-            if len(hidden)
+            if hidden.any()
             else ""
         )
 
@@ -86,6 +88,15 @@ class TokenLines:
         order = order[::-1] if is_leftwards else order
         edges = np.cumsum([0, *map(self._width, order)])
         return list(zip(order, edges + (self._length - edges[-1]) * is_leftwards, strict=False))
+
+
+def is_filler(tokens: Sequence[str], heat: np.ndarray) -> np.ndarray:
+    """All but the first of a long run of one token with no heat, as keeps an image's place."""
+    found: list[bool] = []
+    for (_, is_blank), run in groupby(zip(tokens, heat == 0, strict=True)):
+        count = len(list(run))
+        found += [False] + [is_blank and count > LONGEST_BLANK_RUN] * (count - 1)
+    return np.array(found, bool)
 
 
 def _direction(text: str) -> str:

@@ -23,6 +23,7 @@ from knowmat.report.names import as_title
 from knowmat.report.pages import TEMPLATES, photograph_url
 from knowmat.report.record import Explanation, Output, as_array
 from knowmat.report.tested import checked_rows
+from knowmat.report.token_lines import LONGEST_BLANK_RUN
 
 _COMPARED = 6  # Classes that are offered for comparison, beside the one that was asked for.
 _SUM = "the contributions{} and the later biases sum to the output"
@@ -56,6 +57,7 @@ def page_html(
         for input in explanation.inputs
     ]
     settings = colours.for_pages() | {"columns": columns, "keepsClass": keeps_class}
+    settings["longestBlankRun"] = LONGEST_BLANK_RUN
     template = TEMPLATES.get_template("viewer.html")
     return template.render(title=visible(title), samples=samples, notes=notes, settings=settings)
 

@@ -134,9 +134,21 @@ function map(view, values, limit) {
   return steppableGrid(frame, view.heading, view.edges);
 }
 
+// As `is_filler` in token_lines.py.
+function fillers(labels, values) {
+  const found = labels.map(() => false);
+  for (let start = 0, end = 0; start < labels.length; start = Math.max(end, start + 1)) {
+    for (end = start; labels[end] === labels[start] && values[end] === 0;) end++;
+    if (end - start > settings.longestBlankRun) found.fill(true, start + 1, end);
+  }
+  return found;
+}
+
 // As tokens, or as running text that is lit from behind.
 function tokens(labels, values, limit, isPassage) {
-  const spans = labels.map((label, at) => {
+  const isFiller = isPassage ? [] : fillers(labels, values);
+  const spans = labels.flatMap((label, at) => {
+    if (isFiller[at]) return isFiller[at - 1] ? [] : element("span", {}, " … ");
     const token = element("span", {}, label || (isPassage ? "" : "·")), strength = Math.abs(values[at]) / limit;
     if (!isPassage || strength > 0.04) {
       token.style.background = colour(values[at], limit);
