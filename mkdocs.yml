@@ -53,6 +53,7 @@ nav:
   - tutorial.md
   - Guides:
       - explain.md
+      - sources.md
       - baselines.md
       - tables.md
       - inside.md
