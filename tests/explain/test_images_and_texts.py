@@ -1,5 +1,6 @@
 """Models that take an image beside a text, and embedding models. Each equals its own library."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -219,7 +220,7 @@ def test_a_figure_shows_the_image_and_not_the_tokens_that_keep_its_place(options
     model, processor = smolvlm()
     figure = km.explain(model, "Say.", processor=processor, image=PICTURE, **options).plot()
     texts = [text.get_text() for text in figure.findobj(Text) if text.get_visible()]
-    assert texts.count("<image>") == 1
+    assert [text for text in texts if "<image>" in text] == ["16×<image>"]
     assert "image" in texts  # The title of the photograph.
 
 
@@ -229,6 +230,7 @@ def test_an_image_in_crops_is_shown_crop_by_crop():
     heat = found.heatmap()["pixel_values"][0]
     crop, y, x = torch.unravel_index(heat.argmax(), (5, 32, 32))
     assert f"frame {crop}, y {y}, x {x}" in str(found)
+    assert np.shape(found.to_dict()["inputs"][0]["values"])[1:] == (3 * 33 - 1, 2 * 33 - 1)
 
 
 @pytest.mark.parametrize("text", [None, "a b"])

@@ -312,4 +312,15 @@ def test_the_tokens_that_keep_an_images_place_stand_once(page, tmp_path):
     model, processor = smolvlm()
     opened(page, km.explain(model, "Say.", processor=processor, image=PICTURE), tmp_path)
     page.click("#next")
-    assert page.inner_text(".tokens").count("<image>") == 1
+    for part in ".tokens", "#grid":
+        assert page.inner_text(part).count("<image>") == page.inner_text(part).count("16×<") == 1
+    page.locator(".tokens span", has_text="S").first.hover()
+    assert page.inner_text("#tip").startswith("token 30 “S”")
+
+
+def test_a_run_of_the_users_own_letters_stays_whole(page, tmp_path):
+    text, other = (f"Pay 1000000000000 to {name}" for name in ("Ann", "Bob"))
+    found = km.explain(llama(len(BYTES)), text, tokenizer=BYTES, baseline=other)
+    opened(page, found, tmp_path)
+    assert "1000000000000" in page.text_content(".tokens")
+    assert "1000000000000" in "".join(own.get_text() for own in found.plot().findobj(Text))

@@ -180,7 +180,8 @@ def _along_time(maps: np.ndarray, input: Input, x: np.ndarray, patch: int | None
 
 def _picture(input: Input) -> np.ndarray | None:
     """The input as (height, width, 3) in [0, 1], where it is an image."""
-    own = input.x[0] if input.x.ndim == 5 and input.x.shape[:3] == (1, 1, 3) else input.x
+    is_one_crop = input.key == "pixel_values" and input.x.ndim == 5 and input.x.shape[1] == 1
+    own = input.x[0] if is_one_crop else input.x
     if own.ndim != 4 or len(own) != 1 or input.groups:
         return None
     x, preprocessing = as_array(own), input.preprocessing

@@ -19,7 +19,7 @@ from knowmat.report.colours import GREY, SCALE, bar_colours, coloured, overlay
 from knowmat.report.description import Chart, Waterfall
 from knowmat.report.names import shortened
 from knowmat.report.record import aligned
-from knowmat.report.token_lines import TokenLines, is_filler
+from knowmat.report.token_lines import TokenLines, without_placeholders
 
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text stays text.
 WARNING: dict[str, Any] = {"color": "#9a4a00", "fontsize": 8.5}
@@ -138,11 +138,11 @@ def draw_grid(axes: Axes, chart: Chart, values: np.ndarray, limit: float, heat: 
     if chart.strip is not None:
         draw_strip(axes, chart, coloured(values, limit), (len(values) - 0.5, -0.5))
         return ""
-    own = np.flatnonzero(~is_filler(chart.labels, heat))
-    shown = np.sort(own[np.argsort(-heat[own], kind="stable")[:GRID_TOKENS]])
-    axes.imshow(coloured(values[:, shown], limit), aspect="auto", interpolation="nearest")
     labels = named_apart(chart.labels) if chart.kind == "tokens" else chart.labels
-    tokens = [visible(labels[i].strip(" "), 12) or "·" for i in shown]
+    own = without_placeholders(labels, heat)
+    shown = sorted(sorted(own, key=lambda number: -heat[number])[:GRID_TOKENS])
+    axes.imshow(coloured(values[:, shown], limit), aspect="auto", interpolation="nearest")
+    tokens = [visible(own[i].strip(" "), 12) or "·" for i in shown]
     is_crowded = chart.input.title or len(tokens) * max(map(len, tokens)) > 130
     axes.set_xticks(
         range(len(tokens)), tokens, fontsize=9, rotation=90 if is_crowded else 0, **PLAIN

@@ -1,5 +1,6 @@
 """A text as lines of coloured tokens."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from itertools import groupby
@@ -14,7 +15,8 @@ from knowmat.core.text import visible
 from knowmat.report.colours import coloured, ink
 
 _MOST_TOKENS, _AROUND = 400, 25
-LONGEST_BLANK_RUN = 8
+_LONGEST_RUN = 8
+_SPECIAL = re.compile(r"\s*(<.+>|\[.+\])")
 _GAP = -1  # Stands for tokens that are left out.
 
 
@@ -26,11 +28,12 @@ class TokenLines:
     """
 
     def __init__(self, tokens: Sequence[str], length: int, heat: np.ndarray) -> None:
-        self._length, self._is_shown = length, ~is_filler(tokens, heat)
-        self._is_shown[self._is_shown] = _shown(heat[self._is_shown])
-        runs = groupby(range(len(tokens)), self._is_shown.__getitem__)
+        own = without_placeholders(tokens, heat)
+        self._length, self._is_shown = length, np.ones(len(tokens), bool)
+        self._is_shown[list(own)] = _shown(heat[list(own)])
+        runs = groupby(own, self._is_shown.__getitem__)
         numbers = [n for is_shown, run in runs for n in (run if is_shown else [_GAP])]
-        self._texts = {n: " … " if n == _GAP else visible(tokens[n], 40) or "·" for n in numbers}
+        self._texts = {n: " … " if n == _GAP else visible(own[n], 40) or "·" for n in numbers}
         lines: list[list[int]] = [[]]
         for number in numbers:
             if sum(map(self._width, [*lines[-1], number])) > length:
@@ -66,7 +69,7 @@ class TokenLines:
         hidden = values[~self._is_shown]
         return (
             f"; {len(hidden):,} tokens that are left out give {hidden.sum():.3g}"
-            if hidden.any()
+            if len(hidden)
             else ""
         )
 
@@ -90,13 +93,17 @@ class TokenLines:
         return list(zip(order, edges + (self._length - edges[-1]) * is_leftwards, strict=False))
 
 
-def is_filler(tokens: Sequence[str], heat: np.ndarray) -> np.ndarray:
-    """All but the first of a long run of one token with no heat, as keeps an image's place."""
-    found: list[bool] = []
-    for (_, is_blank), run in groupby(zip(tokens, heat == 0, strict=True)):
+def without_placeholders(tokens: Sequence[str], heat: np.ndarray) -> dict[int, str]:
+    """Tokens by number. Those that keep an image's place have no heat, and stand once."""
+    found, start = {}, 0
+    for (token, is_blank), run in groupby(zip(tokens, heat == 0, strict=True)):
         count = len(list(run))
-        found += [False] + [is_blank and count > LONGEST_BLANK_RUN] * (count - 1)
-    return np.array(found, bool)
+        if is_blank and count > _LONGEST_RUN and _SPECIAL.fullmatch(token):
+            found[start] = f"{count}×{token.strip()}"
+        else:
+            found |= dict.fromkeys(range(start, start + count), token)
+        start += count
+    return found
 
 
 def _direction(text: str) -> str:

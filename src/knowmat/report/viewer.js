@@ -150,7 +150,7 @@ function showView() {
   if (view.kind === "passage") values = passageHeat(view);
   else values = own.rows || offer < 0 ? chosen(own.rows ?? own.values) : unpacked(own.values[offer]);
   const limit = limitOf(view, values);
-  const drawn = view.kind === "map" ? map(view, values, limit) : tokens(view.labels, values, limit, view.kind === "passage");
+  const drawn = view.kind === "map" ? map(view, values, limit) : tokens(view, values, limit);
   figure.replaceChildren(drawn, scale(limit, view.meaning));
   if (depth === 0 && view.kind === "tokens" && !sample.isAnswer) showOtherTexts(figure);
 }
@@ -162,7 +162,7 @@ function showOtherTexts(figure) {
   if (texts.length) figure.prepend(element("h2", {}, sample.title));
   for (const { title, views: [view] } of texts) {
     const limit = view.limits[offer];
-    figure.append(element("h2", {}, title), tokens(view.labels, unpacked(view.values[offer]), limit), scale(limit, view.meaning));
+    figure.append(element("h2", {}, title), tokens(view, unpacked(view.values[offer]), limit), scale(limit, view.meaning));
   }
 }
 
@@ -171,7 +171,8 @@ function showTokenGrid() {
   $("#grid").replaceChildren();
   if (!sample.grid || sample.views[depth].kind === "passage") return;
   const first = sample.views.findIndex((view) => view.cut === 0), cuts = sample.views.slice(first);
-  const table = cuts.map((view) => chosen(view.rows)), { labels } = cuts[0];
+  const { labels, places } = cuts[0];
+  const table = cuts.map((view) => chosen(view.rows)).map((values) => places.map((at) => values[at]));
   const limit = sample.grid.limits[offer] ?? Math.max(...table.map((values) => largest(values, 1)));
   const edges = [cuts, labels].map((items) => [...items.keys(), items.length]);
   const canvas = cells(edges, table.flat(), limit, Math.max(768, labels.length), 768);
@@ -183,7 +184,7 @@ function showTokenGrid() {
   canvas.onclick = (event) => choose({ depth: first + Math.floor(placeIn(canvas, event)[0] * cuts.length) });
   described(canvas, (down, across) => {
     const i = Math.floor(down * cuts.length), j = Math.floor(across * labels.length);
-    return `${cuts[i].name}, token ${j} “${labels[j]}”: ${signed(table[i][j])}`;
+    return `${cuts[i].name}, token ${places[j]} “${labels[j]}”: ${signed(table[i][j])}`;
   });
   const title = "Each token's contribution at each depth, from the input down";
   const every = Math.ceil(cuts.length / 14), fits = labels.length * 12 < 0.7 * $("#stage").offsetWidth;

@@ -23,7 +23,7 @@ from knowmat.report.names import as_title
 from knowmat.report.pages import TEMPLATES, photograph_url
 from knowmat.report.record import Explanation, Output, as_array
 from knowmat.report.tested import checked_rows
-from knowmat.report.token_lines import LONGEST_BLANK_RUN
+from knowmat.report.token_lines import without_placeholders
 
 _COMPARED = 6  # Classes that are offered for comparison, beside the one that was asked for.
 _SUM = "the contributions{} and the later biases sum to the output"
@@ -57,7 +57,6 @@ def page_html(
         for input in explanation.inputs
     ]
     settings = colours.for_pages() | {"columns": columns, "keepsClass": keeps_class}
-    settings["longestBlankRun"] = LONGEST_BLANK_RUN
     template = TEMPLATES.get_template("viewer.html")
     return template.render(title=visible(title), samples=samples, notes=notes, settings=settings)
 
@@ -84,14 +83,20 @@ class _Sample:
         columns = column_chart(explanation, self.input, outputs, self.patch)
         curves = breakdown.depth_curves(explanation, self.input, outputs)
         views, grid = [self._layout(columns) | self._columns(columns)], None
+        sizes = np.abs(columns.values).max(0)
         if self.input.has_heat_map(explanation.maps):
             heat = heat_chart(explanation, self.input, outputs, self.patch)
             views = [self._layout(heat) | self._heat(heat), *views, *self._cuts(heat)]
             if heat.kind == "tokens":  # All depths on one scale.
+                sizes = sizes + np.abs(heat.values).max(0)
                 each = zip(*(view["limits"] for view in views[1:]), strict=True)
                 grid = {"limits": list(map(max, each))}
         if self.input.key == "input_ids" and (passage := self._passage()):
             views.insert(0, passage)
+        if columns.kind == "tokens":
+            shown = without_placeholders(list(map(visible, columns.labels)), sizes)
+            for view in (view for view in views if view.get("kind") == "tokens"):
+                view |= {"labels": list(shown.values()), "places": list(shown)}
         others = ", with those of the other inputs," * (len(explanation.inputs) > 1)
         checked = None if explanation.checked is None else checked_rows(explanation, 200)
         return {

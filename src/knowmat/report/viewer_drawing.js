@@ -134,21 +134,11 @@ function map(view, values, limit) {
   return steppableGrid(frame, view.heading, view.edges);
 }
 
-// As `is_filler` in token_lines.py.
-function fillers(labels, values) {
-  const found = labels.map(() => false);
-  for (let start = 0, end = 0; start < labels.length; start = Math.max(end, start + 1)) {
-    for (end = start; labels[end] === labels[start] && values[end] === 0;) end++;
-    if (end - start > settings.longestBlankRun) found.fill(true, start + 1, end);
-  }
-  return found;
-}
-
-// As tokens, or as running text that is lit from behind.
-function tokens(labels, values, limit, isPassage) {
-  const isFiller = isPassage ? [] : fillers(labels, values);
-  const spans = labels.flatMap((label, at) => {
-    if (isFiller[at]) return isFiller[at - 1] ? [] : element("span", {}, " … ");
+// As tokens, or as running text that is lit from behind. `places` are the labels' numbers among the tokens.
+function tokens({ labels, places, kind }, values, limit) {
+  const isPassage = kind === "passage";
+  const spans = labels.map((label, number) => {
+    const at = isPassage ? number : places[number];
     const token = element("span", {}, label || (isPassage ? "" : "·")), strength = Math.abs(values[at]) / limit;
     if (!isPassage || strength > 0.04) {
       token.style.background = colour(values[at], limit);
