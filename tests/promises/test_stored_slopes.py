@@ -175,6 +175,10 @@ def test_a_detection_folder_with_every_representation_resumes():
             path.unlink()
     result = jobs.DETECTION(folder)
     assert result.settings["rule"] == "paper"
-    for column in ("matrix_knn", "biases_knn", "entry_count_eps=0.01"):
-        old = released[column].tolist()
-        assert [row[column] for row in result.samples] == pytest.approx(old, rel=1e-3, abs=1e-4)
+    found = pd.DataFrame(result.samples)
+    assert found["entry_count_eps=0.01"].tolist() == released["entry_count_eps=0.01"].tolist()
+    # One training input has a z so near 0 that f(z)/z sets the detectors' unit of length. The
+    # third digit of that z follows the processor, so distances are compared in their own mean.
+    for column in "matrix_knn", "biases_knn":
+        new, old = (own[column] / own[column].mean() for own in (found, released))
+        np.testing.assert_allclose(new, old, rtol=1e-4)
