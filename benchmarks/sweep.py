@@ -4,9 +4,10 @@ Weights are redrawn and batch norms calibrated. A model is *exact* if, on two ro
 
 - both rules pass the self-check with a residual of at most 1e-4,
 - the tangent rule equals autograd to 1e-4, as does the chord rule where it claims to be the germ,
+- a model that was prepared at another input gives the same rows to 1e-4,
 - and the live back end equals the dense one to 1e-4 (tried below 1e9 multiply-adds a row).
 
-A model that float32 rounding keeps from the first two gets a second try in float64, at 1e-6
+A model that float32 rounding keeps from the first three gets a second try in float64, at 1e-6
 (some cast to float32 themselves). A model is *refused* if knowmat raises `UnsupportedOperation`
 or `TrainingMode`. Anything else is *wrong*.
 
