@@ -41,9 +41,9 @@ def mean_over_depths(cells: np.ndarray, prompt: Prompt) -> np.ndarray:
     return cells.mean(-2)
 
 
-def heat_of(credit: Credit, prompt: Prompt) -> np.ndarray:
-    """(tokens,), the mean over the depths. Its positive or its negative part sums to 1 in size."""
-    heat = mean_over_depths(credit.prompt, prompt)
+def heat_of(cells: np.ndarray, prompt: Prompt) -> np.ndarray:
+    """(cuts, tokens) -> their mean, whose positive or negative part sums to 1 in size."""
+    heat = mean_over_depths(cells, prompt)
     return heat / (max(heat.clip(0).sum(), -heat.clip(max=0).sum()) or 1)
 
 
@@ -57,10 +57,10 @@ def routed_heat(
     own = credit_of(weights)
     earlier = own.answer.clip(0) * (np.arange(len(weights)) < weights.nonzero()[0][0])
     if not earlier.any():
-        return heat_of(own, prompt)
+        return heat_of(own.prompt, prompt)
     share = earlier.sum() / (earlier.sum() + (own.prompt[0] * prompt.is_own).clip(0).sum())
-    theirs = heat_of(credit_of(earlier / earlier.max()), prompt)
-    return (1 - share) * heat_of(own, prompt) + share * theirs
+    theirs = heat_of(credit_of(earlier / earlier.max()).prompt, prompt)
+    return (1 - share) * heat_of(own.prompt, prompt) + share * theirs
 
 
 def sources_table(prompt: Prompt, heat: np.ndarray, by: Pieces) -> pd.DataFrame:

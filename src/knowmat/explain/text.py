@@ -17,10 +17,8 @@ from knowmat.models.tokens import encoded, spelled
 def encoding_of(model: LoadedModel, text: str, name: str, asked: Asked, room: int = 0) -> Any:
     """A text as it is put to the model: with its context, or in the chat template."""
     tokenizer = model.tokenizer
-    text, name = (
-        _with_own_mask(model, text),
-        f"{name}, with its context," if asked.context else name,
-    )
+    text = _with_own_mask(model, text)
+    name = f"{name}, with its context," if asked.context else name
     if model.task in CONTINUING:
         text, asked = with_context(text, asked), replace(asked, context=None)
     if asked.chat:

@@ -62,7 +62,7 @@ class Views:
             first = self._of_sums(np.ones((1, len(tokens))), ["".join(tokens)])
         else:
             first = self._explanation(drawn, drawn.classes if is_answer else (), is_fresh=True)
-        self._first = first
+        self.first = first  # Its sources are found from it.
         self.first = replace(first, sources=self._sources())
 
     @cached_property
@@ -93,11 +93,11 @@ class Views:
         """For each token of the prompt. `part` is of the answer."""
         assert self.prompt is not None
         if not self._tokens:
-            depths = self._first.explained_maps()["input_ids"]
+            depths = self.first.explained_maps()["input_ids"]
             cells, prompt = by_token(depths)[0, :, : len(self.prompt.offsets)], self.prompt
             if (read := float(depths.readout[0, 0])) < len(prompt.offsets):  # It may be NaN.
                 prompt = replace(prompt, read=int(read))
-            return heat_of(Credit(cells, np.zeros(0)), prompt)
+            return heat_of(cells, prompt)
         weights = np.ones(len(self._tokens))
         if part is not None:
             start, end = span_in("".join(self._tokens), part, "answer")
@@ -107,7 +107,7 @@ class Views:
         return routed_heat(weights, self._credit, self.prompt)
 
     def _credit(self, weights: np.ndarray) -> Credit:
-        found = self._first
+        found = self.first
         if self.is_long:
             found = found if (weights == 1).all() else self._of_sums(weights[None], ["a part"])
             weights = np.ones(1)

@@ -31,10 +31,8 @@ class TextEmbedder(Around):
     def __init__(self, network: Any, source: str) -> None:
         super().__init__(network)
         settings = _json(source, "sentence_bert_config.json") or {}
-        self.longest, self.is_lower_case = (
-            settings.get("max_seq_length"),
-            settings.get("do_lower_case"),
-        )
+        self.longest = settings.get("max_seq_length")
+        self.is_lower_case = settings.get("do_lower_case")
         own = _json(source, "config_sentence_transformers.json") or {}
         self.opening = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
         self._width = own.get("truncate_dim")
@@ -116,10 +114,8 @@ def _poolings(config: dict[str, Any], source: str) -> list[str]:
 
 
 def _dense(source: str, folder: str) -> nn.Sequential:
-    config, weights = (
-        _json(source, f"{folder}/config.json"),
-        _file(source, f"{folder}/model.safetensors"),
-    )
+    config = _json(source, f"{folder}/config.json")
+    weights = _file(source, f"{folder}/model.safetensors")
     activation = getattr(nn, config["activation_function"].rpartition(".")[2], None)
     if weights is None or activation is None:
         raise _unknown(

@@ -193,7 +193,8 @@ class Quiver:
         """`activations`, at the input that this was frozen at. What is `known` needs no push."""
         known = {0: x, **self.known}
         found = {vertex: known[vertex] for vertex in vertices if vertex in known}
-        missing = set(vertices) - known.keys()
+        if not (missing := set(vertices) - known.keys()):
+            return found
         for edge in reversed(self.edges):
             if edge.target in missing and edge.source not in known:
                 missing.add(edge.source)

@@ -59,20 +59,12 @@ def _of_answer(explanation: Explanation, charts: list[Chart]) -> list[Band]:
     if (others := [chart for chart in charts if chart not in pictures]) and not is_whole:
         bands.append((grid_height(others), partial(draw_answer_grid, charts=others)))
     for chart in pictures:
-        whole = replace(
-            chart, values=chart.values.sum(0)[None], outputs=chart.outputs[:1], depths=None
-        )
-        bands.append(
-            (
-                _input_height(whole),
-                partial(_maps, chart=replace(whole, heading="Heat map of the whole answer")),
-            )
-        )
+        whole = replace(chart, values=chart.values.sum(0)[None], outputs=chart.outputs[:1])
+        whole = replace(whole, depths=None, heading="Heat map of the whole answer")
+        bands.append((_input_height(whole), partial(_maps, chart=whole)))
     if (sources := explanation.sources) is not None and (is_whole or has_sentences(explanation)):
-        text, own = (
-            next(chart for chart in charts if chart.input.key == "input_ids"),
-            sources.prompt.is_own,
-        )
+        text = next(chart for chart in charts if chart.input.key == "input_ids")
+        own = sources.prompt.is_own
         labels = tuple(label for label, is_own in zip(text.labels, own, strict=False) if is_own)
         heading, input = "Where in the prompt the answer came from", replace(text.input, title="")
         lit = Chart(

@@ -164,8 +164,6 @@ def _entry_name(chart: Chart, index: int) -> str:
     if chart.kind == "map":
         down, across = (chart.cell * n for n in divmod(index, chart.values.shape[2]))
         return chart.frames.place(down, across) if chart.frames else f"y {down}, x {across}"
-    if not chart.labels:
-        return f"cell {index}"
     name = visible(chart.labels[index], 30)
     if chart.kind != "tokens":
         return name

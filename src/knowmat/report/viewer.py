@@ -108,8 +108,12 @@ class _Sample:
             "remark": visible(explanation.why_no_baseline, 400),
             "sum": (_DIFFERENCE if explanation.baseline else _SUM).format(others),
             "classes": [
-                {"index": o.index, "name": name, "isLabel": label in (o.index, o.name)}
-                | {"logit": o.logit, "bias": o.bias}
+                {
+                    "index": o.index,
+                    "name": name,
+                    "logit": o.logit,
+                    "isLabel": label in (o.index, o.name),
+                }
                 for o, name in zip(outputs, self._names(), strict=True)
             ],
             "compared": [row[output.index] for output in self.compared],
